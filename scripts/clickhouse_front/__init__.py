@@ -1,0 +1,1 @@
+"""ClickHouse's HTTP interface over the embedded engine in chdb-core, for development only."""

@@ -1,0 +1,102 @@
+# Choosing a PostgreSQL. Both installers print its bin folder.
+
+CONDA_PINS=(postgresql=17.10 pgvector=0.8.1)
+
+major_of() { "$1/postgres" --version | sed -E 's/^[^0-9]*([0-9]+).*/\1/'; }
+
+is_usable() { [[ -x $1/initdb && -x $1/postgres ]] && postgres_can_enter "$1" && (($(major_of "$1") >= 14)); }
+
+has_pgvector() {
+    local share
+    share=$("$1/pg_config" --sharedir 2>/dev/null) || share=/usr/share/postgresql/$(major_of "$1")
+    [[ -e $share/extension/vector.control ]]
+}
+
+# Prints the system's first usable bin folder that passes TEST: the one on PATH, then the newest.
+find_system() {
+    local initdb bin
+    while read -r initdb; do
+        bin=$(dirname "$(realpath -m "$initdb")")
+        if is_usable "$bin" && "$1" "$bin"; then
+            echo "$bin"
+            return
+        fi
+    done < <(command -v initdb || true; printf '%s\n' /usr/lib/postgresql/*/bin/initdb | sort -rV)
+    return 1
+}
+
+# Root's cache is usually closed to the postgres user, who must run these programs.
+conda_prefix() {
+    local folder=$CACHE
+    mkdir -p "$folder"
+    postgres_can_enter "$folder" || folder=/var/cache/tidemark-dev
+    echo "$folder/postgres-$(fingerprint <<<"${CONDA_PINS[*]}")"
+}
+
+make_conda_prefix() {
+    micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${CONDA_PINS[@]}" ||
+        die "micromamba could not install ${CONDA_PINS[*]}; its messages are above"
+}
+
+# Debian's package would also create and start a cluster of its own, which nobody asked for.
+apt_install_postgres() {
+    can_apt || apt_install "$@"
+    local override=/etc/postgresql-common/createcluster.d/tidemark-dev.conf
+    mkdir -p "$(dirname "$override")"
+    echo 'create_main_cluster = false' >"$override"
+    (
+        trap 'rm -f "$override"' EXIT
+        apt_install "$@"
+    )
+}
+
+chosen_by_user() {
+    is_usable "$TIDEMARK_DEV_PG_BIN" ||
+        die "TIDEMARK_DEV_PG_BIN=$TIDEMARK_DEV_PG_BIN must hold initdb and postgres, version 14 or later, and be open to user $(id -un "$(postgres_user)")"
+    echo "$TIDEMARK_DEV_PG_BIN"
+}
+
+find_pgvector() {
+    local prefix
+    find_system has_pgvector && return
+    prefix=$(conda_prefix)
+    is_cached "$prefix" && echo "$prefix/bin"
+}
+
+install_postgres() {
+    if [[ -n ${TIDEMARK_DEV_PG_BIN:-} ]]; then
+        chosen_by_user
+    elif ! find_pgvector && ! find_system true; then
+        apt_install_postgres postgresql
+        find_system true || die "this system's PostgreSQL is older than 14. Point TIDEMARK_DEV_PG_BIN at a newer one."
+    fi
+}
+
+# Prints Debian's pgvector package for the installed PostgreSQL, or the newest if none is installed.
+debian_pgvector() {
+    local bin major='[0-9]+'
+    if bin=$(find_system true); then major=$(major_of "$bin"); fi
+    apt-cache search --names-only "^postgresql-$major-pgvector\$" 2>/dev/null | cut -d ' ' -f 1 | sort -V | tail -n 1
+}
+
+install_pgvector() {
+    local package prefix
+    if [[ -n ${TIDEMARK_DEV_PG_BIN:-} ]]; then
+        chosen_by_user
+        has_pgvector "$TIDEMARK_DEV_PG_BIN" || say "$TIDEMARK_DEV_PG_BIN has no pgvector, so tests of vectors will fail"
+        return
+    fi
+    find_pgvector && return
+    if can_apt; then apt_update; fi
+    package=$(debian_pgvector) || true
+    if [[ -n $package ]] && can_apt; then
+        apt_install_postgres "$package"
+        find_system has_pgvector || die "$package is installed, but no PostgreSQL has it"
+    elif have micromamba; then
+        prefix=$(cached "$(conda_prefix)" make_conda_prefix)
+        echo "$prefix/bin"
+    else
+        die "the tests need pgvector. Install ${package:-it for your PostgreSQL}, or put micromamba on PATH" \
+            "(it fetches conda-forge's build), or point TIDEMARK_DEV_PG_BIN at a PostgreSQL that has it."
+    fi
+}

@@ -1,0 +1,15 @@
+# The ClickHouse engine behind the HTTP front in scripts/clickhouse_front.
+
+STOP_SIGNAL=TERM
+
+boot() {
+    local venv port
+    venv=$("$SCRIPTS/install" clickhouse)
+    port=$(keep_port "$DIR/port")
+    cd "$DIR" || exit
+    launch env PYTHONPATH="$SCRIPTS" "$venv/bin/python" -B -u -m clickhouse_front "$port"
+}
+
+is_ready() { grep -q '^Ready for connections' "$DIR/log"; }
+
+address() { echo "http://127.0.0.1:$(<"$DIR/port")"; }

@@ -1,0 +1,45 @@
+# One Kafka node that is both broker and KRaft controller.
+
+STOP_SIGNAL=TERM
+
+# For short runs: the optimising compiler would cost more than it saves.
+QUICK_JVM=(-Xmx512m -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData
+    -Dorg.slf4j.simpleLogger.defaultLogLevel=warn)
+
+boot() {
+    local jars port controller_port
+    jars=$("$SCRIPTS/install" kafka)
+    port=$(keep_port "$DIR/port")
+    controller_port=$(keep_port "$DIR/controller-port")
+    # Relative paths need no escaping in a properties file.
+    cd "$DIR" || exit
+    sed "s/@PORT@/$port/g; s/@CONTROLLER_PORT@/$controller_port/g" \
+        "$SCRIPTS/servers/kafka.properties" >server.properties
+    if [[ ! -e formatted ]]; then
+        rm -rf data
+        java "${QUICK_JVM[@]}" -cp "$jars/*" kafka.tools.StorageTool format --config server.properties \
+            --cluster-id="$(head -c 16 /dev/urandom | base64 | tr '+/' 'AB' | tr -d =)" >log 2>&1 ||
+            die_with_log "formatting Kafka's storage failed"
+        touch formatted
+    fi
+    launch java -Xms512m -Xmx1g -XX:+UseParallelGC -XX:-UsePerfData -Djava.net.preferIPv4Stack=true \
+        -Dorg.slf4j.simpleLogger.showDateTime=true -Dorg.slf4j.simpleLogger.dateTimeFormat=HH:mm:ss.SSS \
+        -cp "$jars/*" kafka.Kafka server.properties
+}
+
+# The port opens earlier; this line comes once the broker is unfenced and serves requests.
+is_ready() { grep -q 'Kafka Server started' "$DIR/log"; }
+
+address() { echo "127.0.0.1:$(<"$DIR/port")"; }
+
+# kafka_tool CLASS ARGS...: CLASS is a full name, or the last part of one in kafka-tools.
+kafka_tool() {
+    local jars class=$1
+    jars=$("$SCRIPTS/install" kafka)
+    if [[ $class != *.* ]]; then
+        # A jar lists its files' names uncompressed.
+        class=$(LC_ALL=C grep -ahoE "org/apache/kafka/tools/([a-z]+/)*$1\.class" "$jars"/kafka-tools-*.jar |
+            sed -n '1{s/\.class$//; s,/,.,g; p}') || die "kafka-tools has no class '$1'"
+    fi
+    exec java "${QUICK_JVM[@]}" -cp "$jars/*" "$class" "${@:2}"
+}
