@@ -82,7 +82,7 @@ def _head(response: Response, keep_alive: bool) -> bytes:
 
 
 def serve_connection(client: socket.socket, answer: Callable[[Request], Response]) -> None:
-    with client.makefile("rb", 1 << 16) as stream:
+    with client.makefile("rb") as stream:
         try:
             while True:
                 try:

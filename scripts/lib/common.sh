@@ -1,4 +1,5 @@
 # Paths and messages that every script shares.
+# shellcheck disable=SC2034 # No one script uses every variable.
 set -euo pipefail
 shopt -s inherit_errexit
 unset CDPATH

@@ -36,8 +36,8 @@ launch() {
     PID=$!
     disown
     BIRTH=$(birth_of "$PID") || true
-    # lib/fresh-servers.sh ends whatever is listed here, even if a test has deleted $DIR.
-    [[ -z ${TIDEMARK_DEV_STARTED:-} ]] || echo "$PID $BIRTH" >>"$TIDEMARK_DEV_STARTED"
+    # scripts/clean-run ends whatever is listed here, even if a test has deleted $DIR.
+    [[ -z ${TIDEMARK_DEV_STARTED:-} ]] || echo "$KIND $PID $BIRTH" >>"$TIDEMARK_DEV_STARTED"
     echo "$BIRTH" >"$DIR/birth"
     echo "$PID" >"$DIR/pid"
 }
