@@ -1,0 +1,241 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use tidemark_sink::replay;
+
+/// Keeps a ClickHouse copy of PostgreSQL tables through Kafka, and proves it whole.
+///
+/// Connections come from TIDEMARK_POSTGRES_URL, TIDEMARK_KAFKA_BROKERS and TIDEMARK_CLICKHOUSE_URL.
+#[derive(Debug, Parser)]
+#[command(name = "tidemark", version)]
+pub struct Arguments {
+    /// The configuration file
+    #[arg(
+        long,
+        short,
+        global = true,
+        env = "TIDEMARK_CONFIG",
+        default_value = "tidemark.toml",
+        value_name = "FILE"
+    )]
+    pub config: PathBuf,
+    /// [default: JSON for a stage that has no terminal, else text]
+    #[arg(long, global = true, env = "TIDEMARK_LOG_FORMAT", value_name = "FORMAT")]
+    pub log_format: Option<LogFormat>,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Command {
+    /// Create the outbox, triggers, topics and tables, or bring them in line with the file
+    Init(Init),
+    /// Test connections, rights and assumptions, and say how to mend each failure
+    Check,
+    /// Run the producer, the sink and the reconciler in one process
+    Run {
+        /// Leave the reconciler out
+        #[arg(long)]
+        no_reconcile: bool,
+    },
+    /// Run the producer: from the outbox to Kafka
+    Produce,
+    /// Run a sink: from Kafka to ClickHouse
+    Sink,
+    /// Compare the copy with PostgreSQL, as a service or once
+    Reconcile(Reconcile),
+    /// Return once all that has been committed is served, and print that watermark
+    Wait {
+        /// How long to wait
+        #[arg(long, default_value = "30s", value_parser = duration)]
+        timeout: Duration,
+    },
+    /// Show watermarks, lag, and whatever holds the pipeline up or is missing from the copy
+    Status {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+        /// Exit with 1 unless the pipeline is clean
+        #[arg(long)]
+        check: bool,
+    },
+    /// Have the producer queue rows again
+    Backfill {
+        /// [default: every stream]
+        stream: Option<String>,
+        /// Only the rows that meet this SQL condition
+        #[arg(long = "where", value_name = "CONDITION")]
+        predicate: Option<String>,
+    },
+    /// Store what Kafka holds again, beside any running sinks
+    Replay(Replay),
+    /// Remove deleted rows from ClickHouse's disks
+    Reclaim(Reclaim),
+    /// List, retry or drop the records that were set aside
+    #[command(subcommand)]
+    Parked(Parked),
+    /// Remove the triggers and the pipeline's tables from PostgreSQL
+    Uninstall(Uninstall),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    pub fn is_service(&self) -> bool {
+        matches!(
+            self,
+            Self::Run { .. } | Self::Produce | Self::Sink | Self::Reconcile(Reconcile { once: false, .. })
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Database {
+    Postgres,
+    Clickhouse,
+}
+
+#[derive(Debug, Args)]
+pub struct Init {
+    /// Change nothing, and print the SQL for a DBA to run
+    #[arg(long, value_name = "DATABASE", num_args = 0..=1, default_missing_value = "postgres")]
+    pub print: Option<Database>,
+    /// Start this stream over with a new ClickHouse table, after a change that it cannot follow
+    #[arg(long, value_name = "STREAM")]
+    pub rebuild: Vec<String>,
+    /// Also drop the topics and tables of streams that are no longer in the file
+    #[arg(long)]
+    pub drop_data: bool,
+    /// Use topics that were set up from another database, and replace its copy
+    #[arg(long)]
+    pub take_over: bool,
+    /// How long to keep trying for each table's lock
+    #[arg(long, default_value = "2m", value_parser = duration)]
+    pub timeout: Duration,
+}
+
+#[derive(Debug, Args)]
+pub struct Uninstall {
+    /// Change nothing, and print the SQL for a DBA to run
+    #[arg(long)]
+    pub print: bool,
+    /// Also drop the topics and the ClickHouse tables
+    #[arg(long)]
+    pub drop_data: bool,
+    /// How long to keep trying for each table's lock
+    #[arg(long, default_value = "2m", value_parser = duration)]
+    pub timeout: Duration,
+}
+
+#[derive(Debug, Args)]
+pub struct Reconcile {
+    /// Make one pass and exit with 0 if equal, 1 if differences were found, and 2 if it could not tell
+    #[arg(long)]
+    pub once: bool,
+    /// [default: every stream]
+    #[arg(requires = "once")]
+    pub stream: Option<String>,
+    /// Queue what differs, and confirm it once it is served
+    #[arg(long, requires = "once")]
+    pub repair: bool,
+    /// Release the brake on deleting a large share of a table
+    #[arg(long, requires = "repair")]
+    pub allow_deletes: bool,
+    /// Compare a sample of keys instead of every row
+    #[arg(long, requires = "once")]
+    pub summary: bool,
+    /// Carry on from where an interrupted pass stopped
+    #[arg(long, requires = "once", conflicts_with = "summary")]
+    pub resume: bool,
+    /// Print one JSON object
+    #[arg(long, requires = "once")]
+    pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Replay {
+    /// [default: every stream]
+    pub stream: Option<String>,
+    /// `earliest`, a seq, or a time such as 2026-03-01T12:00:00Z
+    #[arg(long, value_parser = replay_start, value_name = "earliest|SEQ|TIME")]
+    pub from: replay::From,
+    /// Change nothing, and show what would be read
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Reclaim {
+    /// [default: every stream]
+    pub stream: Option<String>,
+    /// Change nothing, and show what would be removed
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Parked {
+    /// Show the records that are waiting
+    List {
+        /// [default: every stream]
+        stream: Option<String>,
+        /// Print one JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Queue their keys again, once the cause is mended
+    Retry {
+        /// Records as `parked list` names them, or whole streams [default: all]
+        #[arg(value_name = "ID")]
+        ids: Vec<String>,
+        /// Every waiting record
+        #[arg(long, conflicts_with = "ids")]
+        all: bool,
+        /// How long to wait for the outcome
+        #[arg(long, default_value = "30s", value_parser = duration)]
+        timeout: Duration,
+    },
+    /// Accept that the copy lacks them
+    Drop {
+        /// Records as `parked list` names them, or whole streams
+        #[arg(value_name = "ID", required_unless_present = "all")]
+        ids: Vec<String>,
+        /// Every waiting record
+        #[arg(long, conflicts_with = "ids")]
+        all: bool,
+    },
+}
+
+/// A bare number is seconds.
+fn duration(text: &str) -> Result<Duration, String> {
+    let parsed = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+    parsed
+        .map(|duration| duration.min(Duration::from_secs(1 << 32)))
+        .map_err(|error| format!("{error}; write it like 30s or 5m"))
+}
+
+fn replay_start(text: &str) -> Result<replay::From, String> {
+    if text == "earliest" {
+        Ok(replay::From::Earliest)
+    } else if let Ok(seq @ 0..) = text.parse() {
+        Ok(replay::From::Seq(seq))
+    } else {
+        let time =
+            text.parse::<jiff::Timestamp>().map(|time| replay::From::UnixMillis(time.as_millisecond()));
+        time.map_err(|_| {
+            "give `earliest`, a seq, or a time with its zone, such as 2026-03-01T12:00:00Z".to_owned()
+        })
+    }
+}

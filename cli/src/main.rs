@@ -1,0 +1,82 @@
+//! The `tidemark` command.
+
+mod arguments;
+mod context;
+mod http;
+mod output;
+mod parked;
+mod progress;
+mod reconcile;
+mod setup;
+mod stages;
+mod status;
+mod upkeep;
+mod wait;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use tidemark_connect::Result;
+
+use crate::arguments::{Arguments, Command};
+use crate::context::Context;
+use crate::stages::Stage;
+
+/// The exit code for an answer of "no", such as differences found. Errors exit with 2.
+const NO: u8 = 1;
+
+fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    output::start_logging(arguments.log_format, arguments.command.is_service());
+    let _failpoints = fail::has_failpoints().then(fail_scenario);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let runtime = runtime.expect("the operating system gives us threads");
+    let code = runtime.block_on(dispatch(arguments)).unwrap_or_else(|error| {
+        output::error(&error);
+        ExitCode::from(2)
+    });
+    // A call into Kafka that is still waiting for its timeout must not hold up the exit.
+    runtime.shutdown_background();
+    code
+}
+
+#[cfg(feature = "failpoints")]
+fn fail_scenario() -> fail::FailScenario<'static> {
+    fail::FailScenario::setup()
+}
+
+#[cfg(not(feature = "failpoints"))]
+fn fail_scenario() {}
+
+async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
+    if let Command::Completions { shell } = arguments.command {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Arguments::command(), "tidemark", &mut script);
+        output::line(String::from_utf8_lossy(&script));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let context = &Context::load(&arguments.config)?;
+    let done = |()| ExitCode::SUCCESS;
+    match arguments.command {
+        Command::Init(options) => setup::init(context, &options).await.map(done),
+        Command::Check => setup::check(context).await,
+        Command::Uninstall(options) => setup::uninstall(context, &options).await.map(done),
+        Command::Run { no_reconcile: true } => stages::run(context, &[Stage::Producer, Stage::Sink]).await,
+        Command::Run { no_reconcile: false } => {
+            stages::run(context, &[Stage::Producer, Stage::Sink, Stage::Reconciler]).await
+        }
+        Command::Produce => stages::run(context, &[Stage::Producer]).await,
+        Command::Sink => stages::run(context, &[Stage::Sink]).await,
+        Command::Reconcile(options) if options.once => reconcile::once(context, &options).await,
+        Command::Reconcile(_) => stages::run(context, &[Stage::Reconciler]).await,
+        Command::Wait { timeout } => wait::run(context, timeout).await,
+        Command::Status { json, check } => status::run(context, json, check).await,
+        Command::Backfill { stream, predicate } => {
+            upkeep::backfill(context, stream.as_deref(), predicate.as_deref()).await.map(done)
+        }
+        Command::Replay(options) => upkeep::replay(context, options).await,
+        Command::Reclaim(options) => upkeep::reclaim(context, &options).await.map(done),
+        Command::Parked(command) => parked::run(context, command).await,
+        Command::Completions { .. } => unreachable!("it needs no configuration, and was handled above"),
+    }
+}

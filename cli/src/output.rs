@@ -1,0 +1,90 @@
+//! Results go to standard output. Logs, progress and errors go to standard error.
+
+use std::fmt::Display;
+use std::io::{IsTerminal, Write};
+use std::sync::OnceLock;
+
+use serde::Serialize;
+use tidemark_connect::Error;
+use tracing_subscriber::EnvFilter;
+
+use crate::arguments::LogFormat;
+use crate::progress;
+
+static FORMAT: OnceLock<LogFormat> = OnceLock::new();
+
+/// Writes a log line without tearing a progress bar.
+struct AboveBars;
+
+impl Write for AboveBars {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        // A closed standard error is no reason to stop a stage.
+        _ = progress::BARS.suspend(|| std::io::stderr().write_all(line));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn start_logging(format: Option<LogFormat>, is_service: bool) {
+    let is_terminal = std::io::stderr().is_terminal();
+    let format = format.unwrap_or(if is_service && !is_terminal { LogFormat::Json } else { LogFormat::Text });
+    // The libraries are silenced for good: at their finer levels they log queries, values and URLs.
+    let level = std::env::var("TIDEMARK_LOG")
+        .ok()
+        .and_then(|level| level.parse().ok())
+        .unwrap_or(tracing::Level::INFO);
+    let logs = tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::new(format!("tidemark={level}")))
+        .with_writer(|| AboveBars)
+        .with_target(false);
+    match FORMAT.get_or_init(|| format) {
+        LogFormat::Json => logs.json().flatten_event(true).init(),
+        LogFormat::Text if is_service => logs.with_ansi(is_terminal).init(),
+        LogFormat::Text => logs.with_ansi(is_terminal).without_time().init(),
+    }
+}
+
+/// A reader that has gone, such as `head`, is not an error.
+pub fn line(text: impl Display) {
+    _ = progress::BARS.suspend(|| writeln!(std::io::stdout(), "{text}"));
+}
+
+pub fn json(value: &impl Serialize) {
+    line(format!("{:#}", serde_json::json!(value)));
+}
+
+pub fn note(text: impl Display) {
+    _ = writeln!(AboveBars, "{text}");
+}
+
+pub fn error(error: &Error) {
+    if FORMAT.get() == Some(&LogFormat::Json) {
+        tracing::error!("{error}");
+        return;
+    }
+    note(format_args!("error: {}\n  mend: {}", error.problem.cause, error.problem.mend));
+    if let Some(cleanup) = &error.cleanup {
+        note(format_args!("  cleaning up also failed: {cleanup}"));
+    }
+}
+
+/// Prints rows under a header, in aligned columns.
+pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
+    let rows: Vec<[String; N]> = std::iter::once(header.map(str::to_owned)).chain(rows).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60)
+    });
+    for row in rows {
+        let cells: Vec<String> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        line(cells.join("  ").trim_end());
+    }
+}
+
+/// A dash for what is not known.
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}

@@ -1,0 +1,140 @@
+//! `parked list`, `parked retry` and `parked drop`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use serde_json::json;
+use tidemark_connect::clickhouse::{ClickHouse, ParkedRecord, ParkedState, Table};
+use tidemark_connect::postgres::{Store, Survey};
+use tidemark_connect::{Error, Result};
+use tidemark_rules::Seq;
+
+use crate::arguments::Parked;
+use crate::context::{Context, current_tables};
+use crate::{NO, output, status, wait};
+
+/// The most records that one command takes. Run it again for more.
+const MAX_RECORDS: usize = 100_000;
+const QUEUE_CHUNK: usize = 5_000;
+
+pub async fn run(context: &Context, command: Parked) -> Result<ExitCode> {
+    let (store, clickhouse) = (context.store().await?, context.clickhouse()?);
+    let survey = store.survey().await?;
+    let tables = current_tables(&clickhouse, &survey).await?;
+    let waiting = async |ids: &[String]| waiting(&clickhouse, &survey, &tables, ids).await;
+    match command {
+        Parked::List { stream, json } => list(&waiting(stream.as_slice()).await?, json),
+        Parked::Drop { ids, .. } => {
+            let records = waiting(&ids).await?;
+            clickhouse
+                .set_parked(
+                    &records.iter().map(|record| (record, 0)).collect::<Vec<_>>(),
+                    ParkedState::Dropped,
+                )
+                .await?;
+            output::line(format_args!(
+                "dropped {} records; a dropped row stays out of the copy until it changes again",
+                records.len()
+            ));
+        }
+        Parked::Retry { ids, timeout, .. } => {
+            let records = waiting(&ids).await?;
+            retry(&store, &clickhouse, &survey, &records, timeout).await?;
+            let is_again = |now: &ParkedRecord| {
+                records.iter().any(|then| (&then.stream, &then.key) == (&now.stream, &now.key))
+            };
+            let left: Vec<_> = waiting(&[]).await?.into_iter().filter(is_again).collect();
+            output::line(format_args!(
+                "retried {} records, and {} are still parked",
+                records.len(),
+                left.len()
+            ));
+            if let Some(record) = left.first() {
+                output::error(&status::parked_problem(record).into());
+                return Ok(ExitCode::from(NO));
+            }
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// The waiting records that `ids` name, one by one or by stream. No ids means all of them.
+async fn waiting(
+    clickhouse: &ClickHouse,
+    survey: &Survey,
+    tables: &[Table],
+    ids: &[String],
+) -> Result<Vec<ParkedRecord>> {
+    let is_named = |record: &ParkedRecord, id: &String| *id == record.stream || *id == record.id();
+    let (mut records, mut page) = (Vec::new(), Vec::new());
+    while records.len() < MAX_RECORDS {
+        page = clickhouse.parked(tables, ParkedState::Waiting, page.last()).await?;
+        if page.is_empty() {
+            break;
+        }
+        records.extend(
+            page.iter().filter(|record| ids.is_empty() || ids.iter().any(|id| is_named(record, id))).cloned(),
+        );
+    }
+    match ids
+        .iter()
+        .find(|id| survey.stream(id).is_err() && !records.iter().any(|record| is_named(record, id)))
+    {
+        Some(unknown) => Err(Error::refused(
+            format!("{unknown:?} is neither a stream nor a waiting record"),
+            "take an ID from `tidemark parked list`",
+        )),
+        None => Ok(records),
+    }
+}
+
+fn list(records: &[ParkedRecord], as_json: bool) {
+    if as_json {
+        let with_id = |record: &ParkedRecord| {
+            let mut object = json!(record);
+            object["id"] = record.id().into();
+            object
+        };
+        output::json(&records.iter().map(with_id).collect::<Vec<_>>());
+    } else if records.is_empty() {
+        output::line("nothing is parked");
+    } else {
+        let seq = |record: &ParkedRecord| output::or_dash(Some(record.seq).filter(|seq| *seq > 0));
+        let row =
+            |record: &ParkedRecord| [record.id(), seq(record), record.shown_key(), record.reason.clone()];
+        output::table(["ID", "SEQ", "KEY", "REASON"], records.iter().map(row));
+    }
+}
+
+/// A record that names no row of its stream has nothing to queue, and stays until it is dropped.
+async fn retry(
+    store: &Store,
+    clickhouse: &ClickHouse,
+    survey: &Survey,
+    records: &[ParkedRecord],
+    timeout: Duration,
+) -> Result<()> {
+    let mut retried: Vec<(&ParkedRecord, Seq)> = Vec::new();
+    for binding in survey.streams.iter().map(|stream| stream.binding()) {
+        let keyed = records.iter().filter(|record| record.stream == binding.name());
+        let keyed: Vec<_> = keyed
+            .filter_map(|record| {
+                Some((record, record.key_parts().filter(|key| key.len() == binding.schema.key.len())?))
+            })
+            .collect();
+        for chunk in keyed.chunks(QUEUE_CHUNK) {
+            let keys: Vec<_> = chunk.iter().map(|(_, key)| key.clone()).collect();
+            let seq = store.queue_keys(&survey.outbox, binding, &keys).await?;
+            retried.extend(chunk.iter().map(|(record, _)| (*record, seq)));
+        }
+    }
+    let Some(&(_, last)) = retried.last() else { return Ok(()) };
+    tokio::time::timeout(timeout, wait::until_served(clickhouse, survey, last)).await.map_err(|_| {
+        Error::refused(
+            "the keys are queued, but were not served in time",
+            "see `tidemark status`, and then `tidemark parked list`",
+        )
+    })??;
+    // The sink closes most of them itself, but not one whose key cannot be carried.
+    clickhouse.set_parked(&retried, ParkedState::Superseded).await
+}

@@ -1,0 +1,97 @@
+//! `reconcile --once`.
+
+use std::process::ExitCode;
+
+use tidemark_connect::Result;
+use tidemark_reconciler::{Depth, Options, Outcome, Reconciler, Report, StreamReport};
+use tidemark_rules::verdict::Difference;
+
+use crate::arguments::Reconcile;
+use crate::context::Context;
+use crate::output::{self, or_dash};
+use crate::progress::Progress;
+
+pub async fn once(context: &Context, arguments: &Reconcile) -> Result<ExitCode> {
+    let options = Options {
+        depth: if arguments.summary { Depth::Summary } else { Depth::Full },
+        repair: arguments.repair,
+        allow_deletes: arguments.allow_deletes,
+        resume: arguments.resume,
+        rows_per_second: context.config.reconciler.rows_per_second.map(usize::from),
+        runner: "once",
+    };
+    let progress = Progress::default();
+    let show = |stream: &str, done, total| progress.show(&format!("comparing {stream}"), done, total);
+    let report = Reconciler::new(&context.config)?.once(arguments.stream.as_deref(), options, &show).await?;
+    drop(progress);
+    if arguments.json {
+        output::json(&report);
+    } else {
+        print(&report, options);
+    }
+    Ok(ExitCode::from(match report.outcome {
+        Outcome::Equal => 0,
+        Outcome::Differs => 1,
+        Outcome::CouldNotTell => 2,
+    }))
+}
+
+fn print(report: &Report, options: Options) {
+    let row = |stream: &StreamReport| {
+        let [missing, stale, changed, extra, alive] =
+            Difference::ALL.map(|kind| stream.differences[&kind].to_string());
+        let [compared, repaired, unchecked, parked] =
+            [stream.compared, stream.repaired, stream.unchecked, stream.parked]
+                .map(|count| count.to_string());
+        [
+            stream.stream.clone(),
+            compared,
+            missing,
+            stale,
+            changed,
+            extra,
+            alive,
+            repaired,
+            unchecked,
+            parked,
+            or_dash(stream.watermark),
+        ]
+    };
+    let header = [
+        "STREAM",
+        "COMPARED",
+        "MISSING",
+        "STALE",
+        "CHANGED",
+        "EXTRA",
+        "WRONGLY ALIVE",
+        "REPAIRED",
+        "UNCHECKED",
+        "PARKED",
+        "WATERMARK",
+    ];
+    output::table(header, report.streams.iter().map(row));
+    for stream in &report.streams {
+        for (kind, keys) in &stream.samples {
+            let keys: Vec<String> = keys.iter().map(ToString::to_string).collect();
+            output::line(format_args!("{} {}: {}", stream.stream, kind.replace('_', " "), keys.join(" ")));
+        }
+        for trouble in stream.braked.iter().chain(&stream.error) {
+            output::line(format_args!("! {}: {trouble}", stream.stream));
+        }
+    }
+    let total = |count: fn(&StreamReport) -> u64| report.streams.iter().map(count).sum::<u64>();
+    let (found, left, parked) =
+        (total(StreamReport::found), total(StreamReport::unmended), total(|stream| stream.parked));
+    let scope = if options.depth == Depth::Summary { "the sample is " } else { "" };
+    output::line(match report.outcome {
+        Outcome::Equal => format!("{scope}equal at watermark {}", or_dash(report.watermark)),
+        Outcome::CouldNotTell => format!(
+            "could not tell: no difference was found, but {} keys or more went unchecked",
+            total(|stream| stream.unchecked)
+        ),
+        Outcome::Differs if found == 0 => format!("{parked} rows are parked; see `tidemark parked list`"),
+        Outcome::Differs if options.repair => format!("{found} rows differed, and {left} still do"),
+        Outcome::Differs => format!("{found} rows differ; add --repair to mend them"),
+    });
+}

@@ -1,0 +1,171 @@
+//! `check`: tests each connection, right and assumption, and goes on past a failure as far as it can.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use tidemark_connect::postgres::{Store, Survey};
+use tidemark_connect::{Error, Result};
+use tidemark_producer::Registry;
+
+use super::init::{Plan, history};
+use super::stream::probe_rows;
+use crate::context::{Context, current_tables};
+use crate::{NO, output};
+
+const STATE_RIGHTS: &str = "SELECT string_agg(DISTINCT c.relname, ', ') FROM pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) needed \
+     WHERE c.relnamespace = to_regnamespace($1) AND c.relkind = 'r' AND NOT has_table_privilege(c.oid, needed)";
+const OUTBOX_RIGHTS: &str = "SELECT has_sequence_privilege($1, 'USAGE'), has_table_privilege($2, 'DELETE')";
+const MAY_INSTALL: &str = "SELECT has_database_privilege(current_database(), 'CREATE') OR to_regnamespace($1) IS NOT NULL, current_database()::text";
+
+#[derive(Default)]
+struct Checklist {
+    failures: usize,
+}
+
+impl Checklist {
+    fn record<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
+        match &outcome {
+            Ok(_) => output::line(format_args!("ok    {what}")),
+            Err(Error { problem, .. }) => {
+                self.failures += 1;
+                output::line(format_args!("FAIL  {what}: {}\n      mend: {}", problem.cause, problem.mend));
+            }
+        }
+        outcome.ok()
+    }
+}
+
+pub async fn check(context: &Context) -> Result<ExitCode> {
+    let mut list = Checklist::default();
+    list.record("the configuration file", Ok(()));
+    let mut survey = None;
+    if let Some(store) =
+        list.record("PostgreSQL answers, is a primary, and is version 14 or later", context.store().await)
+    {
+        match store.is_installed().await {
+            Ok(false) => before_init(&mut list, context, &store).await,
+            _ => survey = installed(&mut list, context, &store).await,
+        }
+    }
+    kafka(&mut list, context, survey.as_ref()).await;
+    clickhouse(&mut list, context, survey.as_ref()).await;
+    if let Some(registry) = Registry::from_environment().transpose() {
+        list.record("the schema registry answers", async { registry?.check().await }.await);
+    }
+    match (list.failures, survey) {
+        (0, Some(_)) => output::line("all is in order"),
+        (0, None) => output::line("all is in order for `tidemark init`, which has not been run yet"),
+        (failures, _) => output::line(format_args!("{failures} failed")),
+    }
+    Ok(ExitCode::from(if list.failures > 0 { NO } else { 0 }))
+}
+
+async fn before_init(list: &mut Checklist, context: &Context, store: &Store) {
+    list.record(
+        "the tables can be read and have usable keys",
+        Plan::new(context, store, &[], Duration::from_secs(5)).await,
+    );
+    let may_install = async {
+        let row = store.one(MAY_INSTALL, &[&store.schema]).await?;
+        let cause = format!("this role may not create a schema in database {:?}", row.get::<_, &str>(1));
+        if row.get(0) {
+            Ok(())
+        } else {
+            Err(Error::refused(
+                cause,
+                "GRANT CREATE ON DATABASE, or have a DBA run what `tidemark init --print` shows",
+            ))
+        }
+    };
+    list.record("the pipeline's schema can be created", may_install.await);
+}
+
+async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Option<Survey> {
+    let survey = list.record("the pipeline's state can be read", store.survey().await)?;
+    list.record(
+        "what is installed is what the file says",
+        context.unapplied_edit(&survey).map_or(Ok(()), |problem| Err(problem.into())),
+    );
+    list.record(
+        "the outbox's sequence is logged, with CACHE 1, INCREMENT 1 and NO CYCLE",
+        store.check_outbox(&survey.outbox).await,
+    );
+    list.record("the role may keep the pipeline's state and the outbox", rights(store, &survey).await);
+    for stream in &survey.streams {
+        let (binding, name) = (stream.current(), stream.binding().name());
+        let problem =
+            stream.blocked().cloned().or_else(|| Some(binding.warnings().into_iter().next()?.problem));
+        list.record(
+            &format!("stream {name} fits its table, and its changes are captured"),
+            problem.map_or(Ok(()), |problem| Err(problem.into())),
+        );
+        if stream.blocked().is_none() {
+            let probe = async {
+                store.transaction(probe_rows(store, binding)).await?;
+                store.probe_queue(&survey.outbox, binding).await
+            };
+            list.record(&format!("stream {name} can be read in full, and queued"), probe.await);
+        }
+    }
+    Some(survey)
+}
+
+async fn rights(store: &Store, survey: &Survey) -> Result<()> {
+    let outbox = &survey.outbox;
+    if let Some(tables) = store.one(STATE_RIGHTS, &[&store.schema]).await?.get::<_, Option<String>>(0) {
+        let mend = format!("GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {}", store.schema);
+        return Err(Error::refused(format!("it lacks a right on {tables}"), mend));
+    }
+    let row = store.one(OUTBOX_RIGHTS, &[&outbox.sequence_oid, &outbox.relation.oid]).await?;
+    if !row.get::<_, bool>(0) {
+        Err(Error::refused(
+            "it may not use the outbox's sequence",
+            format!("GRANT USAGE, UPDATE ON SEQUENCE {}", outbox.sequence),
+        ))
+    } else if outbox.is_trimmed() && !row.get::<_, bool>(1) {
+        Err(Error::refused(
+            "it may not trim the outbox",
+            format!("GRANT DELETE ON {}", outbox.relation.sql_name()),
+        ))
+    } else {
+        Ok(())
+    }
+}
+
+async fn kafka(list: &mut Checklist, context: &Context, survey: Option<&Survey>) -> Option<()> {
+    let reached = async {
+        let kafka = context.kafka()?;
+        Ok((kafka.blocking(history).await?.0, kafka))
+    };
+    let (control, kafka) = list.record("Kafka answers", reached.await)?;
+    list.record(
+        "the topics are not another database's",
+        control.check_owner(survey.map(|survey| survey.pipeline.installation.as_str())),
+    );
+    let topics = kafka.topics(survey?.streams.iter().map(|stream| stream.binding().name()));
+    list.record("the topics exist, with the right cleanup policies", kafka.check_topics(&topics).await)
+        .map(drop)
+}
+
+async fn clickhouse(list: &mut Checklist, context: &Context, survey: Option<&Survey>) -> Option<()> {
+    let reached = async {
+        let clickhouse = context.clickhouse()?;
+        clickhouse.version().await.map(|_| clickhouse)
+    };
+    let clickhouse = list.record("ClickHouse answers", reached.await)?;
+    let names: Vec<&str> = context.config.streams.iter().map(|spec| spec.name.as_str()).collect();
+    list.record("no other table has a stream's name", clickhouse.check_names_are_free(&names).await);
+    let survey = survey?;
+    let tables = async {
+        let tables = current_tables(&clickhouse, survey).await?;
+        if tables.len() < survey.streams.len() {
+            return Err(Error::refused("a stream has no table", "run `tidemark init`"));
+        }
+        for table in &tables {
+            table.check_engine()?;
+            clickhouse.insert(&table.queries.insert(), [table.layout().header().into()]).await?;
+        }
+        clickhouse.books().await
+    };
+    list.record("the tables exist, keep their tombstones, and take inserts", tables.await).map(drop)
+}

@@ -1,0 +1,11 @@
+//! `init`, `check` and `uninstall`.
+
+mod check;
+mod init;
+mod locks;
+mod stream;
+mod uninstall;
+
+pub use check::check;
+pub use init::init;
+pub use uninstall::uninstall;

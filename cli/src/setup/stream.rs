@@ -1,0 +1,101 @@
+//! Works out what `init` has to do for one stream.
+
+use tidemark_connect::Result;
+use tidemark_connect::postgres::{RowReader, Store, StreamState};
+use tidemark_rules::Seq;
+use tidemark_schemas::binding::{Binding, Start};
+use tidemark_schemas::evolve::Evolution;
+use tidemark_schemas::postgres::ddl::{Capture, capture_function};
+use tidemark_schemas::source::Source;
+use tidemark_schemas::spec::StreamSpec;
+
+const FUNCTION: &str =
+    "SELECT prosrc, coalesce(cardinality(proconfig), 0)::int8, prosecdef FROM pg_proc WHERE oid = $1";
+/// The trigger stays with a table that was renamed and replaced.
+const STRAY_TRIGGERS: &str = "SELECT format('%I.%I', n.nspname, c.relname) FROM pg_trigger t JOIN pg_class c ON c.oid = t.tgrelid \
+     JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.tgfoid = $1 AND t.tgparentid = 0 AND t.tgrelid <> $2";
+
+/// A stream from the file, with its relations found.
+pub struct Wanted<'a> {
+    pub spec: &'a StreamSpec,
+    table: u32,
+    view: Option<u32>,
+    captures: bool,
+    /// The generation to start, unless an installed one carries on.
+    pub starts: Option<u32>,
+}
+
+impl<'a> Wanted<'a> {
+    pub async fn find(
+        store: &Store,
+        spec: &'a StreamSpec,
+        captures: bool,
+        starts: Option<u32>,
+    ) -> Result<Self> {
+        let view = match &spec.view {
+            Some(view) => Some(store.find_relation(view).await?),
+            None => None,
+        };
+        Ok(Self { spec, table: store.find_relation(&spec.table).await?, view, captures, starts })
+    }
+
+    async fn function(&self, store: &Store) -> Result<u32> {
+        Ok(store.oids("to_regproc", vec![capture_function(&store.names, &self.spec.name)]).await?[0])
+    }
+
+    /// The binding that the catalog gives now.
+    pub async fn bind(
+        &self,
+        store: &Store,
+        installed: Option<&StreamState>,
+        outbox_file: u32,
+        since: Seq,
+    ) -> Result<Evolution> {
+        let function = self.function(store).await?;
+        let view = match self.view {
+            Some(view) => Some(store.describe_one(view, function).await?),
+            None => None,
+        };
+        let source = Source { table: store.describe_one(self.table, function).await?, view, outbox_file };
+        let (spec, earlier) = (self.spec.clone(), installed.map(|state| &state.binding));
+        Ok(match (self.starts, earlier) {
+            (None, Some(earlier)) => earlier.reinit(spec, source)?,
+            (generation, _) => {
+                let start = Start { generation: generation.unwrap_or(1), since, captures: self.captures };
+                Evolution { binding: Binding::new(spec, source, start, earlier)?, owed: Vec::new() }
+            }
+        })
+    }
+
+    /// The DDL that capture still needs. Nothing, and so no lock and no right, when it is in place.
+    pub async fn capture_ddl(&self, store: &Store, binding: &Binding) -> Result<String> {
+        if !self.captures {
+            return Ok(String::new());
+        }
+        let (capture, function) = (Capture { names: &store.names, binding }, self.function(store).await?);
+        let mut sql = String::new();
+        for stray in store.query(STRAY_TRIGGERS, &[&function, &self.table]).await? {
+            sql += &capture.drop_trigger(stray.get(0));
+        }
+        let installed =
+            store.optional(FUNCTION, &[&function]).await?.map(|row| (row.get(0), row.get(1), row.get(2)));
+        if installed != Some((capture.body(), capture.settings().len() as i64 + 1, true)) {
+            sql += &capture.create_function();
+        }
+        if binding
+            .source
+            .table
+            .members
+            .values()
+            .any(|member| member.trigger.as_ref().is_none_or(|trigger| trigger.enabled != 'A'))
+        {
+            sql += &capture.create_trigger();
+        }
+        Ok(if sql.is_empty() { sql } else { capture.lock_table() + &sql })
+    }
+}
+
+/// Fails as the producer would, for want of a right or because rows are hidden.
+pub async fn probe_rows(store: &Store, binding: &Binding) -> Result<()> {
+    RowReader::new(binding.clone(), 0).probe(store).await
+}

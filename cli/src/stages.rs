@@ -1,0 +1,108 @@
+//! Runs stages until a signal, and then lets them drain.
+
+use std::convert::Infallible;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use tidemark_connect::health::Health;
+use tidemark_connect::{Error, Result};
+use tidemark_producer::Producer;
+use tidemark_reconciler::Reconciler;
+use tidemark_sink::Sink;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::context::Context;
+use crate::progress::LoadBars;
+use crate::{http, wait};
+
+/// Below Kubernetes' default grace period. Leaving sooner loses nothing; the work is only done again.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a sink stays for the last batch of the producer beside it.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    Producer,
+    Sink,
+    Reconciler,
+}
+
+pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
+    let listen = |kind| {
+        signal(kind).map_err(|error| {
+            Error::refused(format!("cannot listen for signals: {error}"), "check the process's limits")
+        })
+    };
+    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let (config, health) = (&context.config, Health::default());
+    let (shutdown, sink_shutdown) = (CancellationToken::new(), CancellationToken::new());
+    let has = |stage| stages.contains(&stage);
+    let producer = has(Stage::Producer)
+        .then(|| Producer::new(config, health.stage("producer"), shutdown.clone()))
+        .transpose()?;
+    let sink = has(Stage::Sink)
+        .then(|| Sink::new(config, health.stage("sink"), sink_shutdown.clone()))
+        .transpose()?;
+    let reconciler = has(Stage::Reconciler)
+        .then(|| Reconciler::new(config).map(|made| (made, health.stage("reconciler"))))
+        .transpose()?;
+    http::start(health).await?;
+
+    let producing = async {
+        match producer {
+            Some(producer) => tokio::select! {
+                outcome = producer.run() => outcome?,
+                never = watch_loads(context) => match never {},
+            },
+            None => shutdown.cancelled().await,
+        }
+        if has(Stage::Producer) && has(Stage::Sink) {
+            _ = tokio::time::timeout(HANDOVER_TIMEOUT, wait::until_published_is_served(context)).await;
+        }
+        sink_shutdown.cancel();
+        Ok(())
+    };
+    // On tasks of their own, so that the stages can use both cores.
+    let sinking = spawned(sink.map(Sink::run));
+    let reconciling =
+        spawned(reconciler.map(|(reconciler, health)| reconciler.serve(health, shutdown.clone())));
+    let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
+    let impatience = async {
+        signalled().await;
+        tracing::info!("draining");
+        shutdown.cancel();
+        _ = tokio::time::timeout(DRAIN_TIMEOUT, signalled()).await;
+    };
+    tokio::select! {
+        outcome = async { tokio::try_join!(producing, sinking, reconciling) } => outcome.map(drop)?,
+        () = impatience => tracing::warn!("leaving before the drain has finished; the next start takes up what is left"),
+    }
+    tracing::info!("stopped");
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn spawned(stage: Option<impl Future<Output = Result<()>> + Send + 'static>) -> Result<()> {
+    let Some(stage) = stage else { return Ok(()) };
+    tokio::spawn(stage).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+}
+
+/// Shows the progress of loads. The producer reports any trouble with PostgreSQL, so none is reported here.
+async fn watch_loads(context: &Context) -> Infallible {
+    let watch = async || -> Result<Infallible> {
+        let (store, mut bars) = (context.store().await?, LoadBars::default());
+        if let Some(problem) = context.unapplied_edit(&store.survey().await?) {
+            tracing::warn!("{problem}");
+        }
+        loop {
+            let loads = store.loads().await?;
+            let streams = if loads.is_empty() { Vec::new() } else { store.streams().await? };
+            bars.show(&store, &streams, &loads).await?;
+            tokio::time::sleep(Duration::from_millis(if loads.is_empty() { 3000 } else { 250 })).await;
+        }
+    };
+    loop {
+        _ = watch().await;
+        tokio::time::sleep(Duration::from_secs(5)).await;
+    }
+}

@@ -1,0 +1,199 @@
+//! The ledger and the holes: what ClickHouse is known to hold, and what it is known to lack.
+
+use serde::{Deserialize, Serialize};
+use tidemark_rules::Seq;
+use tidemark_rules::ledger::Span;
+use tidemark_schemas::clickhouse::of_current_tables;
+use tidemark_schemas::stream::StreamSchema;
+
+use super::{ClickHouse, Table};
+use crate::{ErrorKind, Result};
+
+/// The ledger's partition number for a stream's served watermark.
+pub const SERVED: i32 = -1;
+/// Those under which [`ClickHouse::books`] also brings back counts, to save requests.
+const OPEN_HOLES: i32 = -2;
+const PARKED_WAITING: i32 = -3;
+const PARKED_DROPPED: i32 = -4;
+
+/// The most holes that are listed at once.
+const MAX_HOLES: usize = 10_000;
+
+/// Every event of the partition up to `through` is in the table, in a recorded hole, or parked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LedgerEntry {
+    pub stream: String,
+    pub table_uuid: String,
+    pub partition: i32,
+    pub through: Seq,
+    pub generation: u32,
+    pub version: u32,
+}
+
+impl LedgerEntry {
+    pub fn new(table: &Table, partition: i32, through: Seq) -> Self {
+        let (generation, version) = table.schema().rank();
+        Self {
+            stream: table.stream().to_owned(),
+            table_uuid: table.uuid.clone(),
+            partition,
+            through,
+            generation,
+            version,
+        }
+    }
+}
+
+/// Events that Kafka no longer held when the sink came to them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hole {
+    pub stream: String,
+    pub table_uuid: String,
+    pub partition: i32,
+    pub after: Seq,
+    pub through: Seq,
+    pub mended_at: Seq,
+}
+
+impl Hole {
+    pub fn new(table: &Table, partition: i32, Span { after, through }: Span) -> Self {
+        Self {
+            stream: table.stream().to_owned(),
+            table_uuid: table.uuid.clone(),
+            partition,
+            after,
+            through,
+            mended_at: 0,
+        }
+    }
+
+    pub fn span(&self) -> Span {
+        Span { after: self.after, through: self.through }
+    }
+}
+
+impl std::fmt::Display for Hole {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { stream, partition, after, through, .. } = self;
+        write!(
+            f,
+            "stream {stream} has a hole: Kafka no longer held seqs {} to {through} of partition {partition}",
+            after + 1
+        )
+    }
+}
+
+/// The books of the tables that exist, at one moment.
+#[derive(Clone, Debug, Default)]
+pub struct Books(Vec<LedgerEntry>);
+
+impl Books {
+    pub fn through(&self, table: &Table, partition: i32) -> Option<Seq> {
+        self.0
+            .iter()
+            .find(|entry| entry.partition == partition && entry.table_uuid == table.uuid)
+            .map(|entry| entry.through)
+    }
+
+    /// The stream's served watermark, once its table has caught up with `schema`.
+    pub fn served(&self, schema: &StreamSchema) -> Option<Seq> {
+        let of_stream = |entry: &&LedgerEntry| {
+            (entry.partition, &entry.stream, entry.generation) == (SERVED, &schema.stream, schema.generation)
+        };
+        self.0
+            .iter()
+            .find(of_stream)
+            .filter(|entry| entry.version >= schema.version)
+            .map(|entry| entry.through)
+    }
+
+    pub fn open_holes(&self, table: &Table) -> i64 {
+        self.through(table, OPEN_HOLES).unwrap_or(0)
+    }
+
+    pub fn parked_waiting(&self, table: &Table) -> i64 {
+        self.through(table, PARKED_WAITING).unwrap_or(0)
+    }
+
+    /// Whether a later event could supersede a parked one.
+    pub fn has_parked(&self, table: &Table) -> bool {
+        self.parked_waiting(table) > 0 || self.through(table, PARKED_DROPPED).is_some()
+    }
+
+    /// Takes in an entry that is about to be written.
+    pub fn note(&mut self, new: &LedgerEntry) {
+        match self
+            .0
+            .iter_mut()
+            .find(|entry| entry.partition == new.partition && entry.table_uuid == new.table_uuid)
+        {
+            Some(entry) => entry.through = entry.through.max(new.through),
+            None => self.0.push(new.clone()),
+        }
+    }
+}
+
+/// A database that has been dropped holds nothing, which is an answer and not a failure.
+pub(super) fn or_empty<T>(rows: Result<Vec<T>>) -> Result<Vec<T>> {
+    match rows {
+        Err(error) if error.kind == ErrorKind::Superseded => Ok(Vec::new()),
+        rows => rows,
+    }
+}
+
+impl ClickHouse {
+    /// Reads the ledger alone, which is all that watermarks need.
+    pub async fn ledger(&self) -> Result<Books> {
+        Ok(Books(or_empty(self.rows(&self.ledger_query()).await)?))
+    }
+
+    fn ledger_query(&self) -> String {
+        format!(
+            "SELECT stream, table_uuid, partition, through, generation, version FROM {} FINAL WHERE {}",
+            self.table("_tidemark_ledger"),
+            of_current_tables(&self.names)
+        )
+    }
+
+    /// Reads the ledger, with the counts of holes and parked records.
+    pub async fn books(&self) -> Result<Books> {
+        let count = |table: &str, mark: &str, condition: &str| {
+            format!(
+                "SELECT stream, table_uuid, toInt32({mark}) AS mark, toInt64(count()), toUInt32(0), toUInt32(0) \
+                 FROM {} FINAL WHERE {condition} GROUP BY stream, table_uuid, mark",
+                self.table(table)
+            )
+        };
+        let holes = count("_tidemark_holes", &OPEN_HOLES.to_string(), "mended_at = 0");
+        let parked = count(
+            "_tidemark_parked",
+            &format!("if(state = 0, {PARKED_WAITING}, {PARKED_DROPPED})"),
+            "state < 2",
+        );
+        Ok(Books(self.rows(&format!("{} UNION ALL {holes} UNION ALL {parked}", self.ledger_query())).await?))
+    }
+
+    pub async fn write_ledger(&self, entries: &[LedgerEntry]) -> Result<()> {
+        self.append("_tidemark_ledger", entries).await
+    }
+
+    pub async fn open_holes(&self, tables: &[Table]) -> Result<Vec<Hole>> {
+        let sql = format!(
+            "SELECT stream, table_uuid, partition, after, through, mended_at FROM {} FINAL \
+             WHERE mended_at = 0 AND {} ORDER BY stream, partition, after LIMIT {MAX_HOLES}",
+            self.table("_tidemark_holes"),
+            of_tables(tables)
+        );
+        or_empty(self.rows(&sql).await)
+    }
+
+    pub async fn write_holes(&self, holes: &[Hole]) -> Result<()> {
+        self.append("_tidemark_holes", holes).await
+    }
+}
+
+pub(super) fn of_tables(tables: &[Table]) -> String {
+    let uuids: Vec<String> =
+        tables.iter().map(|table| tidemark_schemas::clickhouse::literal(&table.uuid)).collect();
+    format!("has([{}], table_uuid)", uuids.join(", "))
+}

@@ -1,0 +1,220 @@
+//! Speaks ClickHouse's HTTP protocol, and sorts its errors.
+
+use std::time::Duration;
+
+use bytes::{Buf, Bytes, BytesMut};
+use clickhouse::query::Query;
+use clickhouse::{Client, Compression};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use secrecy::ExposeSecret;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tidemark_schemas::clickhouse::qualified;
+use tidemark_schemas::codec::CodecError;
+use tidemark_schemas::names::Names;
+
+use crate::config::Environment;
+use crate::error::with_sources;
+use crate::{Error, ErrorKind, Result};
+
+/// How long the server may stay silent.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
+/// For statements that rewrite parts.
+const MUTATION_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
+
+const INSERT_SETTINGS: [(&str, &str); 4] = [
+    // An insert must be on disk when it is answered.
+    ("async_insert", "0"),
+    // Deduplication would drop the replay of rows that were lost.
+    ("insert_deduplicate", "0"),
+    ("input_format_with_types_use_header", "1"),
+    ("input_format_skip_unknown_fields", "0"),
+];
+
+#[derive(Clone)]
+pub struct ClickHouse {
+    client: Client,
+    shown: String,
+    pub names: Names,
+}
+
+impl ClickHouse {
+    pub fn from_environment(names: &Names) -> Result<Self> {
+        let endpoint = Environment.http_endpoint("TIDEMARK_CLICKHOUSE", "http://user@host:8123")?;
+        let mut tcp = HttpConnector::new();
+        tcp.set_nodelay(true);
+        tcp.set_connect_timeout(Some(Duration::from_secs(10)));
+        tcp.enforce_http(false);
+        let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+            // Below the server's keep-alive timeout, so that no request meets a closing connection.
+            .pool_idle_timeout(Duration::from_secs(2))
+            .build(hyper_tls::HttpsConnector::new_with_connector(tcp));
+        let mut client = Client::with_http_client(http)
+            .with_url(endpoint.url.as_str())
+            .with_compression(Compression::None);
+        if let Some(user) = &endpoint.user {
+            client = client.with_user(user);
+        }
+        if let Some(password) = &endpoint.password {
+            client = client.with_password(password.expose_secret());
+        }
+        Ok(Self { client, shown: endpoint.shown(), names: names.clone() })
+    }
+
+    pub fn shown(&self) -> &str {
+        &self.shown
+    }
+
+    /// A table in the pipeline's database, quoted.
+    pub fn table(&self, name: &str) -> String {
+        qualified(&self.names, name)
+    }
+
+    async fn answer<T>(
+        &self,
+        patience: Duration,
+        request: impl Future<Output = clickhouse::error::Result<T>>,
+    ) -> Result<T> {
+        let answer =
+            tokio::time::timeout(patience, request).await.unwrap_or(Err(clickhouse::error::Error::TimedOut));
+        answer.map_err(|error| self.classify(&error))
+    }
+
+    fn classify(&self, error: &clickhouse::error::Error) -> Error {
+        let text = with_sources(error);
+        let number =
+            |(_, rest): (&str, &str)| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
+        let (kind, mend) = match text.split_once("Code: ").and_then(number) {
+            // A constraint, `throwIf`, or a conversion in something that the user attached to the table.
+            Some(6 | 38 | 41 | 69 | 70 | 72 | 131 | 153 | 321 | 349 | 376 | 395 | 407 | 469) => {
+                (ErrorKind::BadData, "correct the value")
+            }
+            // The database, table or column is not as it was.
+            Some(16 | 47 | 60 | 81 | 117) => {
+                (ErrorKind::Superseded, "a running sink makes its tables again, and so does `tidemark init`")
+            }
+            Some(192..=195 | 516) => (
+                ErrorKind::Refused,
+                "check TIDEMARK_CLICKHOUSE_USER and TIDEMARK_CLICKHOUSE_PASSWORD, or those in the URL",
+            ),
+            Some(164 | 497) => (ErrorKind::Refused, "grant that to the pipeline's ClickHouse user"),
+            Some(252) => (ErrorKind::Unavailable, "inserts resume when merges have caught up"),
+            Some(_) => (ErrorKind::Unavailable, "see the server's log"),
+            None => (
+                ErrorKind::Unavailable,
+                "check that it is running, and that TIDEMARK_CLICKHOUSE_URL has its host and its HTTP port",
+            ),
+        };
+        // The server goes on to quote the row or the query, either of which can hold a user's data.
+        let cut = ["\n", " Column values", " In scope", " in scope", ": while executing"]
+            .iter()
+            .filter_map(|mark| text.find(mark))
+            .min();
+        let text: String = text[..cut.unwrap_or(text.len())]
+            .trim_start_matches("bad response: ")
+            .chars()
+            .take(400)
+            .collect();
+        Error::new(kind, format!("ClickHouse at {}: {text}", self.shown), mend)
+    }
+
+    fn query(&self, sql: &str) -> Query {
+        // Sets of keys travel in the text, and may be far above the default limit.
+        self.client.query_raw(sql).with_setting("max_query_size", (sql.len() + (1 << 18)).to_string())
+    }
+
+    pub async fn execute(&self, sql: &str) -> Result<()> {
+        self.answer(REQUEST_TIMEOUT, self.query(sql).with_setting("async_insert", "0").execute()).await
+    }
+
+    /// Runs a statement that may rewrite parts, and waits until it has.
+    pub async fn mutate(&self, sql: &str) -> Result<()> {
+        let query = self
+            .query(sql)
+            .with_setting("mutations_sync", "2")
+            .with_setting("allow_nondeterministic_mutations", "1");
+        self.answer(MUTATION_TIMEOUT, query.execute()).await
+    }
+
+    /// For small results. Columns are matched to fields by name.
+    pub async fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
+        let query = self.query(sql).with_setting("output_format_json_quote_64bit_integers", "0");
+        let body =
+            self.answer(REQUEST_TIMEOUT, async { query.fetch_bytes("JSONEachRow")?.collect().await }).await?;
+        serde_json::Deserializer::from_slice(&body)
+            .into_iter()
+            .collect::<Result<_, _>>()
+            .map_err(|_| self.not_clickhouse())
+    }
+
+    /// For a query that gives one row of one `UInt64`.
+    pub async fn count(&self, sql: &str) -> Result<u64> {
+        let body = self
+            .answer(MUTATION_TIMEOUT, async { self.query(sql).fetch_bytes("RowBinary")?.collect().await })
+            .await?;
+        body[..].try_into().map(u64::from_le_bytes).map_err(|_| self.not_clickhouse())
+    }
+
+    fn not_clickhouse(&self) -> Error {
+        let cause = format!("the answer from {} is not the one that ClickHouse would give", self.shown);
+        Error::new(
+            ErrorKind::Unavailable,
+            cause,
+            "check that TIDEMARK_CLICKHOUSE_URL has ClickHouse's HTTP port",
+        )
+    }
+
+    /// Streams a RowBinary result. `row` is given the unread bytes, and returns how many the first row took.
+    pub async fn stream(
+        &self,
+        sql: &str,
+        mut row: impl FnMut(&[u8]) -> Result<usize, CodecError>,
+    ) -> Result<()> {
+        let mut cursor = self.query(sql).fetch_bytes("RowBinary").map_err(|error| self.classify(&error))?;
+        let mut unread = BytesMut::new();
+        while let Some(chunk) = self.answer(REQUEST_TIMEOUT, cursor.next()).await? {
+            unread.extend_from_slice(&chunk);
+            while !unread.is_empty() {
+                match row(&unread) {
+                    Ok(length) => unread.advance(length),
+                    Err(CodecError::Truncated) => break,
+                    Err(error) => return Err(error.into()),
+                }
+            }
+        }
+        if unread.is_empty() { Ok(()) } else { Err(self.not_clickhouse()) }
+    }
+
+    pub async fn insert(&self, statement: &str, body: impl IntoIterator<Item = Bytes>) -> Result<()> {
+        let insert = self.client.insert_formatted_with(statement);
+        let mut insert =
+            INSERT_SETTINGS.iter().fold(insert, |insert, (name, value)| insert.with_setting(*name, *value));
+        let body: Vec<Bytes> = body.into_iter().filter(|part| !part.is_empty()).collect();
+        let send = async {
+            for part in body {
+                insert.send(part).await?;
+            }
+            insert.end().await
+        };
+        self.answer(REQUEST_TIMEOUT, send).await
+    }
+
+    /// Inserts into one of the bookkeeping tables. Fields are matched to columns by name.
+    pub(super) async fn append<T: Serialize>(&self, table: &str, rows: &[T]) -> Result<()> {
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let lines: String = rows.iter().map(|row| format!("{}\n", serde_json::json!(row))).collect();
+        self.insert(&format!("INSERT INTO {} FORMAT JSONEachRow", self.table(table)), [lines.into()]).await
+    }
+
+    pub async fn version(&self) -> Result<String> {
+        #[derive(serde::Deserialize)]
+        struct Version {
+            version: String,
+        }
+        let version = self.rows::<Version>("SELECT version() AS version").await?.pop();
+        version.map(|row| row.version).ok_or_else(|| self.not_clickhouse())
+    }
+}

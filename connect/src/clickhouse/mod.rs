@@ -1,0 +1,11 @@
+//! ClickHouse: the client, the streams' tables, and the books that say what those hold.
+
+mod books;
+mod client;
+mod parked;
+mod tables;
+
+pub use books::{Books, Hole, LedgerEntry, SERVED};
+pub use client::ClickHouse;
+pub use parked::{ParkedRecord, ParkedState};
+pub use tables::Table;

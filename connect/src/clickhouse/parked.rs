@@ -1,0 +1,128 @@
+//! Records that were set aside, by the producer or by the sink.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tidemark_rules::Seq;
+use tidemark_schemas::clickhouse::literal;
+use tidemark_schemas::codec::key_from_record;
+
+use super::books::{of_tables, or_empty};
+use super::{ClickHouse, Table};
+use crate::Result;
+
+const TABLE: &str = "_tidemark_parked";
+const COLUMNS: &str = "stream, table_uuid, partition, offset, seq, key, reason";
+/// How many are looked at in one request.
+const PAGE: usize = 5_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ParkedState {
+    Waiting = 0,
+    /// An operator has accepted its absence.
+    Dropped = 1,
+    /// A later event for its key has landed.
+    Superseded = 2,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ParkedRecord {
+    pub stream: String,
+    pub table_uuid: String,
+    pub partition: i32,
+    pub offset: i64,
+    /// Zero for a record that is not one of the producer's events.
+    pub seq: Seq,
+    pub key: String,
+    pub reason: String,
+}
+
+impl ParkedRecord {
+    /// How commands name it.
+    pub fn id(&self) -> String {
+        format!("{}/{}/{}", self.stream, self.partition, self.offset)
+    }
+
+    /// A poison record's key can be anything, so it is cut short and kept from steering a terminal.
+    pub fn shown_key(&self) -> String {
+        self.key
+            .chars()
+            .take(200)
+            .map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c })
+            .collect()
+    }
+
+    /// The key of the row that it stands for, as text.
+    pub fn key_parts(&self) -> Option<Vec<String>> {
+        key_from_record(self.key.as_bytes()).filter(|_| self.seq > 0)
+    }
+
+    /// The same as the table has it.
+    pub fn stored_key(&self, table: &Table) -> Option<Vec<u8>> {
+        table.layout().key_from_text(&self.key_parts()?).ok()
+    }
+}
+
+impl ClickHouse {
+    pub async fn park(&self, records: &[(ParkedRecord, Bytes)]) -> Result<()> {
+        let row = |(record, payload): &(ParkedRecord, Bytes)| {
+            let mut row = serde_json::json!(record);
+            row["payload_hex"] = hex::encode(payload).into();
+            row
+        };
+        self.append(TABLE, &records.iter().map(row).collect::<Vec<_>>()).await
+    }
+
+    /// One page of the records in a state up to `state`, in a fixed order, starting after `after`.
+    pub async fn parked(
+        &self,
+        tables: &[Table],
+        state: ParkedState,
+        after: Option<&ParkedRecord>,
+    ) -> Result<Vec<ParkedRecord>> {
+        let order = "(stream, partition, offset, seq)";
+        let position = after.map_or("1".to_owned(), |last| {
+            format!(
+                "{order} > ({}, {}, {}, {})",
+                literal(&last.stream),
+                last.partition,
+                last.offset,
+                last.seq
+            )
+        });
+        let sql = format!(
+            "SELECT {COLUMNS} FROM {} FINAL WHERE state <= {} AND {} AND {position} ORDER BY {order} LIMIT {PAGE}",
+            self.table(TABLE),
+            state as u8,
+            of_tables(tables)
+        );
+        or_empty(self.rows(&sql).await)
+    }
+
+    /// Moves records on, each with the seq that mended it or 0. Their bytes are not kept.
+    pub async fn set_parked(&self, records: &[(&ParkedRecord, Seq)], state: ParkedState) -> Result<()> {
+        let row = |(record, mended_at): &(&ParkedRecord, Seq)| {
+            let mut row = serde_json::json!(record);
+            (row["state"], row["mended_at"]) = ((state as u8).into(), (*mended_at).into());
+            row
+        };
+        self.append(TABLE, &records.iter().map(row).collect::<Vec<_>>()).await
+    }
+
+    /// Closes the records whose key has since had a later event.
+    pub async fn supersede_parked(&self, table: &Table) -> Result<()> {
+        let mut page = Vec::new();
+        loop {
+            page = self.parked(std::slice::from_ref(table), ParkedState::Dropped, page.last()).await?;
+            let (records, keys): (Vec<_>, Vec<_>) =
+                page.iter().filter_map(|record| Some((record, record.stored_key(table)?))).unzip();
+            let newest = self.newest(table, &keys).await?;
+            let later = records.into_iter().zip(&keys).filter_map(|(record, key)| {
+                newest.get(key).filter(|row| row.seq > record.seq).map(|row| (record, row.seq))
+            });
+            self.set_parked(&later.collect::<Vec<_>>(), ParkedState::Superseded).await?;
+            if page.len() < PAGE {
+                return Ok(());
+            }
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! Finds, creates and migrates the streams' tables.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use tidemark_rules::verdict::Copied;
+use tidemark_schemas::CLICKHOUSE_FORMAT;
+use tidemark_schemas::clickhouse::ddl::{self, TableComment};
+use tidemark_schemas::clickhouse::rows::TableQueries;
+use tidemark_schemas::clickhouse::{ident, literal, rows_table};
+use tidemark_schemas::codec::{RowLayout, StoredRow};
+use tidemark_schemas::stream::StreamSchema;
+
+use super::ClickHouse;
+use crate::{Error, Result};
+
+/// The table that holds a stream's rows.
+#[derive(Clone, Debug)]
+pub struct Table {
+    /// Ties the books to this very table, and not to an earlier one of the same name.
+    pub uuid: String,
+    pub queries: TableQueries,
+    /// The engine and its arguments, as the server has them.
+    pub engine: String,
+}
+
+impl Table {
+    pub fn layout(&self) -> &RowLayout {
+        self.queries.layout()
+    }
+
+    pub fn schema(&self) -> &Arc<StreamSchema> {
+        self.layout().schema()
+    }
+
+    pub fn stream(&self) -> &str {
+        &self.schema().stream
+    }
+
+    /// Refuses a table that someone has given the means to drop a tombstone.
+    pub fn check_engine(&self) -> Result<()> {
+        let unsafe_part = if !self.engine.contains("ReplacingMergeTree(") || !self.engine.contains("_rank)") {
+            "an engine other than ReplacingMergeTree(_rank)"
+        } else if self.engine.contains(" TTL ") {
+            "a TTL"
+        } else if self.engine.contains("PARTITION BY") {
+            "a partition expression"
+        } else {
+            return Ok(());
+        };
+        Err(Error::refused(
+            format!("table {} has {unsafe_part}, which can uncover a deleted row", self.queries.table()),
+            format!(
+                "undo that (ALTER TABLE … REMOVE TTL), or run `tidemark init --rebuild {}`",
+                self.stream()
+            ),
+        ))
+    }
+}
+
+#[derive(Deserialize)]
+struct Listed {
+    name: String,
+    uuid: String,
+    engine_full: String,
+    comment: String,
+}
+
+impl ClickHouse {
+    async fn list(&self) -> Result<Vec<Listed>> {
+        let database = literal(self.names.pipeline());
+        self.rows(&format!(
+            "SELECT name, uuid, engine_full, comment FROM system.tables WHERE database = {database}"
+        ))
+        .await
+    }
+
+    fn recognise(&self, listed: &[Listed]) -> Result<Vec<Table>> {
+        let mut tables = Vec::new();
+        for listed in listed {
+            let Ok(comment) = serde_json::from_str::<TableComment>(&listed.comment) else { continue };
+            if comment.tidemark > CLICKHOUSE_FORMAT {
+                let cause = format!(
+                    "table {} has format {}, and this release reads format {CLICKHOUSE_FORMAT}",
+                    listed.name, comment.tidemark
+                );
+                return Err(Error::refused(cause, "run the release that made it, or a later one"));
+            }
+            // A copy that someone made of a table has its comment too.
+            if let Some(schema) = comment.schema.filter(|schema| rows_table(schema) == listed.name) {
+                let queries = TableQueries::new(&self.names, RowLayout::new(Arc::new(schema)));
+                tables.push(Table { uuid: listed.uuid.clone(), queries, engine: listed.engine_full.clone() });
+            }
+        }
+        tables.sort_by_key(|table| table.schema().rank());
+        Ok(tables)
+    }
+
+    /// Every stream's tables, earlier generations first.
+    pub async fn tables(&self) -> Result<Vec<Table>> {
+        self.recognise(&self.list().await?)
+    }
+
+    /// Refuses to put a view where someone else's table is.
+    pub async fn check_names_are_free(&self, streams: &[&str]) -> Result<()> {
+        let listed = self.list().await?;
+        let is_foreign = |listed: &&Listed| {
+            streams.contains(&listed.name.as_str()) && !listed.comment.starts_with(ddl::VIEW_COMMENT_PREFIX)
+        };
+        match listed.iter().find(is_foreign) {
+            Some(foreign) => Err(Error::refused(
+                format!("ClickHouse already has {}, and Tidemark did not make it", self.table(&foreign.name)),
+                "rename it, or give the stream or the pipeline another name",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Creates what is missing and brings each table up to its schema. A table that is ahead is left as it is.
+    pub async fn ensure_tables(&self, schemas: &[&StreamSchema]) -> Result<Vec<Table>> {
+        let listed = self.list().await?;
+        let has = |name: &str| listed.iter().any(|listed| listed.name == name);
+        let mut statements = if ddl::BOOKKEEPING.into_iter().all(has) {
+            Vec::new()
+        } else {
+            ddl::create_bookkeeping(&self.names)
+        };
+        let mut tables = self.recognise(&listed)?;
+        let latest =
+            |tables: &[Table], stream: &str| tables.iter().rfind(|table| table.stream() == stream).cloned();
+        for schema in schemas {
+            let existing = latest(&tables, &schema.stream).map(|table| table.schema().clone());
+            match existing.as_deref() {
+                Some(existing) if existing.rank() >= schema.rank() => {
+                    if !listed.iter().any(|listed| listed.comment == ddl::view_comment(existing)) {
+                        statements.push(ddl::create_view(&self.names, existing));
+                    }
+                }
+                existing => {
+                    let same_table = existing.filter(|existing| existing.generation == schema.generation);
+                    statements.extend(ddl::migrate(&self.names, same_table, schema));
+                }
+            }
+        }
+        if !statements.is_empty() {
+            self.check_names_are_free(
+                &schemas.iter().map(|schema| schema.stream.as_str()).collect::<Vec<_>>(),
+            )
+            .await?;
+            for statement in &statements {
+                self.mutate(statement).await?;
+            }
+            tables = self.tables().await?;
+        }
+        let ensured = |schema: &&StreamSchema| {
+            let table =
+                latest(&tables, &schema.stream).filter(|table| table.schema().rank() >= schema.rank());
+            let table = table.ok_or_else(|| {
+                Error::superseded(format!(
+                    "the table of stream {} changed while it was being made",
+                    schema.stream
+                ))
+            })?;
+            if table.uuid.bytes().all(|byte| matches!(byte, b'0' | b'-')) {
+                return Err(Error::refused(
+                    format!("database {} gives its tables no UUID", self.names.pipeline()),
+                    "use the Atomic database engine",
+                ));
+            }
+            table.check_engine().map(|()| table)
+        };
+        schemas.iter().map(ensured).collect()
+    }
+
+    /// Drops a stream's tables below `generation`, and its view if that is all of them.
+    pub async fn drop_stream(&self, stream: &str, generation: Option<u32>) -> Result<()> {
+        let tables = self.tables().await?;
+        let doomed = tables.iter().filter(|table| {
+            table.stream() == stream && generation.is_none_or(|kept| table.schema().generation < kept)
+        });
+        let mut names: Vec<String> = doomed.map(|table| rows_table(table.schema())).collect();
+        if generation.is_none() && !names.is_empty() {
+            names.insert(0, stream.to_owned());
+        }
+        for name in names {
+            self.mutate(&ddl::drop_table(&self.names, &name)).await?;
+        }
+        Ok(())
+    }
+
+    /// Drops all that Tidemark made, and the database unless it holds anything else.
+    pub async fn drop_everything(&self) -> Result<()> {
+        for table in self.tables().await? {
+            self.drop_stream(table.stream(), None).await?;
+        }
+        for name in ddl::BOOKKEEPING {
+            self.mutate(&ddl::drop_table(&self.names, name)).await?;
+        }
+        if self.list().await?.is_empty() {
+            self.mutate(&format!("DROP DATABASE IF EXISTS {} SYNC", ident(self.names.pipeline()))).await?;
+        }
+        Ok(())
+    }
+
+    /// Streams the rows of a query from [`TableQueries::newest`].
+    pub async fn stored_rows(
+        &self,
+        table: &Table,
+        sql: &str,
+        mut each: impl FnMut(StoredRow<'_>),
+    ) -> Result<()> {
+        let row = |bytes: &[u8]| {
+            let row = table.layout().read(bytes)?;
+            each(row);
+            Ok(row.bytes.len())
+        };
+        self.stream(sql, row).await
+    }
+
+    /// Streams the rows of a query that selects the key alone.
+    pub async fn stored_keys(&self, table: &Table, sql: &str, mut each: impl FnMut(&[u8])) -> Result<()> {
+        self.stream(sql, |bytes| table.layout().read_key(bytes).inspect(|key| each(key)).map(<[u8]>::len))
+            .await
+    }
+
+    /// The newest version of each of `keys` that the table has.
+    pub async fn newest(&self, table: &Table, keys: &[Vec<u8>]) -> Result<HashMap<Vec<u8>, Copied>> {
+        let mut found = HashMap::new();
+        if !keys.is_empty() {
+            let sql = table.queries.newest(&table.queries.key_in(&keys.concat()));
+            self.stored_rows(table, &sql, |row| {
+                _ = found.insert(row.key.to_vec(), table.layout().summarise(&row))
+            })
+            .await?;
+        }
+        Ok(found)
+    }
+}

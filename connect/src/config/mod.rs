@@ -1,0 +1,138 @@
+//! The configuration file, and the connections that the environment gives.
+
+mod environment;
+mod file;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+pub use environment::{Environment, HttpEndpoint};
+use serde::Deserialize;
+use tidemark_schemas::names::Names;
+use tidemark_schemas::spec::{OutboxSpec, StreamSpec};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub name: String,
+    #[serde(default, rename = "stream")]
+    pub streams: Vec<StreamSpec>,
+    pub outbox: Option<OutboxSpec>,
+    #[serde(default)]
+    pub producer: ProducerConfig,
+    #[serde(default)]
+    pub sink: SinkConfig,
+    #[serde(default)]
+    pub reconciler: ReconcilerConfig,
+    #[serde(default)]
+    pub kafka: KafkaConfig,
+}
+
+impl Config {
+    pub fn names(&self) -> Names {
+        Names::new(&self.name)
+    }
+}
+
+const fn count(count: usize) -> NonZeroUsize {
+    NonZeroUsize::new(count).expect("defaults are not zero")
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct ProducerConfig {
+    pub batch_rows: NonZeroUsize,
+    pub batch_bytes: ByteSize,
+    #[serde(with = "humantime_serde")]
+    pub flush_interval: Duration,
+    pub max_row_bytes: ByteSize,
+    #[serde(with = "humantime_serde")]
+    pub lease: Duration,
+    pub load_rows_per_second: Option<NonZeroUsize>,
+}
+
+impl Default for ProducerConfig {
+    fn default() -> Self {
+        Self {
+            batch_rows: count(20_000),
+            batch_bytes: ByteSize::mib(8),
+            flush_interval: Duration::from_millis(100),
+            max_row_bytes: ByteSize::mib(20),
+            lease: Duration::from_secs(5),
+            load_rows_per_second: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct SinkConfig {
+    pub batch_rows: NonZeroUsize,
+    pub batch_bytes: ByteSize,
+    #[serde(with = "humantime_serde")]
+    pub flush_interval: Duration,
+}
+
+impl Default for SinkConfig {
+    fn default() -> Self {
+        Self {
+            batch_rows: count(100_000),
+            batch_bytes: ByteSize::mib(16),
+            flush_interval: Duration::from_millis(500),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct ReconcilerConfig {
+    #[serde(with = "humantime_serde")]
+    pub summary_interval: Duration,
+    #[serde(with = "humantime_serde")]
+    pub full_interval: Duration,
+    pub sample_keys: NonZeroUsize,
+    pub chunk_rows: NonZeroUsize,
+    pub rows_per_second: Option<NonZeroUsize>,
+    pub max_delete_share: f64,
+    pub repair: bool,
+    /// How long the served watermark may stand still before a comparison is given up.
+    #[serde(with = "humantime_serde")]
+    pub patience: Duration,
+}
+
+impl Default for ReconcilerConfig {
+    fn default() -> Self {
+        Self {
+            summary_interval: Duration::from_secs(60),
+            full_interval: Duration::from_secs(6 * 3600),
+            sample_keys: count(1000),
+            chunk_rows: count(50_000),
+            rows_per_second: None,
+            max_delete_share: 0.2,
+            repair: true,
+            patience: Duration::from_secs(30),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct KafkaConfig {
+    pub partitions: i32,
+    /// The broker's default when absent.
+    pub replication_factor: Option<i32>,
+    /// Settings for the data topics that `init` creates.
+    #[serde(deserialize_with = "file::flat_settings")]
+    pub topic: BTreeMap<String, String>,
+    /// Passed to librdkafka.
+    #[serde(deserialize_with = "file::flat_settings")]
+    pub properties: BTreeMap<String, String>,
+}
+
+impl Default for KafkaConfig {
+    fn default() -> Self {
+        Self { partitions: 4, replication_factor: None, topic: BTreeMap::new(), properties: BTreeMap::new() }
+    }
+}

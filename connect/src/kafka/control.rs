@@ -1,0 +1,136 @@
+//! The two control topics: manifests in one, schemas and the owner in the other.
+
+use std::ops::ControlFlow;
+use std::time::{Duration, Instant};
+
+use rdkafka::Message;
+use rdkafka::message::BorrowedMessage;
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use serde::de::DeserializeOwned;
+use tidemark_schemas::records::{self, MANIFEST_KEY, Manifest, OWNER_KEY, Owner, RecordError, SchemaRecord};
+use tidemark_schemas::stream::StreamSchema;
+
+use super::{Kafka, PartitionReader, REQUEST_TIMEOUT, Reach, Reporter};
+use crate::{Error, Result};
+
+/// What the schemas topic holds.
+#[derive(Clone, Debug, Default)]
+pub struct ControlRecords {
+    pub owner: Option<Owner>,
+    pub schemas: Vec<SchemaRecord>,
+}
+
+impl ControlRecords {
+    pub fn latest(&self, stream: &str) -> Option<&StreamSchema> {
+        let schemas = self.schemas.iter().map(|record| &record.schema);
+        schemas.filter(|schema| schema.stream == stream).max_by_key(|schema| schema.rank())
+    }
+
+    /// Refuses topics that another installation is writing to.
+    pub fn check_owner(&self, installation: Option<&str>) -> Result<()> {
+        match self.owner.as_ref().and_then(|owner| owner.installation.as_deref()) {
+            Some(owner) if Some(owner) != installation => Err(Error::refused(
+                "the pipeline's topics were set up from another PostgreSQL database",
+                "check TIDEMARK_POSTGRES_URL, or choose another `name`; to replace that copy with this database's, \
+                 run `tidemark init --take-over`",
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Passes over what someone else wrote, and refuses what a later release did.
+fn parse<T: DeserializeOwned>(message: &BorrowedMessage<'_>) -> Result<Option<T>> {
+    match records::from_json(message.payload().unwrap_or_default()) {
+        Ok(record) => Ok(Some(record)),
+        Err(error @ RecordError::Newer(_)) => Err(Error::refused(
+            format!("a record in topic {}: {error}", message.topic()),
+            "run the release that wrote it",
+        )),
+        Err(error) => {
+            tracing::warn!(
+                topic = message.topic(),
+                offset = message.offset(),
+                "passing over a record: {error}"
+            );
+            Ok(None)
+        }
+    }
+}
+
+pub fn parse_manifest(message: &BorrowedMessage<'_>) -> Result<Option<Manifest>> {
+    if message.key() == Some(MANIFEST_KEY.as_bytes()) { parse(message) } else { Ok(None) }
+}
+
+impl PartitionReader {
+    /// Hands over the manifests in the last `window` offsets, and in more if those hold none.
+    pub fn recent_manifests(
+        &self,
+        mut window: i64,
+        reach: Reach,
+        mut each: impl FnMut(i64, Manifest),
+    ) -> Result<()> {
+        let topic = self.kafka.names().progress_topic();
+        let end = self.end(&topic, 0, reach)?;
+        let mut found = false;
+        while !found && end > 0 {
+            self.scan::<()>(&topic, 0, end - window..end, |message| {
+                if let Some(manifest) = parse_manifest(message)? {
+                    found = true;
+                    each(message.offset(), manifest);
+                }
+                Ok(ControlFlow::Continue(()))
+            })?;
+            if window >= end {
+                break;
+            }
+            window *= 16;
+        }
+        Ok(())
+    }
+
+    pub fn last_manifest(&self, reach: Reach) -> Result<Option<Manifest>> {
+        let mut last = None;
+        self.recent_manifests(16, reach, |_, manifest| last = Some(manifest))?;
+        Ok(last)
+    }
+
+    pub fn control_records(&self, reach: Reach) -> Result<ControlRecords> {
+        let topic = self.kafka.names().schemas_topic();
+        let mut found = ControlRecords::default();
+        self.scan::<()>(&topic, 0, 0..self.end(&topic, 0, reach)?, |message| {
+            match message.key() {
+                Some(key) if key == OWNER_KEY.as_bytes() => {
+                    found.owner = parse(message)?.or(found.owner.take())
+                }
+                Some(key) if key.starts_with(b"schema/") => found.schemas.extend(parse(message)?),
+                _ => {}
+            }
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(found)
+    }
+}
+
+impl Kafka {
+    pub fn write_owner(&self, owner: &Owner) -> Result<()> {
+        let reporter = self.endpoint.reporter();
+        let config = self.endpoint.client_config(&[("acks", "all"), ("linger.ms", "0")]);
+        let producer: BaseProducer<Reporter> =
+            config.create_with_context(reporter.clone()).map_err(|error| reporter.explain(&error))?;
+        let (topic, payload) = (self.names().schemas_topic(), records::to_json(owner));
+        let before = self.offsets(&topic, 0)?.1;
+        producer
+            .send(BaseRecord::to(&topic).partition(0).key(OWNER_KEY).payload(&payload))
+            .map_err(|(error, _)| reporter.explain(&error))?;
+        let deadline = Instant::now() + REQUEST_TIMEOUT;
+        while producer.in_flight_count() > 0 && Instant::now() < deadline {
+            producer.poll(Duration::from_millis(2));
+        }
+        if self.offsets(&topic, 0)?.1 > before {
+            Ok(())
+        } else {
+            Err(reporter.explain_code(None, &format!("cannot write to topic {topic}")))
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Configuration, connections, and Tidemark's state in the three servers: what every stage shares.
+
+pub mod clickhouse;
+pub mod config;
+mod error;
+pub mod health;
+pub mod kafka;
+pub mod metrics;
+pub mod postgres;
+
+pub use error::{Error, ErrorKind, Result};
+
+/// A named place at which tests can stop the process. It compiles to nothing without the `failpoints`
+/// feature of the binary.
+pub fn failpoint(_name: &str) {
+    fail::fail_point!(_name);
+}
+
+/// Milliseconds since 1970.
+pub fn unix_millis(time: std::time::SystemTime) -> i64 {
+    time.duration_since(std::time::UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_millis() as i64)
+}

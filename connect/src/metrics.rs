@@ -1,0 +1,71 @@
+//! Every metric, in one place. Labels are stage names, stream names and fixed words, so they are bounded.
+
+use std::sync::LazyLock;
+
+use prometheus::core::Collector;
+use prometheus::{
+    Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, exponential_buckets,
+};
+
+fn registered<M: Collector + Clone + 'static>(metric: prometheus::Result<M>) -> M {
+    let metric = metric.expect("metric names and labels are valid");
+    prometheus::register(Box::new(metric.clone())).expect("each metric is declared once");
+    metric
+}
+
+fn buckets(name: &str, help: &str, first: f64, factor: f64, count: usize) -> HistogramOpts {
+    HistogramOpts::new(name, help).buckets(exponential_buckets(first, factor, count).expect("buckets rise"))
+}
+
+macro_rules! metrics {
+    ($($item:ident: $kind:ident $([$($label:literal),+])? = $name:literal, $help:literal;)+) => {
+        $(
+            #[doc = $help]
+            pub static $item: LazyLock<$kind> =
+                LazyLock::new(|| registered(metrics!(@new $kind, Opts::new($name, $help) $(, &[$($label),+])?)));
+        )+
+    };
+    (@new $kind:ident, $options:expr) => { $kind::with_opts($options) };
+    (@new $kind:ident, $options:expr, $labels:expr) => { $kind::new($options, $labels) };
+}
+
+metrics! {
+    READY: IntGaugeVec["stage"] = "tidemark_stage_ready", "1 while the stage is doing its work or standing by.";
+    RETRIES: IntCounterVec["stage"] = "tidemark_retries_total", "Failures after which a stage tried again.";
+
+    LEADER: IntGauge = "tidemark_producer_leader", "1 in the producer that holds the lease.";
+    OUTBOX_HEAD: IntGauge = "tidemark_outbox_head", "The highest seq in the outbox.";
+    PUBLISHED: IntGauge = "tidemark_published_watermark", "Every seq up to this is in Kafka or can never commit.";
+    PUBLISHED_EVENTS: IntCounterVec["stream"] = "tidemark_published_events_total", "Events committed to Kafka.";
+    PUBLISHED_BYTES: IntCounterVec["stream"] = "tidemark_published_bytes_total", "Bytes of events committed to Kafka.";
+    GAP_AGE: Gauge = "tidemark_gap_age_seconds", "How long an open transaction has held the watermark, or 0.";
+    GAP_BLOCKER: IntGauge = "tidemark_gap_blocker_pid", "The backend that holds a gap open: -1 if prepared, 0 if none.";
+    LOADED_ROWS: IntCounterVec["stream"] = "tidemark_loaded_rows_total", "Keys queued by first loads and backfills.";
+    INCIDENTS: IntCounter = "tidemark_incidents_total", "Times that PostgreSQL or Kafka was found to have lost history.";
+
+    SERVED: IntGaugeVec["stream"] = "tidemark_served_watermark", "Every seq up to this is in ClickHouse or reported.";
+    STORED_ROWS: IntCounterVec["stream"] = "tidemark_stored_rows_total", "Rows inserted into ClickHouse.";
+    STORED_BYTES: IntCounterVec["stream"] = "tidemark_stored_bytes_total", "Bytes inserted into ClickHouse.";
+    HOLES: IntGaugeVec["stream"] = "tidemark_holes", "Ranges of events that Kafka no longer held, not yet mended.";
+    PARKED: IntGaugeVec["stream"] = "tidemark_parked_records", "Records that are set aside and waiting.";
+
+    DIFFERENCES: IntCounterVec["stream", "kind"] = "tidemark_differences_total", "Rows found to differ.";
+    REPAIRS: IntCounterVec["stream"] = "tidemark_repairs_total", "Rows repaired and then seen to be equal.";
+    UNCHECKED: IntGaugeVec["stream"] = "tidemark_unchecked_keys", "Keys that were in flight throughout the last full pass.";
+    BRAKED: IntGaugeVec["stream"] = "tidemark_reconciler_braked", "1 while a pass has stopped rather than delete so much.";
+    VERIFIED: IntGaugeVec["stream"] = "tidemark_verified_watermark", "The served watermark when the last clean full pass began.";
+    CLEAN_PASS_AGE: GaugeVec["stream"] = "tidemark_clean_pass_age_seconds", "The time since a full pass last left no difference.";
+}
+
+pub static BATCH_ROWS: LazyLock<HistogramVec> = LazyLock::new(|| {
+    registered(HistogramVec::new(
+        buckets("tidemark_batch_rows", "Rows in a batch.", 1.0, 4.0, 10),
+        &["stage"],
+    ))
+});
+
+pub static COMMIT_TO_SERVED: LazyLock<Histogram> = LazyLock::new(|| {
+    let help = "The time from the oldest change of a batch being queued to the batch being served.";
+    registered(Histogram::with_opts(buckets("tidemark_commit_to_served_seconds", help, 0.03125, 2.0, 16)))
+});

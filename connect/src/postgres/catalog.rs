@@ -1,0 +1,92 @@
+//! Finds and describes relations.
+
+use tidemark_schemas::postgres::DESCRIBE;
+use tidemark_schemas::source::Relation;
+
+use super::Postgres;
+use super::state::from_json;
+use crate::{Error, ErrorKind, Result};
+
+const RELATIONS: &str = "FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
+     WHERE c.relkind IN ('r', 'p', 'v', 'm') AND n.nspname NOT IN ('pg_catalog', 'information_schema')";
+
+impl Postgres {
+    /// Finds a relation as SQL would read its name, or else by its exact spelling. Not for use in a transaction.
+    pub async fn find_relation(&self, name: &str) -> Result<u32> {
+        match self.optional(&format!("SELECT c.oid {RELATIONS} AND c.oid = to_regclass($1)"), &[&name]).await
+        {
+            Ok(Some(row)) => return Ok(row.get(0)),
+            Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
+            // Before version 16, a name that SQL cannot read is an error rather than NULL.
+            Ok(None) | Err(_) => {}
+        }
+        let exact = format!(
+            "SELECT c.oid {RELATIONS} AND (n.nspname || '.' || c.relname = $1 OR (c.relname = $1 AND pg_table_is_visible(c.oid)))"
+        );
+        if let [row] = &self.query(&exact, &[&name]).await?[..] {
+            return Ok(row.get(0));
+        }
+        let known = self
+            .query(&format!("SELECT format('%I.%I', n.nspname, c.relname) {RELATIONS} LIMIT 20000"), &[])
+            .await?;
+        let unqualified = |name: &str| name.rsplit('.').next().unwrap_or_default().to_lowercase();
+        let distance = |known: &String| strsim::damerau_levenshtein(&unqualified(known), &unqualified(name));
+        let nearest = known
+            .iter()
+            .map(|row| row.get::<_, String>(0))
+            .filter(|known| distance(known) <= 3)
+            .min_by_key(distance);
+        let database: String = self.one("SELECT current_database()::text", &[]).await?.get(0);
+        Err(Error::refused(
+            format!("database {database:?} has no table or view {name:?}"),
+            nearest.map_or(
+                "check its name and schema, and the database in TIDEMARK_POSTGRES_URL".to_owned(),
+                |nearest| format!("did you mean {nearest}?"),
+            ),
+        ))
+    }
+
+    /// Describes each relation, with the trigger that calls the function paired with it. Either oid may be 0.
+    pub async fn describe(&self, wanted: &[(u32, u32)]) -> Result<Vec<Option<Relation>>> {
+        let (relations, functions): (Vec<u32>, Vec<u32>) = wanted.iter().copied().unzip();
+        let mut described = vec![None; wanted.len()];
+        for row in self.query(DESCRIBE, &[&relations, &functions]).await? {
+            described[row.get::<_, i64>(0) as usize - 1] = Some(from_json(row.get(1))?);
+        }
+        Ok(described)
+    }
+
+    pub async fn describe_one(&self, relation: u32, function: u32) -> Result<Relation> {
+        let described = self.describe(&[(relation, function)]).await?.pop().flatten();
+        described.ok_or_else(|| Error::superseded("a table was dropped while it was being read"))
+    }
+
+    /// The oid of each quoted name, or 0. `cast` is `to_regclass` or `to_regproc`.
+    pub async fn oids(&self, cast: &str, names: Vec<String>) -> Result<Vec<u32>> {
+        let sql = format!(
+            "SELECT coalesce({cast}(name)::oid, 0) FROM unnest($1) WITH ORDINALITY AS n (name, place) ORDER BY place"
+        );
+        Ok(self.query(&sql, &[&names]).await?.iter().map(|row| row.get(0)).collect())
+    }
+
+    /// Refuses a standby, and a version before 14.
+    pub async fn check_server(&self) -> Result<String> {
+        let sql = "SELECT pg_is_in_recovery(), current_setting('server_version_num')::int, current_setting('server_version')";
+        let row = self.one(sql, &[]).await?;
+        let version: String = row.get(2);
+        if row.get(0) {
+            Err(standby())
+        } else if row.get::<_, i32>(1) < 140_000 {
+            Err(Error::refused(format!("this is PostgreSQL {version}"), "use version 14 or later"))
+        } else {
+            Ok(version)
+        }
+    }
+}
+
+pub(super) fn standby() -> Error {
+    Error::refused(
+        "this PostgreSQL is a standby, which cannot see the primary's locks",
+        "point TIDEMARK_POSTGRES_URL at the primary",
+    )
+}

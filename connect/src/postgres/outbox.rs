@@ -1,0 +1,232 @@
+//! Finds the outbox, tests what the barrier assumes of it, and looks at who holds it up.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::Serialize;
+use tidemark_rules::Seq;
+use tidemark_rules::frontier::Holder;
+use tidemark_schemas::binding::Binding;
+use tidemark_schemas::postgres::outbox::Outbox;
+use tidemark_schemas::postgres::rows::RowQueries;
+use tidemark_schemas::spec::OutboxSpec;
+
+use super::catalog::standby;
+use super::rows::transpose;
+use super::{Param, Store};
+use crate::{Error, Result};
+
+const HOLDERS: &str = "FROM pg_locks l WHERE l.locktype = 'relation' AND l.relation = $1 AND l.mode = 'RowExclusiveLock' \
+     AND l.granted AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())";
+
+/// A sequence that the column owns, or that its default draws from.
+const SEQUENCE: &str = "SELECT s.oid, format('%I.%I', n.nspname, s.relname) \
+     FROM pg_class s JOIN pg_namespace n ON n.oid = s.relnamespace WHERE s.relkind = 'S' AND s.oid IN ( \
+     SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND refobjid = $1 AND refobjsubid = $2 AND deptype = 'i' \
+     UNION SELECT d.refobjid FROM pg_attrdef a JOIN pg_depend d ON d.classid = 'pg_attrdef'::regclass AND d.objid = a.oid \
+     WHERE a.adrelid = $1 AND a.adnum = $2)";
+
+/// What one statement saw, having found that the barrier's assumptions hold.
+#[derive(Clone, Debug)]
+pub struct Guard {
+    pub head: Seq,
+    /// Differs after any restart of the server. `None` after a crash, until a producer names the new run.
+    pub incarnation: Option<String>,
+}
+
+/// A transaction that has drawn a seq and not ended.
+#[derive(Clone, Debug, Serialize)]
+pub struct Blocker {
+    pub virtual_transaction: String,
+    pub pid: Option<i32>,
+    pub user: Option<String>,
+    pub application: Option<String>,
+    /// The name that it was prepared under.
+    pub prepared: Option<String>,
+    /// PostgreSQL shows other roles' start times only to members of `pg_read_all_stats`.
+    pub age_seconds: Option<f64>,
+}
+
+impl fmt::Display for Blocker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.prepared, self.pid) {
+            (Some(name), _) => write!(f, "prepared transaction {name:?}")?,
+            (None, Some(pid)) => write!(f, "pid {pid}")?,
+            (None, None) => write!(f, "transaction {}", self.virtual_transaction)?,
+        }
+        self.user.iter().try_for_each(|user| write!(f, ", user {user}"))?;
+        self.application.iter().try_for_each(|application| write!(f, ", application {application:?}"))?;
+        self.age_seconds.iter().try_for_each(|age| write!(f, ", open for {age:.0} s"))
+    }
+}
+
+/// Committed changes that wait behind a seq that has not committed.
+#[derive(Clone, Debug, Serialize)]
+pub struct Gap {
+    pub seq: Seq,
+    pub age_seconds: Option<f64>,
+    pub blockers: Vec<Blocker>,
+}
+
+impl fmt::Display for Gap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let blockers: Vec<_> = self.blockers.iter().map(Blocker::to_string).collect();
+        write!(f, "seq {} is held open by {}", self.seq, blockers.join(" or "))?;
+        self.age_seconds.iter().try_for_each(|age| write!(f, ", and later changes have waited {age:.0} s"))
+    }
+}
+
+impl Store {
+    pub async fn outbox(&self, mapping: Option<&OutboxSpec>) -> Result<Outbox> {
+        let table =
+            mapping.map_or_else(|| format!("{}.outbox", self.schema), |mapping| mapping.table.clone());
+        let oid = self.find_relation(&table).await.map_err(|error| error.during("the outbox"))?;
+        let relation = self.describe_one(oid, 0).await?;
+        let name = mapping.map_or("seq", |mapping| &mapping.seq);
+        let unfit = |why: &str| {
+            Error::refused(
+                format!("column {name:?} of outbox {relation} {why}"),
+                format!(
+                    "set `seq` to an indexed bigserial or identity column, among: {}",
+                    relation.column_list()
+                ),
+            )
+        };
+        let column = relation.column(name).ok_or_else(|| unfit("does not exist"))?;
+        let number = i64::from(column.number);
+        let sequence = self
+            .optional(SEQUENCE, &[&oid, &number])
+            .await?
+            .ok_or_else(|| unfit("draws from no sequence"))?;
+        let indexed = self
+            .optional("SELECT FROM pg_index WHERE indrelid = $1 AND indkey[0] = $2", &[&oid, &number])
+            .await?;
+        indexed.ok_or_else(|| unfit("is not the first column of any index"))?;
+        Ok(Outbox {
+            relation,
+            sequence_oid: sequence.get(0),
+            sequence: sequence.get(1),
+            mapping: mapping.cloned(),
+        })
+    }
+
+    /// Reads the head, and refuses in the same statement whatever would make the barrier unsound.
+    pub async fn guard(&self, outbox: &Outbox, floor: Seq) -> Result<Guard> {
+        let incarnation = format!(
+            "(SELECT concat(token, date_part('epoch', pg_postmaster_start_time())) FROM {}.incarnation)",
+            self.schema
+        );
+        self.guard_with(outbox, floor, &incarnation).await
+    }
+
+    /// The same tests, before the pipeline's own tables exist.
+    pub async fn check_outbox(&self, outbox: &Outbox) -> Result<Seq> {
+        Ok(self.guard_with(outbox, 0, "NULL::text").await?.head)
+    }
+
+    async fn guard_with(&self, outbox: &Outbox, floor: Seq, incarnation: &str) -> Result<Guard> {
+        let sql = format!(
+            "SELECT {}, {incarnation}, pg_is_in_recovery(), s.seqcache, s.seqincrement, s.seqcycle, \
+             (SELECT bool_and(relpersistence = 'p') FROM pg_class WHERE oid IN ($2, $3)) FROM pg_sequence s WHERE s.seqrelid = $2",
+            outbox.head("$1")
+        );
+        let row = self.one(&sql, &[&floor, &outbox.sequence_oid, &outbox.relation.oid]).await?;
+        let sequence = &outbox.sequence;
+        let refuse = |has: String, needs: &str| {
+            Err(Error::refused(
+                format!("sequence {sequence} has {has}, so a gap could be filled after it was passed"),
+                format!("ALTER SEQUENCE {sequence} {needs}"),
+            ))
+        };
+        match (row.get(2), row.get::<_, i64>(3), row.get::<_, i64>(4), row.get(5), row.get(6)) {
+            (true, ..) => Err(standby()),
+            (_, cache @ 2.., ..) => refuse(format!("CACHE {cache}"), "CACHE 1"),
+            (_, _, increment, ..) if increment != 1 => {
+                refuse(format!("INCREMENT {increment}"), "INCREMENT 1")
+            }
+            (_, _, _, true, _) => refuse("CYCLE".to_owned(), "NO CYCLE"),
+            (.., false) => Err(Error::refused(
+                format!("outbox {} or its sequence is unlogged, so a crash would empty it", outbox.relation),
+                format!("ALTER TABLE {} SET LOGGED", outbox.relation.sql_name()),
+            )),
+            _ => Ok(Guard { head: row.get(0), incarnation: row.get(1) }),
+        }
+    }
+
+    /// No change that has committed has a seq above this. Trimming cannot lower it, since it stays behind the intent.
+    pub async fn head(&self, outbox: &Outbox) -> Result<Seq> {
+        let sql =
+            format!("SELECT {} FROM {}.pipeline _tidemark", outbox.head("_tidemark.intent"), self.schema);
+        Ok(self.one(&sql, &[]).await?.get(0))
+    }
+
+    /// Whether the sequence would hand out a seq that has already been passed.
+    pub async fn sequence_is_behind(&self, outbox: &Outbox, watermark: Seq) -> Result<bool> {
+        let sql = "SELECT CASE WHEN has_sequence_privilege($1, 'SELECT, USAGE') THEN pg_sequence_last_value($1) END";
+        let last: Option<Seq> = self.one(sql, &[&outbox.sequence_oid]).await?.get(0);
+        Ok(last.is_some_and(|last| last < watermark))
+    }
+
+    pub async fn holders(&self, outbox: &Outbox) -> Result<BTreeSet<Holder>> {
+        let rows =
+            self.query(&format!("SELECT l.virtualtransaction {HOLDERS}"), &[&outbox.sequence_oid]).await?;
+        Ok(rows.iter().map(|row| Holder(row.get(0))).collect())
+    }
+
+    /// The first seq above `watermark`, and how long ago it was queued if the outbox says.
+    pub async fn first_above(&self, outbox: &Outbox, watermark: Seq) -> Result<Option<(Seq, Option<f64>)>> {
+        Ok(self.optional(&outbox.first_above(), &[&watermark]).await?.map(|row| (row.get(0), row.get(1))))
+    }
+
+    /// The gap right above `watermark`, if a transaction holds it open. It takes a moment, in which the
+    /// ordinary writers that also hold the lock finish.
+    pub async fn gap(&self, outbox: &Outbox, watermark: Seq) -> Result<Option<Gap>> {
+        let Some((_, age_seconds)) =
+            self.first_above(outbox, watermark).await?.filter(|(seq, _)| *seq > watermark + 1)
+        else {
+            return Ok(None);
+        };
+        let lingering: Vec<String> = self.holders(outbox).await?.into_iter().map(|holder| holder.0).collect();
+        tokio::time::sleep(std::time::Duration::from_millis(if lingering.is_empty() { 0 } else { 100 }))
+            .await;
+        let sql = format!(
+            "SELECT h.virtualtransaction, h.pid, coalesce(a.usename, p.owner)::text, nullif(a.application_name, ''), p.gid, \
+             date_part('epoch', clock_timestamp() - coalesce(a.xact_start, p.prepared)) AS age \
+             FROM (SELECT l.* {HOLDERS} AND l.virtualtransaction = ANY ($2)) h LEFT JOIN pg_stat_activity a ON a.pid = h.pid \
+             LEFT JOIN pg_prepared_xacts p ON h.pid IS NULL AND p.transaction IN \
+             (SELECT transactionid FROM pg_locks WHERE virtualtransaction = h.virtualtransaction AND granted) \
+             ORDER BY age DESC NULLS LAST LIMIT 5"
+        );
+        let blocker = |row: tokio_postgres::Row| Blocker {
+            virtual_transaction: row.get(0),
+            pid: row.get(1),
+            user: row.get(2),
+            application: row.get(3),
+            prepared: row.get(4),
+            age_seconds: row.get(5),
+        };
+        let blockers: Vec<_> =
+            self.query(&sql, &[&outbox.sequence_oid, &lingering]).await?.into_iter().map(blocker).collect();
+        Ok((!blockers.is_empty()).then_some(Gap { seq: watermark + 1, age_seconds, blockers }))
+    }
+
+    /// Fails as queuing keys would for want of a right or a fitting value, and queues nothing.
+    pub async fn probe_queue(&self, outbox: &Outbox, binding: &Binding) -> Result<()> {
+        outbox.page(&[binding])?;
+        self.queue_keys::<&str>(outbox, binding, &[]).await.map(drop)
+    }
+
+    /// Puts keys into the outbox, which is the one way into ClickHouse, and returns the highest seq that they drew.
+    pub async fn queue_keys<S: AsRef<str>>(
+        &self,
+        outbox: &Outbox,
+        binding: &Binding,
+        keys: &[Vec<S>],
+    ) -> Result<Seq> {
+        let sql = outbox.queue(binding, &RowQueries::new(binding).given_keys())?;
+        let columns =
+            transpose(keys.iter().map(|key| key.iter().map(AsRef::as_ref)), binding.schema.key.len());
+        let params: Vec<&dyn Param> = columns.iter().map(|column| column as &dyn Param).collect();
+        Ok(self.transaction(self.one(&sql, &params)).await?.get(1))
+    }
+}

@@ -1,0 +1,199 @@
+//! Reads a stream's rows as events. The producer and the reconciler both go through here, so they cannot
+//! disagree about a value. Call these inside a transaction, which brings the settings that they rely on.
+
+use std::sync::Arc;
+
+use tidemark_rules::Seq;
+use tidemark_schemas::binding::Binding;
+use tidemark_schemas::codec::{CodecError, EventEncoder, Fields};
+use tidemark_schemas::postgres::rows::{Bounds, FIRST_KEY, PLACE, RowQueries, SIZE};
+use tokio_postgres::Row;
+use tokio_postgres::types::{FromSql, Type};
+
+use super::{Param, Postgres};
+use crate::Result;
+
+/// One end of a range of keys: the text of the columns in walk order, or `None` for no limit.
+pub type KeyBound = Option<Vec<String>>;
+
+struct Raw<'a>(&'a [u8]);
+
+impl<'a> FromSql<'a> for Raw<'a> {
+    fn from_sql(_: &Type, raw: &'a [u8]) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        Ok(Self(raw))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
+
+/// One array for each key column, from one list for each key.
+pub(super) fn transpose<'a>(
+    keys: impl Iterator<Item = impl Iterator<Item = &'a str>>,
+    width: usize,
+) -> Vec<Vec<&'a str>> {
+    let mut columns = vec![Vec::new(); width];
+    for key in keys {
+        columns.iter_mut().zip(key).for_each(|(column, part)| column.push(part));
+    }
+    columns
+}
+
+#[derive(Clone, Debug)]
+pub struct RowReader {
+    pub binding: Arc<Binding>,
+    encoder: EventEncoder,
+    max_row_bytes: usize,
+    by_keys: String,
+}
+
+/// A key, and its row if there is one.
+pub struct SourceRow<'a> {
+    reader: &'a RowReader,
+    row: Row,
+}
+
+impl SourceRow<'_> {
+    fn fields(&self, first: usize) -> impl Fields<'_> {
+        move |index| self.row.get::<_, Option<Raw<'_>>>(first + index).map(|raw| raw.0)
+    }
+
+    /// Where the key was among those asked for.
+    pub fn place(&self) -> usize {
+        self.row.get::<_, i64>(PLACE) as usize - 1
+    }
+
+    fn size(&self) -> Option<i64> {
+        self.row.get(SIZE)
+    }
+
+    pub fn exists(&self) -> bool {
+        self.size().is_some()
+    }
+
+    /// The key of the Kafka record.
+    pub fn put_record_key(&self, out: &mut Vec<u8>) -> Result<(), CodecError> {
+        self.reader.encoder.record_key(self.fields(FIRST_KEY), out)
+    }
+
+    /// Appends an Avro event with the key alone.
+    pub fn put_tombstone(&self, seq: Seq, out: &mut Vec<u8>) -> Result<(), CodecError> {
+        self.reader.encoder.key(self.fields(FIRST_KEY), out)?;
+        self.reader.encoder.tombstone(seq, out);
+        Ok(())
+    }
+
+    /// Appends an Avro event with the row, or a tombstone if there is none. The error says why the row cannot
+    /// be carried, and leaves part of an event behind.
+    pub fn put_event(&self, seq: Seq, out: &mut Vec<u8>) -> Result<(), String> {
+        let (RowReader { encoder, binding, max_row_bytes, .. }, size) = (self.reader, self.size());
+        match size {
+            None => self.put_tombstone(seq, out),
+            Some(size) if size as usize > *max_row_bytes => {
+                return Err(format!("the row has {size} bytes, and `max_row_bytes` is {max_row_bytes}"));
+            }
+            Some(_) => (encoder.key(self.fields(FIRST_KEY), out))
+                .and_then(|()| encoder.row(self.fields(FIRST_KEY + binding.schema.key.len()), seq, out)),
+        }
+        .map_err(|error| error.to_string())
+    }
+}
+
+impl RowReader {
+    pub fn new(binding: Binding, max_row_bytes: usize) -> Self {
+        Self {
+            encoder: EventEncoder::new(Arc::new(binding.schema.clone())),
+            by_keys: RowQueries::new(&binding).by_keys(max_row_bytes),
+            binding: Arc::new(binding),
+            max_row_bytes,
+        }
+    }
+
+    pub fn queries(&self) -> RowQueries<'_> {
+        RowQueries::new(&self.binding)
+    }
+
+    async fn read(
+        &self,
+        postgres: &Postgres,
+        sql: &str,
+        params: &[&dyn Param],
+        mut each: impl FnMut(SourceRow<'_>) -> Result<()>,
+    ) -> Result<()> {
+        postgres.for_each(sql, params, |row| each(SourceRow { reader: self, row })).await
+    }
+
+    /// Yields each key in turn, more than once if a view has several rows for it. `columns` has one array for
+    /// each key column. The keys at the places in `deleted` are not looked up.
+    pub async fn by_keys(
+        &self,
+        postgres: &Postgres,
+        columns: &[Vec<&str>],
+        deleted: &[usize],
+        each: impl FnMut(SourceRow<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let deleted: Vec<i64> = deleted.iter().map(|place| *place as i64 + 1).collect();
+        let params: Vec<&dyn Param> =
+            columns.iter().map(|column| column as &dyn Param).chain([&deleted as &dyn Param]).collect();
+        self.read(postgres, &self.by_keys, &params, each).await
+    }
+
+    /// Reads nothing, and fails as a real read would for want of a right or an operator.
+    pub async fn probe(&self, postgres: &Postgres) -> Result<()> {
+        self.by_keys(postgres, &self.columns_of(&[]), &[], |_| Ok(())).await?;
+        let sql = format!("EXPLAIN {}", self.queries().chunk_end(false, 1));
+        postgres.query(&sql, &[]).await.map(drop)
+    }
+
+    pub fn columns_of<'a>(&self, keys: &'a [Vec<String>]) -> Vec<Vec<&'a str>> {
+        transpose(keys.iter().map(|key| key.iter().map(String::as_str)), self.binding.schema.key.len())
+    }
+
+    /// Where the next `rows` rows after `lower` end. `None` if fewer are left.
+    pub async fn chunk_end(
+        &self,
+        postgres: &Postgres,
+        partition: Option<&str>,
+        lower: &KeyBound,
+        rows: usize,
+    ) -> Result<KeyBound> {
+        let sql = self.queries().within(partition).chunk_end(lower.is_some(), rows);
+        Ok(postgres.optional(&sql, &[lower]).await?.map(|row| row.get(0)))
+    }
+
+    /// Yields at most `limit` rows above `lower` and up to `upper`. Without `values`, only their keys may be asked for.
+    pub async fn in_range(
+        &self,
+        postgres: &Postgres,
+        (lower, upper): (&KeyBound, &KeyBound),
+        values: bool,
+        limit: usize,
+        each: impl FnMut(SourceRow<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let bounds = Bounds { lower: lower.is_some(), upper: upper.is_some() };
+        let sql = if values {
+            self.queries().rows_in_range(bounds, self.max_row_bytes)
+        } else {
+            self.queries().keys_in_range(bounds)
+        };
+        self.read(postgres, &format!("{sql} LIMIT {limit}"), &[lower, upper], each).await
+    }
+
+    /// Yields at most `limit` keys from about `percent` of the table. Only their keys may be asked for.
+    pub async fn sample(
+        &self,
+        postgres: &Postgres,
+        percent: f64,
+        limit: usize,
+        each: impl FnMut(SourceRow<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let queries = self.queries();
+        let sql = if self.binding.source.relation().is_table() {
+            queries.sampled_keys(percent)
+        } else {
+            queries.keys_in_range(Bounds { lower: false, upper: false })
+        };
+        self.read(postgres, &format!("{sql} LIMIT {limit}"), &[], each).await
+    }
+}

@@ -1,0 +1,171 @@
+//! Compares what the pipeline has stored about its tables with what the catalog says now.
+
+use std::collections::BTreeSet;
+
+use tidemark_schemas::binding::{Binding, Problem};
+use tidemark_schemas::evolve::Evolution;
+use tidemark_schemas::postgres::outbox::Outbox;
+use tidemark_schemas::postgres::{STAMP, ddl, render};
+use tidemark_schemas::source::Source;
+
+use super::{PipelineState, Store, StreamState};
+use crate::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub struct Surveyed {
+    pub state: StreamState,
+    /// A change that has yet to be stored, or the reason why the stream cannot follow its table.
+    pub change: Result<Option<Evolution>, Problem>,
+}
+
+impl Surveyed {
+    /// As it is stored.
+    pub fn binding(&self) -> &Binding {
+        &self.state.binding
+    }
+
+    /// As it will be once any change is stored.
+    pub fn current(&self) -> &Binding {
+        self.change
+            .as_ref()
+            .ok()
+            .and_then(Option::as_ref)
+            .map_or(self.binding(), |evolution| &evolution.binding)
+    }
+
+    pub fn blocked(&self) -> Option<&Problem> {
+        self.change.as_ref().err()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Survey {
+    pub pipeline: PipelineState,
+    pub outbox: Outbox,
+    pub streams: Vec<Surveyed>,
+    watched: Watched,
+    stamp: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Watched {
+    relations: Vec<u32>,
+    members: Vec<u32>,
+}
+
+impl Survey {
+    pub fn stream(&self, name: &str) -> Result<&Surveyed> {
+        self.streams.iter().find(|stream| stream.binding().name() == name).ok_or_else(|| {
+            let known: Vec<_> = self.streams.iter().map(|stream| stream.binding().name()).collect();
+            Error::refused(
+                format!("there is no stream {name:?}"),
+                format!("choose among: {}", known.join(", ")),
+            )
+        })
+    }
+
+    /// The stream of that name, or all of them.
+    pub fn select(&self, name: Option<&str>) -> Result<Vec<&Surveyed>> {
+        name.map_or_else(|| Ok(self.streams.iter().collect()), |name| Ok(vec![self.stream(name)?]))
+    }
+}
+
+impl Store {
+    /// Changes nothing.
+    pub async fn survey(&self) -> Result<Survey> {
+        self.require_installed().await?;
+        self.survey_from(Watched::default()).await
+    }
+
+    /// The stamp is taken first, and over the very relations that are then found. A later change therefore
+    /// either shows in this survey or makes the stamp stale.
+    async fn survey_from(&self, mut watched: Watched) -> Result<Survey> {
+        loop {
+            let stamp = self.stamp(&watched).await?;
+            let pipeline = self.pipeline().await?;
+            let outbox = self.outbox(pipeline.outbox.as_ref()).await?;
+            let states = self.streams().await?;
+            let sources = self.sources(&states, &outbox).await?;
+
+            let relations =
+                sources.iter().flatten().flat_map(|source| source.view.iter().chain([&source.table]));
+            let relations: Vec<_> = relations.chain([&outbox.relation]).collect();
+            let members: BTreeSet<u32> =
+                relations.iter().flat_map(|relation| relation.members.keys().copied()).collect();
+            let found = Watched {
+                relations: relations.iter().map(|relation| relation.oid).collect(),
+                members: members.into_iter().collect(),
+            };
+            if found != watched {
+                watched = found;
+                continue;
+            }
+            let survey = |(state, source): (StreamState, Result<Source, Problem>)| {
+                let changed = |evolution: &Evolution| evolution.binding != state.binding;
+                let change = source
+                    .and_then(|source| state.binding.follow(source))
+                    .map(|next| Some(next).filter(changed));
+                Surveyed { state, change }
+            };
+            return Ok(Survey {
+                pipeline,
+                outbox,
+                streams: states.into_iter().zip(sources).map(survey).collect(),
+                watched,
+                stamp,
+            });
+        }
+    }
+
+    async fn sources(&self, states: &[StreamState], outbox: &Outbox) -> Result<Vec<Result<Source, Problem>>> {
+        let sources = || states.iter().map(|state| &state.binding.source);
+        let functions =
+            states.iter().map(|state| ddl::capture_function(&self.names, state.binding.name())).collect();
+        let functions = self.oids("to_regproc", functions).await?;
+        let names =
+            sources().flat_map(|source| [source.table.sql_name(), source.relation().sql_name()]).collect();
+        let relations = self.oids("to_regclass", names).await?;
+        let wanted =
+            sources().zip(relations.chunks(2)).zip(functions).flat_map(|((source, oids), function)| {
+                [(oids[0], function), (if source.view.is_some() { oids[1] } else { 0 }, function)]
+            });
+        let wanted: Vec<_> = wanted.collect();
+        let mut described = self.describe(&wanted).await?.into_iter();
+        let source = |before: &Source| {
+            let (table, view) = (described.next().flatten(), described.next().flatten());
+            let gone = |relation| {
+                Problem::new(
+                    format!("{relation} was dropped or renamed"),
+                    "correct or remove the stream in the configuration file, then run `tidemark init`",
+                )
+            };
+            let view = before.view.as_ref().map(|before| view.ok_or_else(|| gone(before))).transpose()?;
+            Ok(Source { table: table.ok_or_else(|| gone(&before.table))?, view, outbox_file: outbox.file() })
+        };
+        Ok(sources().map(source).collect())
+    }
+
+    async fn stamp(&self, watched: &Watched) -> Result<String> {
+        let sql = render(STAMP, &[("schema", &self.schema)]);
+        Ok(self.one(&sql, &[&watched.relations, &watched.members]).await?.get(0))
+    }
+
+    /// Whether nothing that the survey saw has changed since.
+    pub async fn is_current(&self, survey: &Survey) -> Result<bool> {
+        Ok(self.stamp(&survey.watched).await? == survey.stamp)
+    }
+
+    /// Stores every change that can be followed, with the work that it owes.
+    pub async fn follow(&self) -> Result<Survey> {
+        let mut survey = self.survey().await?;
+        while survey.streams.iter().any(|stream| matches!(stream.change, Ok(Some(_)))) {
+            for stream in &survey.streams {
+                if let Ok(Some(evolution)) = &stream.change {
+                    self.transaction(self.save(stream.state.revision, evolution)).await?;
+                }
+            }
+            survey = self.survey_from(survey.watched).await?;
+        }
+        Ok(survey)
+    }
+}

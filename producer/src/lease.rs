@@ -1,0 +1,125 @@
+//! The lease and the intent, which share one row in PostgreSQL.
+//!
+//! The lease's expiry only decides when a standby may try. Safety comes from the epoch, on which every
+//! write here is conditional, and from Kafka's own fencing.
+
+use std::convert::Infallible;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use serde_json::json;
+use tidemark_connect::postgres::Store;
+use tidemark_connect::{Error, Result, failpoint};
+use tidemark_rules::Seq;
+use tidemark_schemas::binding::Problem;
+use tokio::sync::watch;
+
+use crate::Producer;
+
+const STANDBY_POLL: Duration = Duration::from_millis(200);
+const RENEWALS_PER_LEASE: u32 = 5;
+
+pub struct Lease {
+    store: Store,
+    duration: Duration,
+    pub epoch: i64,
+    /// The last intent that this term has seen committed.
+    intent: AtomicI64,
+    /// The last manifest that this term has seen committed.
+    pub published: watch::Sender<Seq>,
+    /// What `status` should say. The outer `None` leaves an earlier term's report standing.
+    problem: Mutex<Option<Option<Problem>>>,
+}
+
+fn deposed() -> Error {
+    Error::superseded("this producer no longer leads: another has the lease, or PostgreSQL went back in time")
+}
+
+impl Lease {
+    /// Stands by until the lease is free.
+    pub async fn acquire(producer: &Producer) -> Result<Self> {
+        let store = producer.connect().await?;
+        store.check_server().await?;
+        store.require_installed().await?;
+        store.pipeline().await?;
+        let host = nix::unistd::gethostname().unwrap_or_default();
+        let name = format!("{} pid {}", host.to_string_lossy(), std::process::id());
+        let duration = producer.config.producer.lease;
+        let take = format!(
+            "UPDATE {}.pipeline SET epoch = epoch + 1, leader = $1, lease_until = clock_timestamp() + make_interval(secs => $2) \
+             WHERE lease_until < clock_timestamp() RETURNING epoch",
+            store.schema
+        );
+        let mut announced = false;
+        loop {
+            if let Some(row) = store.optional(&take, &[&name, &duration.as_secs_f64()]).await? {
+                let (intent, published, problem) = Default::default();
+                return Ok(Self { store, duration, epoch: row.get(0), intent, published, problem });
+            }
+            if !std::mem::replace(&mut announced, true) {
+                tracing::info!("standing by: another producer has the lease");
+                producer.health.ready();
+            }
+            tokio::time::sleep(STANDBY_POLL).await;
+        }
+    }
+
+    pub fn report(&self, problem: Option<Problem>) {
+        *self.problem.lock().unwrap_or_else(PoisonError::into_inner) = Some(problem);
+    }
+
+    /// Ends `store`'s transaction by recording, durably, that seqs up to `through` may be published.
+    ///
+    /// That flushes all that the transaction read, including rows that were committed asynchronously. Without it
+    /// a crash could take those back and hand their seqs out again, below the watermark.
+    pub async fn commit_intent(&self, store: &Store, through: Seq) -> Result<()> {
+        let (epoch, last) = (self.epoch, self.intent.load(Ordering::SeqCst));
+        let statement = format!(
+            "UPDATE {}.pipeline SET intent_epoch = {epoch}, intent = {through} WHERE epoch = {epoch} AND intent >= {last} RETURNING true",
+            store.schema
+        );
+        failpoint("before_intent");
+        if !store.commit_with(&statement).await? {
+            return Err(deposed());
+        }
+        self.intent.store(through, Ordering::SeqCst);
+        failpoint("after_intent");
+        Ok(())
+    }
+
+    async fn extend(&self, seconds: f64) -> Result<()> {
+        let sql = format!(
+            "UPDATE {}.pipeline SET lease_until = clock_timestamp() + make_interval(secs => $1), published = greatest(published, $2), \
+             problem = CASE WHEN $3 THEN $4 ELSE problem END WHERE epoch = $5 AND intent >= $6 RETURNING true",
+            self.store.schema
+        );
+        let published = *self.published.borrow();
+        let report = self.problem.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let problem = report.clone().flatten().map(|problem| json!(problem));
+        let intent = self.intent.load(Ordering::SeqCst);
+        let row = self
+            .store
+            .optional(&sql, &[&seconds, &published, &report.is_some(), &problem, &self.epoch, &intent])
+            .await?;
+        row.map(drop).ok_or_else(deposed)
+    }
+
+    /// Returns only when the lease is lost.
+    pub async fn keep(&self) -> Result<Infallible> {
+        loop {
+            tokio::time::sleep(self.duration / RENEWALS_PER_LEASE).await;
+            self.extend(self.duration.as_secs_f64()).await?;
+        }
+    }
+
+    /// Lets a standby take over at once.
+    pub async fn release(&self) -> Result<()> {
+        failpoint("before_release");
+        match tokio::time::timeout(self.duration, self.extend(-1.0)).await {
+            Ok(Err(error)) if error.kind != tidemark_connect::ErrorKind::Superseded => Err(error),
+            // Someone else has it, or it has run out by itself.
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Publishes the outbox to Kafka in commit-safe order.
+//!
+//! A producer stands by until it gets the lease, and then leads for one *term*. Any failure ends the term:
+//! the next one makes a new Kafka producer, fences the old one, and reads the last manifest again, so no
+//! uncertain outcome is ever built upon.
+
+mod batch;
+mod lease;
+mod loader;
+mod plan;
+mod publisher;
+mod reader;
+mod recovery;
+mod registry;
+mod term;
+mod trim;
+
+use tidemark_connect::clickhouse::ClickHouse;
+use tidemark_connect::config::Config;
+use tidemark_connect::health::StageHealth;
+use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
+use tidemark_connect::postgres::{PostgresEndpoint, Store};
+use tidemark_connect::{ErrorKind, Result};
+use tokio_util::sync::CancellationToken;
+
+use crate::lease::Lease;
+pub use crate::registry::Registry;
+
+pub struct Producer {
+    config: Config,
+    postgres: PostgresEndpoint,
+    kafka: Kafka,
+    registry: Option<Registry>,
+    /// Only read, to pace backfills by what is served.
+    clickhouse: Option<ClickHouse>,
+    health: StageHealth,
+    shutdown: CancellationToken,
+}
+
+impl Producer {
+    pub fn new(config: &Config, health: StageHealth, shutdown: CancellationToken) -> Result<Self> {
+        Ok(Self {
+            postgres: PostgresEndpoint::from_environment()?,
+            kafka: Kafka::new(&KafkaEndpoint::from_environment(config)?)?,
+            registry: Registry::from_environment()?,
+            clickhouse: ClickHouse::from_environment(&config.names()).ok(),
+            config: config.clone(),
+            health,
+            shutdown,
+        })
+    }
+
+    async fn connect(&self) -> Result<Store> {
+        Store::connect(&self.postgres, self.kafka.names()).await
+    }
+
+    /// Runs until shutdown. It gives up only on a pipeline that it has never found to be set up.
+    pub async fn run(self) -> Result<()> {
+        tracing::info!(
+            postgres = self.postgres.shown(),
+            kafka = self.kafka.endpoint.shown(),
+            "the producer is starting"
+        );
+        let mut has_led = false;
+        while let Some(lease) = self.shutdown.run_until_cancelled(Lease::acquire(&self)).await {
+            let outcome = match lease {
+                Ok(lease) => {
+                    has_led = true;
+                    term::lead(&self, lease).await
+                }
+                Err(error) if error.kind == ErrorKind::NotInitialised && !has_led => return Err(error),
+                Err(error) => Err(error),
+            };
+            if let Err(error) = outcome {
+                self.health.back_off(&error, &self.shutdown).await;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,104 @@
+//! What the reader needs to know about the streams and their topics, worked out once for each change.
+
+use std::collections::{BTreeMap, HashMap};
+
+use tidemark_connect::Result;
+use tidemark_connect::kafka::TopicInfo;
+use tidemark_connect::postgres::{RowReader, Survey};
+use tidemark_schemas::binding::{Binding, Problem};
+use tidemark_schemas::postgres::outbox::PageQuery;
+use tidemark_schemas::stream::StreamSchema;
+
+use crate::Producer;
+
+/// What Kafka said of the pipeline's topics when the term began.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Topics {
+    pub info: BTreeMap<String, TopicInfo>,
+    pub max_bytes: BTreeMap<String, usize>,
+}
+
+impl Topics {
+    pub async fn read(producer: &Producer, names: Vec<String>) -> Result<Self> {
+        let max_bytes = producer.kafka.check_topics(&names).await?;
+        Ok(Self { info: producer.kafka.blocking(move |kafka| kafka.require(&names)).await?, max_bytes })
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.info.keys().cloned().collect()
+    }
+}
+
+pub struct StreamPlan {
+    pub rows: RowReader,
+    /// The bytes before each event.
+    pub frame: Vec<u8>,
+    pub topic_max_bytes: usize,
+    pub blocked: Option<Problem>,
+}
+
+impl StreamPlan {
+    pub fn binding(&self) -> &Binding {
+        &self.rows.binding
+    }
+}
+
+pub struct Plan {
+    pub survey: Survey,
+    pub topics: Topics,
+    /// In the survey's order.
+    pub streams: Vec<StreamPlan>,
+    pub page: PageQuery,
+    /// The streams that each value of the outbox's stream column stands for.
+    by_outbox_value: HashMap<String, Vec<usize>>,
+    every_stream: Vec<usize>,
+}
+
+pub fn schemas(survey: &Survey) -> Vec<&StreamSchema> {
+    survey.streams.iter().map(|stream| &stream.binding().schema).collect()
+}
+
+impl Plan {
+    /// `frames` are in the survey's order.
+    pub fn new(producer: &Producer, survey: Survey, topics: Topics, frames: Vec<Vec<u8>>) -> Result<Self> {
+        let bindings: Vec<_> = survey.streams.iter().map(|stream| stream.binding()).collect();
+        let mut by_outbox_value = HashMap::<_, Vec<_>>::new();
+        for (index, binding) in bindings.iter().enumerate() {
+            by_outbox_value.entry(binding.spec.outbox_value().to_owned()).or_default().push(index);
+        }
+        let max_row_bytes = producer.config.producer.max_row_bytes.as_u64() as usize;
+        let streams = survey.streams.iter().zip(frames).map(|(stream, frame)| StreamPlan {
+            rows: RowReader::new(stream.binding().clone(), max_row_bytes),
+            frame,
+            topic_max_bytes: topics.max_bytes[&producer.kafka.names().topic(stream.binding().name())],
+            blocked: stream.blocked().cloned(),
+        });
+        Ok(Self {
+            streams: streams.collect(),
+            page: survey.outbox.page(&bindings)?,
+            every_stream: (0..bindings.len()).collect(),
+            by_outbox_value,
+            topics,
+            survey,
+        })
+    }
+
+    /// The same plan over a newer survey, or `None` if the events would look different.
+    pub fn refreshed(&self, producer: &Producer, survey: Survey) -> Result<Option<Self>> {
+        if schemas(&survey) != schemas(&self.survey)
+            || survey.outbox.sequence_oid != self.survey.outbox.sequence_oid
+        {
+            return Ok(None);
+        }
+        let frames = self.streams.iter().map(|stream| stream.frame.clone()).collect();
+        Self::new(producer, survey, self.topics.clone(), frames).map(Some)
+    }
+
+    /// The streams that an outbox row is a change to.
+    pub fn streams_of(&self, outbox_value: Option<&str>) -> &[usize] {
+        if self.survey.outbox.mapping.as_ref().is_some_and(|mapping| mapping.stream.is_none()) {
+            return &self.every_stream;
+        }
+        outbox_value.and_then(|value| self.by_outbox_value.get(value)).map_or(&[], Vec::as_slice)
+    }
+}

@@ -1,0 +1,172 @@
+//! Sends each batch and its manifest in one Kafka transaction. All of it blocks.
+//!
+//! After any error the producer is dropped and never used again. A late `EndTxn` from a call that timed out
+//! could otherwise commit the next batch's events without their manifest.
+
+use std::time::{Duration, Instant};
+
+use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use tidemark_connect::kafka::{Kafka, REQUEST_TIMEOUT, Reporter};
+use tidemark_connect::{Error, Result, failpoint, metrics};
+use tidemark_rules::Seq;
+use tidemark_schemas::names::Names;
+use tidemark_schemas::records::{
+    self, MANIFEST_KEY, Manifest, PARKED_HEADER, PREVIOUS_HEADER, SEQ_HEADER, partition_of,
+};
+use tokio::sync::{mpsc, watch};
+
+use crate::batch::{Batch, Events};
+use crate::plan::Topics;
+
+const TRANSACTION_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_REQUEST_BATCH: usize = 1_000_000;
+
+/// A transactional producer that has fenced all before it.
+pub struct Transactions {
+    producer: BaseProducer<Reporter>,
+    names: Names,
+}
+
+impl Transactions {
+    pub fn fence(kafka: &Kafka, topics: &Topics) -> Result<Self> {
+        let limits = || topics.max_bytes.values().copied();
+        let batch_size = (limits().min().unwrap_or(0) / 10 * 9).clamp(1, MAX_REQUEST_BATCH).to_string();
+        let max_bytes = limits().max().unwrap_or(0).clamp(MAX_REQUEST_BATCH, 1_000_000_000).to_string();
+        let config = kafka.endpoint.client_config(&[
+            ("transactional.id", &kafka.names().transactional_id()),
+            ("transaction.timeout.ms", &TRANSACTION_TIMEOUT.as_millis().to_string()),
+            ("enable.idempotence", "true"),
+            ("acks", "all"),
+            ("delivery.report.only.error", "true"),
+            ("batch.size", &batch_size),
+            ("message.max.bytes", &max_bytes),
+            ("linger.ms", "2"),
+            ("retry.backoff.ms", "2"),
+        ]);
+        let reporter = kafka.endpoint.reporter();
+        let producer =
+            config.create_with_context(reporter.clone()).map_err(|error| reporter.explain(&error))?;
+        let transactions = Self { producer, names: kafka.names().clone() };
+        transactions
+            .producer
+            .init_transactions(TRANSACTION_TIMEOUT)
+            .map_err(|error| transactions.explain(&error))?;
+        // The client would otherwise learn of each topic in the middle of the first transaction, a second late.
+        for topic in topics.names() {
+            let metadata = transactions.producer.client().fetch_metadata(Some(&topic), REQUEST_TIMEOUT);
+            metadata.map_err(|error| transactions.explain(&error))?;
+        }
+        Ok(transactions)
+    }
+
+    fn explain(&self, error: &KafkaError) -> Error {
+        self.producer.poll(Duration::from_millis(5));
+        match self.producer.client().fatal_error() {
+            Some((code, message)) => self.producer.context().explain_code(Some(code), &message),
+            None => self.producer.context().explain(error),
+        }
+    }
+
+    fn send(&self, mut record: BaseRecord<'_, [u8], [u8]>) -> Result<()> {
+        loop {
+            match self.producer.send(record) {
+                Ok(()) => return Ok(()),
+                Err((KafkaError::MessageProduction(RDKafkaErrorCode::QueueFull), returned)) => {
+                    record = returned
+                }
+                Err((error, _)) => return Err(self.explain(&error)),
+            }
+            self.producer.poll(Duration::from_millis(2));
+        }
+    }
+
+    fn transact(&self, fill: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.producer.begin_transaction().map_err(|error| self.explain(&error))?;
+        fill()?;
+        // The library's own flush polls in steps of 100 ms, which would be most of a small batch's latency.
+        let deadline = Instant::now() + TRANSACTION_TIMEOUT;
+        while self.producer.flush(Duration::ZERO).is_err() && Instant::now() < deadline {
+            self.producer.poll(Duration::ZERO);
+            std::thread::sleep(Duration::from_micros(500));
+        }
+        failpoint("before_kafka_commit");
+        self.producer.commit_transaction(REQUEST_TIMEOUT).map_err(|error| self.explain(&error))?;
+        failpoint("after_kafka_commit");
+        Ok(())
+    }
+
+    /// Commits records to the schemas topic. That comes before, and apart from, any event that needs them.
+    pub fn publish_control(&self, records: &[(String, Vec<u8>)]) -> Result<()> {
+        let topic = self.names.schemas_topic();
+        let send = |(key, value): &(String, Vec<u8>)| {
+            self.send(BaseRecord::to(&topic).partition(0).key(key.as_bytes()).payload(value))
+        };
+        if records.is_empty() { Ok(()) } else { self.transact(|| records.iter().try_for_each(send)) }
+    }
+
+    fn send_events(&self, stream: &str, events: &Events, lasts: &mut [Seq], partitions: usize) -> Result<()> {
+        let topic = self.names.topic(stream);
+        let (mut seq, mut previous) = (itoa::Buffer::new(), itoa::Buffer::new());
+        for event in &events.events {
+            let key = &events.bytes[event.key.clone()];
+            let partition = partition_of(key, partitions);
+            let mut headers = OwnedHeaders::new_with_capacity(2)
+                .insert(Header { key: SEQ_HEADER, value: Some(seq.format(event.seq)) })
+                .insert(Header { key: PREVIOUS_HEADER, value: Some(previous.format(lasts[partition])) });
+            if let Some(reason) = &event.parked {
+                tracing::warn!(stream, seq = event.seq, "parking a row: {reason}");
+                headers = headers.insert(Header { key: PARKED_HEADER, value: Some(reason.as_bytes()) });
+            }
+            let mut record = BaseRecord::to(&topic).partition(partition as i32).key(key).headers(headers);
+            record.payload = Some(&events.bytes[event.value.clone()]).filter(|value| !value.is_empty());
+            self.send(record)?;
+            lasts[partition] = event.seq;
+        }
+        Ok(())
+    }
+}
+
+pub struct Publisher {
+    pub transactions: Transactions,
+    /// The last one that was committed.
+    pub manifest: Manifest,
+    /// Each stream's name and its topic's partitions, in the plan's order.
+    pub streams: Vec<(String, usize)>,
+    pub published: watch::Sender<Seq>,
+}
+
+impl Publisher {
+    /// The batch's intent must have been recorded.
+    pub fn publish(&mut self, batch: &Batch) -> Result<()> {
+        let Self { transactions, manifest, streams, .. } = self;
+        (manifest.watermark, manifest.queued_at) = (batch.through, batch.queued_at);
+        transactions.transact(|| {
+            for ((stream, partitions), events) in streams.iter().zip(&batch.streams) {
+                let progress =
+                    manifest.streams.get_mut(stream).expect("the manifest lists the plan's streams");
+                transactions.send_events(stream, events, &mut progress.lasts, *partitions)?;
+            }
+            let (topic, payload) = (transactions.names.progress_topic(), records::to_json(manifest));
+            transactions
+                .send(BaseRecord::to(&topic).partition(0).key(MANIFEST_KEY.as_bytes()).payload(&payload))
+        })?;
+        self.published.send_replace(batch.through);
+        metrics::PUBLISHED.set(batch.through);
+        for ((stream, _), events) in self.streams.iter().zip(&batch.streams) {
+            metrics::PUBLISHED_EVENTS.with_label_values(&[stream]).inc_by(events.events.len() as u64);
+            metrics::PUBLISHED_BYTES.with_label_values(&[stream]).inc_by(events.bytes.len() as u64);
+        }
+        Ok(())
+    }
+
+    pub fn run(mut self, mut batches: mpsc::Receiver<Batch>) -> Result<()> {
+        while let Some(batch) = batches.blocking_recv() {
+            self.publish(&batch)?;
+            let rows: usize = batch.streams.iter().map(|events| events.events.len()).sum();
+            metrics::BATCH_ROWS.with_label_values(&["producer"]).observe(rows as f64);
+        }
+        Ok(())
+    }
+}

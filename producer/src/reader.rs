@@ -1,0 +1,303 @@
+//! Reads the outbox as far as the frontier allows, and turns it into batches.
+//!
+//! Each batch is one PostgreSQL transaction, from the guard to the intent. A transaction cannot outlive a
+//! restart, even behind a pooler, so all that it saw belongs to one run of the server. Batches are read one
+//! after another, so their snapshots are in seq order.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use tidemark_connect::postgres::Store;
+use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
+use tidemark_rules::Seq;
+use tidemark_rules::backoff::Backoff;
+use tidemark_rules::batching::PageSize;
+use tidemark_rules::frontier::Frontier;
+use tidemark_schemas::binding::Problem;
+use tokio::sync::mpsc;
+
+use crate::batch::{self, Batch, Changes, Events};
+use crate::plan::{Plan, Topics};
+use crate::term::Term;
+
+/// How often the catalog, the sequence and the topics are looked at when no batch does it.
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+const GAP_LOG_INTERVAL: Duration = Duration::from_secs(30);
+
+enum Poll {
+    Idle,
+    Batch {
+        batch: Batch,
+        more: bool,
+    },
+    /// An open gap withholds the next row.
+    Held,
+    /// The next row cannot be published until an operator acts.
+    Obstructed(Problem),
+    /// Nothing was decided. Read again.
+    Again,
+    /// The catalog has changed under the plan.
+    Stale,
+}
+
+pub struct Reader<'a> {
+    term: &'a Term<'a>,
+    store: Store,
+    batches: mpsc::Sender<Batch>,
+    plan: Arc<Plan>,
+    frontier: Frontier,
+    page: PageSize,
+    /// The last page had a gap, so the next needs the barrier.
+    saw_gap: bool,
+    /// The seq and stream whose row PostgreSQL itself fails to produce, and why.
+    poisoned: Vec<(Seq, usize, String)>,
+    held_since: Option<Instant>,
+    gap_logged: Option<Instant>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(term: &'a Term<'a>, store: Store, batches: mpsc::Sender<Batch>) -> Self {
+        let config = &term.producer.config.producer;
+        Self {
+            plan: term.plan.borrow().clone(),
+            frontier: Frontier::new(*term.read_through.borrow()),
+            page: PageSize::new(config.batch_rows.get(), config.batch_bytes.as_u64() as usize),
+            saw_gap: false,
+            poisoned: Vec::new(),
+            held_since: None,
+            gap_logged: None,
+            term,
+            store,
+            batches,
+        }
+    }
+
+    /// Returns at shutdown, or when the term has to start over.
+    pub async fn run(mut self) -> Result<()> {
+        let producer = self.term.producer;
+        let interval = producer.config.producer.flush_interval;
+        let mut gap_backoff = Backoff::new(Duration::from_millis(5), interval);
+        let mut watched = Instant::now();
+        while !producer.shutdown.is_cancelled() {
+            self.term.page_rows.store(self.page.rows(), Ordering::Relaxed);
+            let began = Instant::now();
+            let poll = self.poll().await?;
+            let stale = matches!(poll, Poll::Stale);
+            let pause = match poll {
+                Poll::Idle => self.flowing(interval),
+                Poll::Again | Poll::Stale => Duration::ZERO,
+                Poll::Held => {
+                    self.held_since.get_or_insert(began);
+                    self.report_working();
+                    gap_backoff.next_delay()
+                }
+                Poll::Obstructed(problem) => {
+                    self.term.lease.report(Some(problem.clone()));
+                    producer.health.failed(&problem.into()).min(Duration::from_millis(500))
+                }
+                Poll::Batch { batch, more } => {
+                    gap_backoff.reset();
+                    self.term.read_through.send_replace(batch.through);
+                    if self.batches.send(batch).await.is_err() {
+                        return Ok(());
+                    }
+                    self.flowing(if more { Duration::ZERO } else { interval })
+                }
+            };
+            if stale || watched.elapsed() > WATCH_INTERVAL {
+                watched = Instant::now();
+                if !self.watch(stale).await? {
+                    return Ok(());
+                }
+            }
+            if !pause.is_zero() {
+                let due = tokio::time::timeout_at((began + pause).into(), self.term.queued.notified());
+                producer.shutdown.run_until_cancelled(due).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn report_working(&self) {
+        self.term.lease.report(None);
+        self.term.producer.health.ready();
+    }
+
+    fn flowing(&mut self, pause: Duration) -> Duration {
+        self.report_working();
+        (self.held_since, self.gap_logged) = (None, None);
+        metrics::GAP_AGE.set(0.0);
+        metrics::GAP_BLOCKER.set(0);
+        pause
+    }
+
+    /// Looks at all that can change without an outbox row. `false` means that the term has to start over.
+    async fn watch(&mut self, stale: bool) -> Result<bool> {
+        let (producer, plan) = (self.term.producer, self.plan.clone());
+        // A table that is gone has no catalog rows to stamp, so its return has to be looked for.
+        let any_blocked = plan.streams.iter().any(|stream| stream.blocked.is_some());
+        if stale || any_blocked || !self.store.is_current(&plan.survey).await? {
+            let Some(plan) = plan.refreshed(producer, self.store.follow().await?)? else {
+                tracing::info!("the streams or their columns have changed");
+                return Ok(false);
+            };
+            self.plan = Arc::new(plan);
+            self.term.plan.send_replace(self.plan.clone());
+        }
+        if self.store.sequence_is_behind(&plan.survey.outbox, self.frontier.watermark()).await? {
+            return Ok(false);
+        }
+        if let Some(since) = self.held_since {
+            self.report_gap(since.elapsed()).await?;
+        }
+        let names = plan.topics.names();
+        Ok(producer.kafka.blocking(move |kafka| kafka.describe(&names)).await? == plan.topics.info)
+    }
+
+    async fn report_gap(&mut self, held: Duration) -> Result<()> {
+        let Some(gap) = self.store.gap(&self.plan.survey.outbox, self.frontier.watermark()).await? else {
+            return Ok(());
+        };
+        metrics::GAP_AGE.set(gap.age_seconds.unwrap_or(0.0).max(held.as_secs_f64()));
+        metrics::GAP_BLOCKER.set(gap.blockers[0].pid.map_or(-1, i64::from));
+        if held > Duration::from_secs(1) && self.gap_logged.is_none_or(|at| at.elapsed() > GAP_LOG_INTERVAL) {
+            self.gap_logged = Some(Instant::now());
+            tracing::warn!("{gap}; nothing later is published until that transaction ends");
+        }
+        Ok(())
+    }
+
+    async fn poll(&mut self) -> Result<Poll> {
+        let plan = self.plan.clone();
+        let watermark = self.frontier.watermark();
+        let guard = self.store.guard(&plan.survey.outbox, watermark).await?;
+        metrics::OUTBOX_HEAD.set(guard.head);
+        if guard.head == watermark {
+            return Ok(Poll::Idle);
+        }
+        if guard.incarnation.is_none() {
+            let name_it = format!(
+                "INSERT INTO {}.incarnation DEFAULT VALUES ON CONFLICT DO NOTHING",
+                self.store.schema
+            );
+            self.store.query(&name_it, &[]).await?;
+        }
+        self.store.begin().await?;
+        let error = match self.read_batch(&plan).await {
+            Ok(poll @ Poll::Batch { .. }) => return Ok(poll),
+            Ok(poll) => return self.store.rollback().await.map(|()| poll),
+            Err(error) if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Superseded) => {
+                return Err(error);
+            }
+            Err(error) => error,
+        };
+        if let Err(cleanup) = self.store.rollback().await {
+            return Err(error.after_cleanup::<()>(Err(cleanup)));
+        }
+        if error.kind == ErrorKind::Busy {
+            Ok(Poll::Again)
+        } else if self.store.is_current(&plan.survey).await? {
+            Ok(Poll::Obstructed(error.problem))
+        } else {
+            Ok(Poll::Stale)
+        }
+    }
+
+    /// Commits the open transaction if it returns a batch.
+    async fn read_batch(&mut self, plan: &Plan) -> Result<Poll> {
+        let outbox = &plan.survey.outbox;
+        let watermark = self.frontier.watermark();
+        // The order is the barrier: the head, then the holders, then the page, each in a new snapshot.
+        let guard = self.store.guard(outbox, watermark).await?;
+        let Some(incarnation) = guard.incarnation else { return Ok(Poll::Again) };
+        self.frontier.enter(&incarnation);
+        let observed = self.saw_gap;
+        if observed {
+            self.frontier.observe(guard.head, &self.store.holders(outbox).await?);
+        }
+        failpoint("before_page");
+        // While a gap holds, one row is enough to learn whether it still does.
+        let limit = if self.held_since.is_some_and(|since| since.elapsed().as_secs() > 0) {
+            1
+        } else {
+            self.page.rows()
+        };
+        let page = self.store.query(&plan.page.sql, &[&watermark, &(limit as i64)]).await?;
+        let prefix = self.frontier.admit(page.iter().map(batch::seq_of));
+        self.saw_gap = prefix.gap.is_some() || self.frontier.settled() > watermark;
+        if prefix.gap.is_some() && !observed {
+            return Ok(Poll::Again);
+        }
+        let changes = batch::changes(plan, &page[..prefix.rows]);
+        let Some(through) = page[..changes.rows].last().map(batch::seq_of) else {
+            return Ok(changes
+                .obstacle
+                .map_or(if page.is_empty() { Poll::Idle } else { Poll::Held }, Poll::Obstructed));
+        };
+        let Some(streams) = self.hydrate(plan, &changes).await? else { return Ok(Poll::Again) };
+        // The tables that were read are locked by now, so their columns cannot change after this look.
+        if !self.store.is_current(&plan.survey).await? {
+            return Ok(Poll::Stale);
+        }
+        if streams.iter().any(|events| events.met_topic_limit)
+            && Topics::read(self.term.producer, plan.topics.names()).await? != plan.topics
+        {
+            return Err(Error::superseded("a topic's settings have changed"));
+        }
+        for &index in &changes.unreadable {
+            self.store
+                .owe_resync(plan.streams[index].binding().name(), "the trigger could not read a key", false)
+                .await?;
+        }
+        self.term.lease.commit_intent(&self.store, through).await?;
+        self.frontier.advance(through);
+        self.poisoned.clear();
+        self.page.record(changes.rows, streams.iter().map(|events| events.bytes.len()).sum());
+        let more = page.len() == limit && changes.rows * 2 > limit;
+        Ok(Poll::Batch { batch: Batch { through, queued_at: changes.queued_at, streams }, more })
+    }
+
+    /// `None` means that the page has to be read again, shorter or with one of its rows set aside.
+    async fn hydrate(&mut self, plan: &Plan, changes: &Changes<'_>) -> Result<Option<Vec<Events>>> {
+        let (mut streams, mut bytes, mut rows) = (Vec::new(), 0, 0);
+        for (index, (stream, keys)) in plan.streams.iter().zip(&changes.by_stream).enumerate() {
+            let mut events = Events::default();
+            let poisoned = self
+                .poisoned
+                .iter()
+                .find(|poisoned| (poisoned.0, poisoned.1) == (self.frontier.watermark(), index));
+            if let (Some((.., reason)), [change], 1) = (poisoned, &keys[..], changes.rows) {
+                events.park_key(change, reason.clone());
+            } else if !keys.is_empty() {
+                let mut overflowed = false;
+                let is_too_much = |more| {
+                    rows += 1;
+                    overflowed = changes.rows > 1 && self.page.overflows(bytes + more);
+                    overflowed
+                };
+                match events.hydrate(&self.store, stream, keys, is_too_much).await {
+                    Ok(()) => {}
+                    Err(_) if overflowed => {
+                        // Only a new connection keeps the rest of the result from being sent.
+                        self.store = self.term.producer.connect().await?;
+                        self.store.begin().await?;
+                        self.page.shrink(rows.min(changes.rows));
+                        return Ok(None);
+                    }
+                    Err(error) if error.kind == ErrorKind::BadData => {
+                        if changes.rows == 1 {
+                            self.poisoned.push((self.frontier.watermark(), index, error.without_values()));
+                        }
+                        self.page.shrink(changes.rows);
+                        return Ok(None);
+                    }
+                    Err(error) => return Err(error.during(format!("stream {}", stream.binding().name()))),
+                }
+            }
+            bytes += events.bytes.len();
+            streams.push(events);
+        }
+        Ok(Some(streams))
+    }
+}

@@ -1,0 +1,305 @@
+//! How a term begins: fence, read the last manifest, and deal with a server that has lost history.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use tidemark_connect::kafka::{ControlRecords, PartitionReader, Reach};
+use tidemark_connect::postgres::{Store, Survey};
+use tidemark_connect::{Error, Result, metrics, unix_millis};
+use tidemark_rules::Seq;
+use tidemark_rules::frontier::Frontier;
+use tidemark_rules::recovery::{Mark, Resume, resume};
+use tidemark_schemas::evolve::Evolution;
+use tidemark_schemas::postgres::outbox::Outbox;
+use tidemark_schemas::records::{self, Manifest, OWNER_KEY, Owner, SchemaRecord, StreamProgress};
+
+use crate::Producer;
+use crate::batch::{self, Batch};
+use crate::lease::Lease;
+use crate::plan::{Plan, Topics, schemas};
+use crate::publisher::{Publisher, Transactions};
+
+/// Up to this far, a sequence is moved by drawing from it. `setval` could take it backwards past a writer.
+const MAX_DRAWN: i64 = 5_000_000;
+const REQUEUE_ROWS: i64 = 10_000;
+
+/// `None` means that the stored state was put right, and that a new term should start from it.
+pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<Option<(Plan, Publisher)>> {
+    let survey = store.follow().await?;
+    store.guard(&survey.outbox, survey.pipeline.intent.watermark).await?;
+    let topics = Topics::read(
+        producer,
+        producer.kafka.topics(survey.streams.iter().map(|stream| stream.binding().name())),
+    )
+    .await?;
+
+    let (installation, described) = (survey.pipeline.installation.clone(), topics.clone());
+    let fence = move |kafka: &_| {
+        let reader = PartitionReader::new(kafka)?;
+        // Before fencing, or a producer on the wrong database would keep interrupting the right one.
+        reader.control_records(Reach::Decided)?.check_owner(Some(&installation))?;
+        let transactions = Transactions::fence(kafka, &described)?;
+        Ok((transactions, reader.last_manifest(Reach::Written)?, reader.control_records(Reach::Written)?))
+    };
+    let (transactions, last, control) = producer.kafka.blocking(fence).await?;
+    let state = store.pipeline().await?;
+    if state.epoch != lease.epoch {
+        return Err(Error::superseded("another producer took the lease while this one was starting"));
+    }
+    if restore_schemas(store, &survey, &control).await? {
+        return Ok(None);
+    }
+
+    let (records, control_records) = announce(producer, store, &survey, &control).await?;
+    let plan = Plan::new(producer, survey, topics, records.iter().map(SchemaRecord::frame).collect())?;
+    let decision = resume(state.intent, state.published, last.as_ref().map(Manifest::mark));
+    let last = last.unwrap_or_default();
+    let watermark = match decision {
+        Resume::PostgresWentBack(watermark) => {
+            let reason = (state.intent.epoch > 0).then(|| {
+                format!(
+                    "PostgreSQL went back in time: it remembers seq {}, and seq {watermark} was published",
+                    state.intent.watermark
+                )
+            });
+            catch_up(store, lease, &plan, state.published, Mark { watermark, ..last.mark() }, reason).await?;
+            return Ok(None);
+        }
+        Resume::Above(watermark) | Resume::KafkaWentBack(watermark) => watermark,
+    };
+    if store.sequence_is_behind(&plan.survey.outbox, watermark).await? {
+        let reason = format!("the outbox's sequence was set back below the watermark {watermark}");
+        let from = if plan.survey.outbox.is_trimmed() { 0 } else { watermark };
+        catch_up(store, lease, &plan, from, Mark { epoch: lease.epoch, watermark }, Some(reason)).await?;
+        return Ok(None);
+    }
+
+    let mut manifest = Manifest { epoch: lease.epoch, watermark, queued_at: 0, streams: BTreeMap::new() };
+    let mut streams = Vec::new();
+    for schema in schemas(&plan.survey) {
+        let topic = producer.kafka.names().topic(&schema.stream);
+        let info = &plan.topics.info[&topic];
+        let earlier = last.streams.get(&schema.stream);
+        if earlier.is_some_and(|earlier| earlier.topic_id != info.id) {
+            record_incident(
+                store,
+                &format!(
+                    "topic {topic} was deleted and made again; events that were not yet stored are a hole"
+                ),
+            )
+            .await?;
+        } else if earlier.is_some_and(|earlier| earlier.lasts.len() < info.partitions) {
+            tracing::warn!(
+                topic,
+                partitions = info.partitions,
+                "the topic has more partitions, so keys move; seq still orders their events"
+            );
+        }
+        let mut lasts = earlier.map(|earlier| earlier.lasts.clone()).unwrap_or_default();
+        lasts.resize(lasts.len().max(info.partitions), 0);
+        if let Resume::KafkaWentBack(_) = decision {
+            // Any partition may have held an event this high. Claiming so makes the sinks record the holes.
+            lasts.fill(watermark);
+        }
+        let progress = StreamProgress {
+            generation: schema.generation,
+            version: schema.version,
+            topic_id: info.id.clone(),
+            lasts,
+        };
+        manifest.streams.insert(schema.stream.clone(), progress);
+        streams.push((schema.stream.clone(), info.partitions));
+    }
+    if let Resume::KafkaWentBack(_) = decision {
+        record_incident(
+            store,
+            &format!(
+                "Kafka lost manifests: it remembers seq {}, and seq {watermark} was published",
+                last.watermark
+            ),
+        )
+        .await?;
+    }
+
+    store.begin().await?;
+    lease.commit_intent(store, watermark).await?;
+    let mut publisher = Publisher { transactions, manifest, streams, published: lease.published.clone() };
+    let publisher = producer.kafka.blocking(move |_| {
+        publisher.transactions.publish_control(&control_records)?;
+        // An empty batch tells the sinks of the streams and their schemas, even if nothing is ever written.
+        publisher.publish(&Batch {
+            through: watermark,
+            queued_at: unix_millis(SystemTime::now()),
+            streams: Vec::new(),
+        })?;
+        Ok(publisher)
+    });
+    Ok(Some((plan, publisher.await?)))
+}
+
+/// Today's schema of each stream, and the records that the schemas topic lacks.
+async fn announce(
+    producer: &Producer,
+    store: &Store,
+    survey: &Survey,
+    control: &ControlRecords,
+) -> Result<(Vec<SchemaRecord>, Vec<(String, Vec<u8>)>)> {
+    let mut current = Vec::new();
+    for schema in schemas(survey) {
+        let id = match &producer.registry {
+            Some(registry) => {
+                Some(registry.register(&producer.kafka.names().topic(&schema.stream), &schema.avro()).await?)
+            }
+            None => None,
+        };
+        let record = SchemaRecord::new(schema.clone(), id);
+        let keep =
+            format!("INSERT INTO {}.schemas VALUES ($1, $2::json) ON CONFLICT DO NOTHING", store.schema);
+        store
+            .query(&keep, &[&record.key(), &String::from_utf8_lossy(&records::to_json(&record)).into_owned()])
+            .await?;
+        current.push(record);
+    }
+    let known: Vec<String> = control.schemas.iter().map(SchemaRecord::key).collect();
+    let missing = store
+        .query(
+            &format!("SELECT key, record::text FROM {}.schemas WHERE key <> ALL ($1)", store.schema),
+            &[&known],
+        )
+        .await?;
+    let mut missing: Vec<_> =
+        missing.iter().map(|row| (row.get(0), row.get::<_, String>(1).into_bytes())).collect();
+    if control.owner.as_ref().is_none_or(|owner| owner.installation.is_none()) {
+        missing.push((
+            OWNER_KEY.to_owned(),
+            records::to_json(&Owner { installation: Some(survey.pipeline.installation.clone()) }),
+        ));
+    }
+    Ok((current, missing))
+}
+
+/// A PostgreSQL that went back may have forgotten schema versions that Kafka and ClickHouse know. Such a stream
+/// starts a new generation, since its table may have columns and types that the source no longer has.
+async fn restore_schemas(store: &Store, survey: &Survey, control: &ControlRecords) -> Result<bool> {
+    let mut restarted = false;
+    for stream in &survey.streams {
+        let ours = &stream.binding().schema;
+        let Some(known) =
+            control.latest(&ours.stream).filter(|known| known.rank() >= ours.rank() && *known != ours)
+        else {
+            continue;
+        };
+        let mut binding = stream.binding().clone();
+        (binding.schema.generation, binding.schema.version) = (known.generation + 1, 1);
+        binding.schema.since = store.head(&survey.outbox).await?.max(known.since);
+        let restart = async {
+            if store
+                .save(stream.state.revision, &Evolution { binding: binding.clone(), owed: Vec::new() })
+                .await?
+            {
+                store.start_stream(&binding).await?;
+            }
+            record_incident(
+                store,
+                &format!(
+                    "PostgreSQL went back past a change to stream {}, which is loaded anew",
+                    ours.stream
+                ),
+            )
+            .await
+        };
+        store.transaction(restart).await?;
+        restarted = true;
+    }
+    Ok(restarted)
+}
+
+async fn record_incident(store: &Store, what: &str) -> Result<()> {
+    tracing::error!("{what}");
+    metrics::INCIDENTS.inc();
+    store
+        .query(&format!("UPDATE {}.pipeline SET incident = $1, incident_at = now()", store.schema), &[&what])
+        .await
+        .map(drop)
+}
+
+/// Brings PostgreSQL past what Kafka has published. Seqs up to there may have been drawn again, so their rows
+/// above `from` are queued anew, and what was lost is left to a resync. `reason` is `None` for a new
+/// installation on old topics, whose first load covers everything.
+async fn catch_up(
+    store: &Store,
+    lease: &Lease,
+    plan: &Plan,
+    from: Seq,
+    mark: Mark,
+    reason: Option<String>,
+) -> Result<()> {
+    let outbox = &plan.survey.outbox;
+    move_sequence_past(store, outbox, mark.watermark).await?;
+    let mut frontier = Frontier::new(0);
+    loop {
+        frontier.observe(mark.watermark, &store.holders(outbox).await?);
+        if frontier.settled() >= mark.watermark {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    let all_queued = requeue(store, plan, from, mark.watermark).await?;
+
+    let finish = async {
+        let sql = format!(
+            "UPDATE {}.pipeline SET epoch = greatest(epoch, $2), intent_epoch = $2, intent = $3, published = $3, \
+             lease_until = '-infinity' WHERE epoch = $1 RETURNING true",
+            store.schema
+        );
+        store.one(&sql, &[&lease.epoch, &mark.epoch, &mark.watermark]).await?;
+        let Some(reason) =
+            reason.or_else(|| (!all_queued).then(|| "outbox rows were passed over".to_owned()))
+        else {
+            return Ok(());
+        };
+        for stream in &plan.streams {
+            store.owe_resync(stream.binding().name(), &reason, !stream.binding().loses_changes()).await?;
+        }
+        record_incident(store, &reason).await
+    };
+    store.transaction(finish).await
+}
+
+async fn move_sequence_past(store: &Store, outbox: &Outbox, watermark: Seq) -> Result<()> {
+    loop {
+        let drawn: Seq = store.one("SELECT nextval($1)", &[&outbox.sequence_oid]).await?.get(0);
+        match watermark - drawn {
+            ..=0 => return Ok(()),
+            behind @ ..=MAX_DRAWN => {
+                store
+                    .one(
+                        "SELECT max(nextval($1)) FROM generate_series(1, $2)",
+                        &[&outbox.sequence_oid, &behind],
+                    )
+                    .await?
+            }
+            _ => store.one("SELECT setval($1, $2)", &[&outbox.sequence_oid, &watermark]).await?,
+        };
+    }
+}
+
+/// Says whether every row in the range could be queued again.
+async fn requeue(store: &Store, plan: &Plan, mut after: Seq, through: Seq) -> Result<bool> {
+    loop {
+        let mut page = store.transaction(store.query(&plan.page.sql, &[&after, &REQUEUE_ROWS])).await?;
+        page.retain(|row| batch::seq_of(row) <= through);
+        let Some(last) = page.last() else { return Ok(true) };
+        after = batch::seq_of(last);
+        let changes = batch::changes(plan, &page);
+        for (stream, changes) in
+            plan.streams.iter().zip(&changes.by_stream).filter(|(_, changes)| !changes.is_empty())
+        {
+            let keys: Vec<_> = changes.iter().map(|change| change.key.clone()).collect();
+            store.queue_keys(&plan.survey.outbox, stream.binding(), &keys).await?;
+        }
+        if changes.obstacle.is_some() {
+            return Ok(false);
+        }
+    }
+}

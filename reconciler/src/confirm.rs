@@ -1,0 +1,129 @@
+//! Decides which suspects really differ, and repairs them.
+
+use std::collections::HashSet;
+
+use tidemark_connect::Result;
+use tidemark_connect::clickhouse::{ParkedRecord, ParkedState};
+use tidemark_rules::Seq;
+use tidemark_rules::verdict::{Difference, Verdict, Window};
+
+use crate::subject::{Key, Subject};
+
+/// How often a key that is being written is looked at before it is reported as unchecked.
+const ROUNDS: usize = 4;
+/// How many keys are queued at once, so that a live change never finds many ahead of it.
+const REPAIR_CHUNK: usize = 5_000;
+
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub key: Key,
+    pub kind: Difference,
+    /// The copy's row has a seq above this one, which no repair could outrank.
+    forged_above: Option<Seq>,
+}
+
+#[derive(Default)]
+pub struct Confirmed {
+    pub findings: Vec<Finding>,
+    pub in_flight: Vec<Key>,
+}
+
+impl Subject<'_> {
+    /// One look at `keys`. [`Window`] says why the observations come in this order.
+    async fn judge(&self, keys: Vec<Key>, after: Seq) -> Result<(Confirmed, Seq)> {
+        let served_before = self.served(after).await?;
+        let (source, _) = self.source_rows(&keys).await?;
+        self.served(self.head().await?).await?;
+        let copy = self.clickhouse.newest(&self.table, &keys).await?;
+        let window = Window { served_before, head_after: self.head().await? };
+        self.check_unchanged().await?;
+
+        let mut confirmed = Confirmed::default();
+        for key in keys {
+            let copied = copy.get(&key).copied();
+            match window.judge(source.get(&key).copied(), copied) {
+                Verdict::Equal => {}
+                Verdict::InFlight => confirmed.in_flight.push(key),
+                Verdict::Differs(kind) => {
+                    let forged_above = copied.filter(|row| window.is_forged(row)).map(|_| window.head_after);
+                    confirmed.findings.push(Finding { key, kind, forged_above });
+                }
+            }
+        }
+        Ok((confirmed, window.head_after))
+    }
+
+    /// Leaves out rows that are missing because they are parked: queuing those would only park them again.
+    pub async fn confirm(&self, suspects: Vec<Key>) -> Result<Confirmed> {
+        let mut confirmed = Confirmed { findings: Vec::new(), in_flight: suspects };
+        let mut after = 0;
+        for _ in 0..ROUNDS {
+            if confirmed.in_flight.is_empty() {
+                break;
+            }
+            let (round, head) = self.judge(confirmed.in_flight, after).await?;
+            confirmed.findings.extend(round.findings);
+            (confirmed.in_flight, after) = (round.in_flight, head);
+        }
+        self.leave_out_parked(&mut confirmed.findings).await?;
+        Ok(confirmed)
+    }
+
+    async fn leave_out_parked(&self, findings: &mut Vec<Finding>) -> Result<()> {
+        if findings.iter().any(|finding| finding.kind == Difference::Missing) {
+            self.each_parked_page(ParkedState::Dropped, |page| {
+                let parked: HashSet<Key> =
+                    page.iter().filter_map(|record| record.stored_key(&self.table)).collect();
+                findings
+                    .retain(|finding| finding.kind != Difference::Missing || !parked.contains(&finding.key));
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn each_parked_page(
+        &self,
+        state: ParkedState,
+        mut each: impl FnMut(&[ParkedRecord]),
+    ) -> Result<()> {
+        let mut page = Vec::new();
+        loop {
+            page = self.clickhouse.parked(std::slice::from_ref(&self.table), state, page.last()).await?;
+            if page.is_empty() {
+                return Ok(());
+            }
+            each(&page);
+        }
+    }
+
+    /// Queues the keys, waits until that is served, and returns how many no longer differ.
+    pub async fn repair(&self, findings: &[Finding]) -> Result<u64> {
+        let mut mended = 0;
+        for findings in findings.chunks(REPAIR_CHUNK) {
+            self.remove_forged(findings).await?;
+            let keys: Vec<Key> = findings.iter().map(|finding| finding.key.clone()).collect();
+            let seq = self.store.queue_keys(&self.survey.outbox, self.binding(), &self.texts(&keys)?).await?;
+            // A key that is in flight by now has been republished by a later change.
+            let mut left = self.judge(keys, seq).await?.0.findings;
+            self.leave_out_parked(&mut left).await?;
+            mended += (findings.len() - left.len()) as u64;
+        }
+        Ok(mended)
+    }
+
+    /// The one write that does not come through Kafka. A genuine event that it catches is made good by the repair.
+    async fn remove_forged(&self, findings: &[Finding]) -> Result<()> {
+        let forged = || findings.iter().filter(|finding| finding.forged_above.is_some());
+        let Some(above) = forged().filter_map(|finding| finding.forged_above).min() else { return Ok(()) };
+        let (queries, keys) =
+            (&self.table.queries, forged().flat_map(|finding| finding.key.clone()).collect::<Vec<u8>>());
+        self.clickhouse
+            .mutate(&format!(
+                "ALTER TABLE {} DELETE WHERE _seq > {above} AND {}",
+                queries.table(),
+                queries.key_in(&keys)
+            ))
+            .await
+    }
+}

@@ -1,0 +1,109 @@
+//! Compares PostgreSQL with its copy, and repairs what differs by queuing its keys.
+//!
+//! A pass has two halves. The *walk* compares chunks of both sides with no regard for timing, and yields
+//! suspects. *Confirmation* reads each suspect again inside a window of the served watermark, which is what
+//! tells damage from a change that is still on its way.
+
+mod checkpoint;
+mod confirm;
+mod pass;
+pub mod reclaim;
+mod report;
+mod service;
+mod subject;
+mod walk;
+
+use std::time::Duration;
+
+use tidemark_connect::clickhouse::ClickHouse;
+use tidemark_connect::config::Config;
+use tidemark_connect::postgres::{PostgresEndpoint, Store};
+use tidemark_connect::{ErrorKind, Result};
+
+use crate::pass::Pass;
+pub use crate::report::{Depth, Outcome, Report, StreamReport};
+use crate::subject::Subject;
+
+/// How often a pass starts again because the tables changed under it.
+const MAX_RESTARTS: usize = 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub depth: Depth,
+    pub repair: bool,
+    /// Releases the brake.
+    pub allow_deletes: bool,
+    /// Carries on from where an interrupted pass stopped.
+    pub resume: bool,
+    pub rows_per_second: Option<usize>,
+    /// Names the checkpoint, so that a command and the service do not take up each other's.
+    pub runner: &'static str,
+}
+
+/// Is told a stream's name, the rows compared so far, and an estimate of their total.
+pub type Progress<'a> = &'a (dyn Fn(&str, u64, u64) + Sync);
+
+pub struct Reconciler {
+    config: Config,
+    postgres: PostgresEndpoint,
+    clickhouse: ClickHouse,
+}
+
+impl Reconciler {
+    pub fn new(config: &Config) -> Result<Self> {
+        let postgres = PostgresEndpoint::from_environment()?;
+        Ok(Self {
+            config: config.clone(),
+            postgres,
+            clickhouse: ClickHouse::from_environment(&config.names())?,
+        })
+    }
+
+    async fn connect(&self) -> Result<Store> {
+        let store = Store::connect(&self.postgres, &self.clickhouse.names).await?;
+        store.check_server().await?;
+        Ok(store)
+    }
+
+    /// One pass over a stream, or over each.
+    pub async fn once(
+        &self,
+        stream: Option<&str>,
+        options: Options,
+        progress: Progress<'_>,
+    ) -> Result<Report> {
+        let survey = self.connect().await?.survey().await?;
+        let mut streams = Vec::new();
+        for stream in survey.select(stream)? {
+            streams.push(self.pass(stream.binding().name(), options, progress).await);
+        }
+        Ok(Report::new(streams))
+    }
+
+    /// A failure is part of the report, beside whatever was found before it.
+    async fn pass(&self, stream: &str, mut options: Options, progress: Progress<'_>) -> StreamReport {
+        let began = std::time::Instant::now();
+        let mut restarts = 0;
+        loop {
+            let mut report = StreamReport::new(stream, options.depth);
+            let outcome = async {
+                Pass::new(&Subject::prepare(self, stream).await?, options, &mut report, progress).run().await
+            };
+            match outcome.await {
+                Err(error)
+                    if matches!(error.kind, ErrorKind::Superseded | ErrorKind::Busy)
+                        && restarts < MAX_RESTARTS =>
+                {
+                    tracing::debug!(stream, "the pass starts again: {error}");
+                    (options.resume, restarts) = (true, restarts + 1);
+                    tokio::time::sleep(Duration::from_millis(200)).await;
+                }
+                outcome => {
+                    report.error = outcome.err().map(|error| error.to_string());
+                    report.seconds = began.elapsed().as_secs_f64();
+                    return report;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! One pass over one stream: drives the walk, counts what is confirmed, and applies the brake.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use tidemark_connect::clickhouse::ParkedState;
+use tidemark_connect::{ErrorKind, Result, failpoint, metrics};
+use tidemark_rules::batching::PageSize;
+use tidemark_rules::verdict::brakes;
+
+use crate::checkpoint::{Checkpoint, Premise};
+use crate::confirm::Finding;
+use crate::report::{Depth, StreamReport};
+use crate::subject::{Key, Subject};
+use crate::walk::Position;
+use crate::{Options, Progress};
+
+/// The bytes of rows that one chunk may stream past.
+const CHUNK_BYTES: usize = 64 << 20;
+/// Confirming waits for the served watermark, so suspects are gathered up to this many, or for this long.
+const MAX_SUSPECTS: usize = 10_000;
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
+/// With more deletions than this to hold back, they are found again by a second walk.
+const MAX_HELD: usize = 20_000;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Deletions {
+    /// Nothing is deleted until the whole walk has shown how much that would be.
+    Hold,
+    AtOnce,
+    /// The second walk, which counts nothing and repairs only these.
+    Only,
+}
+
+pub struct Pass<'a> {
+    subject: &'a Subject<'a>,
+    options: Options,
+    report: &'a mut StreamReport,
+    progress: Progress<'a>,
+    deletions: Deletions,
+    held: Vec<Finding>,
+    /// What the brake's share is a share of.
+    brake_rows: Option<u64>,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(
+        subject: &'a Subject<'a>,
+        options: Options,
+        report: &'a mut StreamReport,
+        progress: Progress<'a>,
+    ) -> Self {
+        let deletions = if options.allow_deletes { Deletions::AtOnce } else { Deletions::Hold };
+        Self { subject, options, report, progress, deletions, held: Vec::new(), brake_rows: None }
+    }
+
+    pub async fn run(mut self) -> Result<()> {
+        self.report.watermark = Some(self.subject.served(0).await?);
+        let estimate = self.subject.store.estimate_rows(self.subject.binding(), None).await?;
+        match self.options.depth {
+            Depth::Summary => self.summary(estimate).await,
+            Depth::Full => self.full(estimate).await,
+        }
+    }
+
+    async fn summary(&mut self, estimate: u64) -> Result<()> {
+        let subject = self.subject;
+        let stored = subject
+            .clickhouse
+            .count(&format!("SELECT count() FROM {}", subject.table.queries.table()))
+            .await?;
+        let keys = subject.sample(estimate, stored).await?;
+        (self.report.source_rows, self.report.copy_rows, self.report.compared) =
+            (estimate, stored, keys.len() as u64);
+        // Only the half of the sample that came from the copy can need deleting.
+        self.brake_rows = Some(keys.len() as u64 / 2);
+        self.settle(keys).await?;
+        if self.report.braked.is_none() {
+            let held = std::mem::take(&mut self.held);
+            self.repair(&held).await?;
+        }
+        self.count_parked().await
+    }
+
+    async fn full(&mut self, estimate: u64) -> Result<()> {
+        let (subject, runner) = (self.subject, self.options.runner);
+        let mut resyncs = subject.store.resyncs().await?;
+        resyncs.retain(|resync| resync.stream == self.report.stream);
+        // A table without its trigger may be one that is still being restored.
+        if resyncs.iter().any(|resync| resync.explained) && !subject.binding().loses_changes() {
+            self.deletions = Deletions::AtOnce;
+        }
+        let premise = Premise {
+            table_uuid: subject.table.uuid.clone(),
+            schema: subject.table.schema().rank(),
+            resyncs: resyncs.iter().map(|resync| resync.id).collect(),
+            holes: subject.clickhouse.open_holes(std::slice::from_ref(&subject.table)).await?,
+            repair: self.options.repair,
+            brake: self.deletions == Deletions::Hold,
+        };
+        let mut position = subject.start();
+        match subject
+            .checkpoint(runner)
+            .await?
+            .filter(|checkpoint| self.options.resume && checkpoint.premise == premise)
+        {
+            Some(checkpoint) => (position, *self.report) = (checkpoint.position, checkpoint.report),
+            None => subject.save_checkpoint(runner, None).await?,
+        }
+
+        self.walk(position, Some(&premise), estimate).await?;
+        if self.options.repair && self.deletions == Deletions::Hold && self.report.braked.is_none() {
+            let held = std::mem::take(&mut self.held);
+            if held.len() as u64 == self.report.deletions() {
+                self.repair(&held).await?;
+            } else {
+                self.deletions = Deletions::Only;
+                self.walk(subject.start(), None, estimate).await?;
+            }
+        }
+        // A TRUNCATE in the middle of a walk yields no suspect, and must not pass for a clean result.
+        subject.check_unchanged().await?;
+        self.count_parked().await?;
+        subject.save_checkpoint(runner, None).await?;
+        subject.conclude(&premise, self.report).await
+    }
+
+    async fn walk(&mut self, mut position: Position, premise: Option<&Premise>, estimate: u64) -> Result<()> {
+        let subject = self.subject;
+        let max_rows =
+            subject.config.chunk_rows.get().min(self.options.rows_per_second.unwrap_or(usize::MAX));
+        let mut page = PageSize::new(max_rows, CHUNK_BYTES);
+        let mut suspects = HashSet::new();
+        let (mut settled_at, mut moved_at) = (Instant::now(), Instant::now());
+        while position != Position::End && self.report.braked.is_none() {
+            let began = Instant::now();
+            let chunk = match subject.chunk(&position, page.rows()).await {
+                Ok(chunk) => chunk,
+                Err(error)
+                    if error.kind == ErrorKind::Busy && moved_at.elapsed() < subject.config.patience =>
+                {
+                    continue;
+                }
+                Err(error) => return subject.check_unchanged().await.and(Err(error)),
+            };
+            moved_at = Instant::now();
+            let rows = chunk.source_rows.max(chunk.copy_rows);
+            page.record(rows, chunk.bytes);
+            if self.deletions != Deletions::Only {
+                if matches!((&position, &chunk.next), (Position::Both(_), Position::Copy(_))) {
+                    *self.report = StreamReport {
+                        watermark: self.report.watermark,
+                        ..StreamReport::new(&self.report.stream, Depth::Full)
+                    };
+                    (self.held, suspects) = Default::default();
+                }
+                self.report.source_rows += chunk.source_rows as u64;
+                self.report.copy_rows += chunk.copy_rows as u64;
+                self.report.compared = self.report.source_rows.max(self.report.copy_rows);
+                (self.progress)(
+                    &self.report.stream,
+                    self.report.source_rows.midpoint(self.report.copy_rows),
+                    estimate,
+                );
+            }
+            suspects.extend(chunk.suspects);
+            position = chunk.next;
+            if suspects.len() >= MAX_SUSPECTS
+                || settled_at.elapsed() > CHECKPOINT_INTERVAL
+                || position == Position::End
+            {
+                self.settle(suspects.drain().collect()).await?;
+                if let Some(premise) =
+                    premise.filter(|_| position != Position::End && self.report.braked.is_none())
+                {
+                    let checkpoint = Checkpoint {
+                        premise: premise.clone(),
+                        position: position.clone(),
+                        report: self.report.clone(),
+                    };
+                    subject.save_checkpoint(self.options.runner, Some(&checkpoint)).await?;
+                    failpoint("after_checkpoint");
+                }
+                settled_at = Instant::now();
+            }
+            if let Some(rate) = self.options.rows_per_second {
+                tokio::time::sleep_until((began + Duration::from_secs_f64(rows as f64 / rate as f64)).into())
+                    .await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn settle(&mut self, suspects: Vec<Key>) -> Result<()> {
+        let subject = self.subject;
+        for suspects in suspects.chunks(MAX_SUSPECTS) {
+            let confirmed = subject.confirm(suspects.to_vec()).await?;
+            let (deletions, mut repairs): (Vec<_>, Vec<_>) =
+                confirmed.findings.into_iter().partition(|finding| finding.kind.repair_deletes());
+            if self.deletions == Deletions::Only {
+                self.repair(&deletions).await?;
+                continue;
+            }
+            for finding in deletions.iter().chain(&repairs) {
+                *self.report.differences.entry(finding.kind).or_default() += 1;
+                self.report.sample(finding.kind.name(), || subject.shown(&finding.key));
+                metrics::DIFFERENCES.with_label_values(&[&self.report.stream, finding.kind.name()]).inc();
+            }
+            for key in &confirmed.in_flight {
+                self.report.unchecked += 1;
+                self.report.sample("unchecked", || subject.shown(key));
+            }
+            if self.deletions == Deletions::AtOnce {
+                repairs.extend(deletions);
+            } else if self.options.repair && !deletions.is_empty() {
+                if self.applies_brake().await? {
+                    return Ok(());
+                }
+                self.held.extend(deletions.into_iter().take(MAX_HELD - self.held.len()));
+            }
+            self.repair(&repairs).await?;
+        }
+        Ok(())
+    }
+
+    async fn applies_brake(&mut self) -> Result<bool> {
+        let subject = self.subject;
+        let rows = match self.brake_rows {
+            Some(rows) => rows,
+            None => {
+                *self.brake_rows.insert(subject.clickhouse.count(&subject.table.queries.count_live()).await?)
+            }
+        };
+        let (deletions, share) = (self.report.deletions(), subject.config.max_delete_share);
+        if brakes(deletions, rows, share) {
+            self.report.braked = Some(format!(
+                "the pass stopped with nothing deleted, because at least {deletions} of {rows} rows are not in PostgreSQL, which is above \
+                 `max_delete_share` ({share}); check that this is the right database and that no rows are hidden from its role, \
+                 then run `tidemark reconcile --once --repair --allow-deletes {}`",
+                self.report.stream
+            ));
+        }
+        Ok(self.report.braked.is_some())
+    }
+
+    async fn repair(&mut self, findings: &[Finding]) -> Result<()> {
+        if self.options.repair {
+            let repaired = self.subject.repair(findings).await?;
+            self.report.repaired += repaired;
+            metrics::REPAIRS.with_label_values(&[&self.report.stream]).inc_by(repaired);
+        }
+        Ok(())
+    }
+
+    async fn count_parked(&mut self) -> Result<()> {
+        let mut rows = 0;
+        self.subject
+            .each_parked_page(ParkedState::Waiting, |page| {
+                rows += page.iter().filter(|record| record.seq > 0).count()
+            })
+            .await?;
+        self.report.parked = rows as u64;
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! Removes deleted rows from ClickHouse's disks.
+//!
+//! A delete is atomic only for each part, so removing a key's rows together would uncover an old version in one
+//! part while the tombstone was already gone from another. The versions below a tombstone therefore go first,
+//! that is verified, and only then does that exact tombstone go.
+
+use serde::Serialize;
+use tidemark_connect::clickhouse::{ClickHouse, Table};
+use tidemark_connect::kafka::{Kafka, PartitionReader, Reach};
+use tidemark_connect::{Error, ErrorKind, Result, failpoint, unix_millis};
+use tidemark_rules::Seq;
+use tidemark_rules::reclaim::removable_through;
+use tidemark_schemas::clickhouse::{ddl, literal, rows_table};
+
+/// A replay can put versions back between the delete and its verification.
+const ATTEMPTS: usize = 3;
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Reclaimed {
+    pub stream: String,
+    /// Versions of deleted rows, which held their content.
+    pub versions_removed: u64,
+    pub tombstones_removed: u64,
+    /// Kept because Kafka could still replay an older version. They hold only their keys.
+    pub tombstones_kept: u64,
+    pub bytes_before: u64,
+    pub bytes_after: u64,
+}
+
+struct Reclaimer<'a> {
+    clickhouse: &'a ClickHouse,
+    table: &'a Table,
+    served: Seq,
+    removable: Seq,
+    /// A query for the key, rank and seq of each tombstone that is its key's newest version.
+    tombstones: String,
+}
+
+/// With `dry_run` it only counts.
+pub async fn reclaim(
+    clickhouse: &ClickHouse,
+    kafka: &Kafka,
+    table: &Table,
+    dry_run: bool,
+) -> Result<Reclaimed> {
+    let books = clickhouse.books().await?;
+    let served = books.served(table.schema()).unwrap_or(0);
+    if books.open_holes(table) > 0 {
+        // A replay could fill it with a version above a tombstone and below the watermark.
+        return Err(Error::refused(
+            format!("stream {} has a hole", table.stream()),
+            "close it with `tidemark reconcile --once --repair`",
+        ));
+    }
+    let topic = kafka.names().topic(table.stream());
+    let removable =
+        removable_through(served, kafka.blocking(move |kafka| oldest_events(kafka, &topic)).await?);
+    let (key, rows) = (table.queries.key(), table.queries.table());
+    let newest = format!("SELECT {key}, _rank, _seq FROM {rows} FINAL WHERE _deleted AND _seq <= {served}");
+    let reclaimer = Reclaimer { clickhouse, table, served, removable, tombstones: newest };
+    if dry_run {
+        return reclaimer.count().await;
+    }
+
+    // Mutations run part by part, so the set that they work from must not change under them.
+    let prefix = format!("{}__reclaim_", rows_table(table.schema()));
+    let scratch = format!("{prefix}{}_{}", unix_millis(std::time::SystemTime::now()), std::process::id());
+    drop_abandoned(clickhouse, &prefix).await?;
+    let frozen = clickhouse.table(&scratch);
+    let freeze =
+        format!("CREATE TABLE {frozen} ENGINE = MergeTree ORDER BY ({key}) AS {}", reclaimer.tombstones);
+    let reclaimer = Reclaimer { tombstones: format!("SELECT * FROM {frozen}"), ..reclaimer };
+    let outcome = async {
+        clickhouse.mutate(&freeze).await?;
+        reclaimer.remove().await
+    };
+    let outcome = outcome.await;
+    let dropped = clickhouse.mutate(&ddl::drop_table(&clickhouse.names, &scratch)).await;
+    match outcome {
+        Ok(reclaimed) => dropped.map(|()| reclaimed),
+        Err(error) => Err(error.after_cleanup(dropped)),
+    }
+}
+
+/// Drops the scratch tables of runs that were killed a day or more ago.
+async fn drop_abandoned(clickhouse: &ClickHouse, prefix: &str) -> Result<()> {
+    #[derive(serde::Deserialize)]
+    struct Abandoned {
+        name: String,
+    }
+    let sql = format!(
+        "SELECT name FROM system.tables WHERE database = {} AND startsWith(name, {}) AND metadata_modification_time < now() - 86400",
+        literal(clickhouse.names.pipeline()),
+        literal(prefix)
+    );
+    for table in clickhouse.rows::<Abandoned>(&sql).await? {
+        clickhouse.mutate(&ddl::drop_table(&clickhouse.names, &table.name)).await?;
+    }
+    Ok(())
+}
+
+fn oldest_events(kafka: &Kafka, topic: &str) -> Result<Vec<Seq>> {
+    let reader = PartitionReader::new(kafka)?;
+    let mut oldest = Vec::new();
+    for partition in 0..kafka.require(&[topic.to_owned()])?[topic].partitions as i32 {
+        let end = reader.end(topic, partition, Reach::Written)?;
+        oldest.extend(reader.first_event(topic, partition, 0..end)?.map(|(.., seq)| seq));
+    }
+    Ok(oldest)
+}
+
+impl Reclaimer<'_> {
+    /// All up to the served watermark had arrived when the tombstones were chosen, so any other version up to
+    /// there lies below its key's tombstone.
+    fn is_buried(&self) -> String {
+        let Self { tombstones, served, .. } = self;
+        let key = self.table.queries.key();
+        format!(
+            "_seq <= {served} AND ({key}) IN (SELECT {key} FROM ({tombstones})) AND ({key}, _rank) NOT IN (SELECT {key}, _rank FROM ({tombstones}))"
+        )
+    }
+
+    fn is_removable_tombstone(&self) -> String {
+        let key = self.table.queries.key();
+        format!(
+            "({key}, _rank) IN (SELECT {key}, _rank FROM ({}) WHERE _seq <= {})",
+            self.tombstones, self.removable
+        )
+    }
+
+    async fn rows_where(&self, condition: &str) -> Result<u64> {
+        self.clickhouse
+            .count(&format!("SELECT count() FROM {} WHERE {condition}", self.table.queries.table()))
+            .await
+    }
+
+    async fn bytes(&self) -> Result<u64> {
+        let (database, table) =
+            (literal(self.clickhouse.names.pipeline()), literal(&rows_table(self.table.schema())));
+        self.clickhouse.count(&format!("SELECT sum(bytes_on_disk) FROM system.parts WHERE active AND database = {database} AND table = {table}")).await
+    }
+
+    async fn count(&self) -> Result<Reclaimed> {
+        let tombstones = |operator| {
+            format!("SELECT count() FROM ({}) WHERE _seq {operator} {}", self.tombstones, self.removable)
+        };
+        let (removed, kept, bytes) = (tombstones("<="), tombstones(">"), self.bytes().await?);
+        Ok(Reclaimed {
+            stream: self.table.stream().to_owned(),
+            versions_removed: self.rows_where(&self.is_buried()).await?,
+            tombstones_removed: self.clickhouse.count(&removed).await?,
+            tombstones_kept: self.clickhouse.count(&kept).await?,
+            bytes_before: bytes,
+            bytes_after: bytes,
+        })
+    }
+
+    async fn remove(&self) -> Result<Reclaimed> {
+        let counted = self.count().await?;
+        self.delete_and_verify(&self.is_buried()).await?;
+        failpoint("after_buried_versions");
+        self.delete_and_verify(&self.is_removable_tombstone()).await?;
+        Ok(Reclaimed { bytes_after: self.bytes().await?, ..counted })
+    }
+
+    async fn delete_and_verify(&self, condition: &str) -> Result<()> {
+        for attempt in 0.. {
+            match self.rows_where(condition).await? {
+                0 => break,
+                left if attempt == ATTEMPTS => {
+                    let cause = format!("{left} rows of stream {} keep coming back", self.table.stream());
+                    return Err(Error::new(
+                        ErrorKind::Busy,
+                        cause,
+                        "run it again once the replay has finished",
+                    ));
+                }
+                _ => {
+                    self.clickhouse
+                        .mutate(&format!(
+                            "ALTER TABLE {} DELETE WHERE {condition}",
+                            self.table.queries.table()
+                        ))
+                        .await?
+                }
+            }
+        }
+        Ok(())
+    }
+}

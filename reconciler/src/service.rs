@@ -1,0 +1,193 @@
+//! The reconciler as a service: which pass each stream is due, and when.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use tidemark_connect::health::StageHealth;
+use tidemark_connect::postgres::StreamState;
+use tidemark_connect::{Error, ErrorKind, Result, metrics};
+use tidemark_rules::verdict::Difference;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Depth, Options, Reconciler, StreamReport};
+
+const TICK: Duration = Duration::from_secs(1);
+/// Holes are asked for less often than resyncs, because ClickHouse's queries cost more.
+const TICKS_PER_HOLE_CHECK: u64 = 3;
+const HEARTBEAT: Duration = Duration::from_secs(3);
+/// Unless the file says otherwise, so that a pass in the background never takes all that the servers have.
+const DEFAULT_ROWS_PER_SECOND: usize = 100_000;
+const RETRY_FAILED_AFTER: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+struct Schedule {
+    summarised: Option<Instant>,
+    /// When this process last took a full pass to its end, clean or not.
+    passed: Option<Instant>,
+    /// A summary found something.
+    wants_full: bool,
+    /// A pass failed or left something unmended, and would do so again at once. What was owed then is kept, so
+    /// that a new resync or hole does not have to wait.
+    rests: Option<(Instant, Owed)>,
+    failure: Option<String>,
+}
+
+type Owed = (Vec<i64>, usize);
+
+impl Reconciler {
+    /// Runs until shutdown. A pass that is cut short carries on from its checkpoint next time.
+    pub async fn serve(self, health: StageHealth, shutdown: CancellationToken) -> Result<()> {
+        let mut schedules = HashMap::new();
+        loop {
+            let working = async { tokio::try_join!(self.work(&health, &mut schedules), self.heartbeat()) };
+            let Some(Err(error)) = shutdown.run_until_cancelled(working).await else { return Ok(()) };
+            if error.kind == ErrorKind::NotInitialised && schedules.is_empty() {
+                return Err(error);
+            }
+            health.back_off(&error, &shutdown).await;
+        }
+    }
+
+    /// Tells `wait` that a hole will be closed, and keeps the ages rising during a long pass.
+    async fn heartbeat(&self) -> Result<Infallible> {
+        let store = self.connect().await?;
+        store.require_installed().await?;
+        let began = Instant::now();
+        let sql = format!(
+            "UPDATE {}.pipeline SET reconciler_until = clock_timestamp() + make_interval(secs => $1)",
+            store.schema
+        );
+        loop {
+            if self.config.reconciler.repair {
+                store.query(&sql, &[&(HEARTBEAT * 2).as_secs_f64()]).await?;
+            }
+            for stream in store.streams().await? {
+                let name = [stream.binding.name()];
+                metrics::VERIFIED.with_label_values(&name).set(stream.verified.unwrap_or(0));
+                metrics::CLEAN_PASS_AGE
+                    .with_label_values(&name)
+                    .set(stream.verified_seconds_ago.unwrap_or(began.elapsed().as_secs_f64()));
+                metrics::REPAIRS.with_label_values(&name);
+                Difference::ALL
+                    .iter()
+                    .for_each(|kind| _ = metrics::DIFFERENCES.with_label_values(&[name[0], kind.name()]));
+            }
+            tokio::time::sleep(HEARTBEAT).await;
+        }
+    }
+
+    async fn work(
+        &self,
+        health: &StageHealth,
+        schedules: &mut HashMap<String, Schedule>,
+    ) -> Result<Infallible> {
+        let store = self.connect().await?;
+        store.require_installed().await?;
+        let mut holes = Vec::new();
+        for tick in 0_u64.. {
+            if tick % TICKS_PER_HOLE_CHECK == 0 {
+                holes = self.clickhouse.open_holes(&self.clickhouse.tables().await?).await?;
+            }
+            if schedules.values().all(|schedule| schedule.failure.is_none()) {
+                health.ready();
+            }
+            let streams = store.streams().await?;
+            schedules.retain(|name, _| streams.iter().any(|stream| stream.binding.name() == name));
+            let (loads, resyncs) = (store.loads().await?, store.resyncs().await?);
+            for stream in streams.iter().filter(|stream| {
+                !loads.iter().any(|load| load.stream == stream.binding.name() && load.error.is_none())
+            }) {
+                let name = stream.binding.name();
+                let resyncs =
+                    resyncs.iter().filter(|resync| resync.stream == name).map(|resync| resync.id).collect();
+                let owed = (resyncs, holes.iter().filter(|hole| hole.stream == name).count());
+                let schedule = schedules.entry(name.to_owned()).or_default();
+                if let Some(depth) = self.due(stream, schedule, &owed) {
+                    self.run_due(name, depth, schedule, owed, health).await;
+                    holes = self.clickhouse.open_holes(&self.clickhouse.tables().await?).await?;
+                }
+            }
+            tokio::time::sleep(TICK.min(self.config.reconciler.summary_interval)).await;
+        }
+        unreachable!("the ticks never run out")
+    }
+
+    fn due(&self, stream: &StreamState, schedule: &Schedule, owed: &Owed) -> Option<Depth> {
+        let config = &self.config.reconciler;
+        if schedule.rests.as_ref().is_some_and(|(until, then)| Instant::now() < *until && then == owed) {
+            return None;
+        }
+        let is_older = |at: Option<Instant>, interval| at.is_none_or(|at| at.elapsed() >= interval);
+        let unverified =
+            stream.verified_seconds_ago.is_none_or(|age| age >= config.full_interval.as_secs_f64());
+        if *owed != Owed::default()
+            || schedule.wants_full
+            || (unverified && is_older(schedule.passed, config.full_interval))
+        {
+            Some(Depth::Full)
+        } else {
+            is_older(schedule.summarised, config.summary_interval).then_some(Depth::Summary)
+        }
+    }
+
+    async fn run_due(
+        &self,
+        stream: &str,
+        depth: Depth,
+        schedule: &mut Schedule,
+        owed: Owed,
+        health: &StageHealth,
+    ) {
+        let config = &self.config.reconciler;
+        let options = Options {
+            depth,
+            // What a summary finds is left to the full pass that follows it, whose brake sees the whole table.
+            repair: config.repair && depth == Depth::Full,
+            allow_deletes: false,
+            resume: true,
+            rows_per_second: Some(config.rows_per_second.map_or(DEFAULT_ROWS_PER_SECOND, usize::from)),
+            runner: "service",
+        };
+        let report = self.pass(stream, options, &|_, _, _| {}).await;
+        let now = Instant::now();
+        (schedule.failure, schedule.rests) = (report.error.clone(), None);
+        if let Some(error) = &report.error {
+            health.failed(&Error::refused(
+                format!("stream {stream} could not be compared: {error}"),
+                "it is tried again",
+            ));
+            schedule.rests =
+                Some((now + RETRY_FAILED_AFTER.max(Duration::from_secs_f64(report.seconds)), owed));
+            return;
+        }
+        log(&report);
+        (schedule.summarised, schedule.wants_full) =
+            (Some(now), depth == Depth::Summary && report.found() > 0);
+        if depth == Depth::Full {
+            schedule.passed = Some(now);
+            metrics::UNCHECKED.with_label_values(&[stream]).set(report.unchecked as i64);
+            metrics::BRAKED.with_label_values(&[stream]).set(report.braked.is_some().into());
+            if report.unmended() > 0 {
+                schedule.rests = Some((
+                    now + config.summary_interval.max(Duration::from_secs_f64(report.seconds * 10.0)),
+                    owed,
+                ));
+            }
+        }
+    }
+}
+
+fn log(report: &StreamReport) {
+    let StreamReport { stream, depth, watermark, compared, repaired, unchecked, .. } = report;
+    match (&report.braked, report.found(), depth) {
+        (Some(reason), ..) => tracing::error!(stream, "{reason}"),
+        (None, 0, Depth::Summary) => tracing::debug!(stream, watermark, compared, "the sample is equal"),
+        (None, 0, Depth::Full) => {
+            tracing::info!(stream, watermark, compared, unchecked, "a full pass found no difference")
+        }
+        (None, found, _) => {
+            tracing::warn!(stream, ?depth, watermark, compared, found, repaired, unchecked, "rows differed")
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! One stream under comparison: its two sides, read so that their rows can be told equal or not.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use serde_json::Value as Json;
+use tidemark_connect::clickhouse::{ClickHouse, Table};
+use tidemark_connect::config::ReconcilerConfig;
+use tidemark_connect::postgres::{RowReader, SourceRow, Store, Survey};
+use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_rules::Seq;
+use tidemark_rules::backoff::Backoff;
+use tidemark_rules::verdict::Digest;
+use tidemark_schemas::binding::Binding;
+use tidemark_schemas::codec::Transcoder;
+use tidemark_schemas::stream::StreamSchema;
+
+use crate::Reconciler;
+
+/// A key as ClickHouse stores it.
+pub type Key = Vec<u8>;
+
+/// Stands for a row that cannot be carried, and so equals nothing in the copy.
+const UNCARRIED: Digest = Digest::MAX;
+
+pub struct Subject<'a> {
+    pub store: Store,
+    pub clickhouse: &'a ClickHouse,
+    pub config: &'a ReconcilerConfig,
+    pub survey: Survey,
+    pub rows: RowReader,
+    pub table: Table,
+    transcoder: Transcoder,
+}
+
+/// Takes source rows through the codecs that the pipeline uses, to the bytes that ClickHouse should hold.
+pub struct Digester<'a> {
+    subject: &'a Subject<'a>,
+    event: Vec<u8>,
+    stored: Vec<u8>,
+    pub bytes: usize,
+}
+
+impl Digester<'_> {
+    fn transcode(&mut self) -> Option<(Key, Option<Digest>)> {
+        self.stored.clear();
+        self.subject.transcoder.transcode(&self.event, 0, &mut self.stored).ok()?;
+        let layout = self.subject.table.layout();
+        let row = layout.read(&self.stored).ok()?;
+        self.bytes += row.bytes.len();
+        Some((row.key.to_vec(), layout.summarise(&row).content))
+    }
+
+    /// `None` for a key that cannot be carried, which the copy therefore cannot have.
+    pub fn key(&mut self, row: &SourceRow<'_>) -> Option<Key> {
+        self.event.clear();
+        row.put_tombstone(1, &mut self.event).ok()?;
+        Some(self.transcode()?.0)
+    }
+
+    /// `None` if there is no row, or as for [`Self::key`].
+    pub fn row(&mut self, row: &SourceRow<'_>) -> Option<(Key, Digest)> {
+        self.event.clear();
+        match row.put_event(1, &mut self.event) {
+            Ok(()) => self.transcode().and_then(|(key, digest)| Some((key, digest?))),
+            Err(_) => Some((self.key(row)?, UNCARRIED)),
+        }
+    }
+}
+
+/// Polls until `look` says that it is done, for as long as the progress that it reports keeps changing.
+async fn until<P: PartialEq, F: Future<Output = Result<(bool, P)>>>(
+    patience: Duration,
+    what: &str,
+    look: impl Fn() -> F,
+) -> Result<P> {
+    let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(200));
+    let (mut last, mut moved) = (None, Instant::now());
+    loop {
+        let (done, progress) = look().await?;
+        if done {
+            return Ok(progress);
+        }
+        if last.as_ref() != Some(&progress) {
+            (last, moved) = (Some(progress), Instant::now());
+        } else if moved.elapsed() > patience {
+            let mend = "start the producer and the sink, or see what holds them with `tidemark status`";
+            return Err(Error::new(
+                ErrorKind::Unavailable,
+                format!("{what} has stood still for {patience:?}"),
+                mend,
+            ));
+        }
+        tokio::time::sleep(backoff.next_delay()).await;
+    }
+}
+
+async fn await_served(
+    clickhouse: &ClickHouse,
+    schema: &StreamSchema,
+    seq: Seq,
+    patience: Duration,
+) -> Result<Seq> {
+    let look = || async {
+        let served = clickhouse.ledger().await?.served(schema);
+        Ok((served >= Some(seq), served))
+    };
+    Ok(until(patience, "the served watermark", look).await?.unwrap_or(seq))
+}
+
+impl<'a> Subject<'a> {
+    /// Waits until the stream's loads are done and all that has committed is served, since until then most
+    /// differences would only be rows on their way.
+    pub async fn prepare(reconciler: &'a Reconciler, stream: &str) -> Result<Self> {
+        let (store, clickhouse, config) =
+            (reconciler.connect().await?, &reconciler.clickhouse, &reconciler.config.reconciler);
+        let survey = store.follow().await?;
+        let surveyed = survey.stream(stream)?;
+        if let Some(problem) = surveyed.blocked() {
+            return Err(problem.clone().into());
+        }
+        let rows = RowReader::new(
+            surveyed.binding().clone(),
+            reconciler.config.producer.max_row_bytes.as_u64() as usize,
+        );
+        store.transaction(rows.probe(&store)).await?;
+        let loading = || async {
+            let loads =
+                store.loads().await?.into_iter().filter(|load| load.stream == stream && load.error.is_none());
+            let scanned: Vec<_> = loads.map(|load| (load.id, load.scanned)).collect();
+            Ok((scanned.is_empty(), scanned))
+        };
+        until(config.patience, "a load", loading).await?;
+        let schema = &surveyed.binding().schema;
+        await_served(clickhouse, schema, store.head(&survey.outbox).await?, config.patience).await?;
+
+        let table = clickhouse.tables().await?.into_iter().find(|table| **table.schema() == *schema);
+        let table = table.ok_or_else(|| Error::superseded("the stream's table in ClickHouse has changed"))?;
+        table.check_engine()?;
+        let transcoder = Transcoder::new(schema, table.layout()).expect("a schema fits its own table");
+        Ok(Self { store, clickhouse, config, survey, rows, table, transcoder })
+    }
+
+    pub fn binding(&self) -> &Binding {
+        &self.rows.binding
+    }
+
+    pub fn digester(&self) -> Digester<'_> {
+        Digester { subject: self, event: Vec::new(), stored: Vec::new(), bytes: 0 }
+    }
+
+    pub async fn head(&self) -> Result<Seq> {
+        self.store.head(&self.survey.outbox).await
+    }
+
+    /// Returns the served watermark once it has reached `seq`.
+    pub async fn served(&self, seq: Seq) -> Result<Seq> {
+        let served = await_served(self.clickhouse, self.table.schema(), seq, self.config.patience).await?;
+        if served > self.store.pipeline().await?.intent.watermark {
+            return Err(Error::superseded(
+                "the copy is ahead of PostgreSQL, which has gone back in time or is the wrong database",
+            ));
+        }
+        Ok(served)
+    }
+
+    /// Fails if a table has changed since the pass began, which would make its comparisons meaningless.
+    pub async fn check_unchanged(&self) -> Result<()> {
+        let has_table = self.clickhouse.tables().await?.iter().any(|table| table.uuid == self.table.uuid);
+        if has_table && self.store.is_current(&self.survey).await? {
+            Ok(())
+        } else {
+            Err(Error::superseded("a table changed during the pass"))
+        }
+    }
+
+    pub fn texts(&self, keys: &[Key]) -> Result<Vec<Vec<String>>> {
+        Ok(keys.iter().map(|key| self.table.layout().key_to_text(key)).collect::<Result<_, _>>()?)
+    }
+
+    /// A key as reports show it.
+    pub fn shown(&self, key: &Key) -> Json {
+        let names = self.table.schema().key.iter().map(|column| column.name.clone());
+        names.zip(self.table.layout().key_to_text(key).unwrap_or_default()).collect()
+    }
+
+    /// The digests of those of `keys` that have a row in PostgreSQL, and the bytes of those rows.
+    pub async fn source_rows(&self, keys: &[Key]) -> Result<(HashMap<Key, Digest>, usize)> {
+        let mut texts = self.texts(keys)?;
+        // PostgreSQL's text cannot hold NUL, so only damage can have put such a key into the copy.
+        texts.retain(|key| key.iter().all(|part| !part.contains('\0')));
+        let (mut digester, mut found) = (self.digester(), HashMap::with_capacity(keys.len()));
+        let each = |row: SourceRow<'_>| {
+            found.extend(digester.row(&row));
+            Ok(())
+        };
+        self.store
+            .transaction(self.rows.by_keys(&self.store, &self.rows.columns_of(&texts), &[], each))
+            .await?;
+        Ok((found, digester.bytes))
+    }
+}

@@ -1,0 +1,236 @@
+//! Finds suspects, a chunk at a time. Each chunk is one short statement on each side.
+//!
+//! No order of keys is assumed to be shared. Where both databases are known to sort alike, one range is read
+//! from each. Elsewhere each side is walked in its own order and its keys are looked up in the other, so that
+//! PostgreSQL's collation never has to be reproduced.
+
+use std::collections::{HashMap, HashSet};
+
+use serde::{Deserialize, Serialize};
+use tidemark_connect::postgres::{KeyBound, SourceRow};
+use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_rules::verdict::Digest;
+use tidemark_schemas::types::Kind;
+
+use crate::subject::{Key, Subject};
+
+/// A key weighs this much more than a value in a chunk's byte budget, since keys are held and values are not.
+const KEY_WEIGHT: usize = 16;
+
+/// Where a walk stands.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Position {
+    /// The same range of both sides.
+    Both(KeyBound),
+    /// The copy's rows, each looked up in PostgreSQL.
+    Copy(Option<Key>),
+    /// PostgreSQL's keys, each looked up in the copy.
+    Source(KeyBound),
+    /// The copy's rows in a range where it has many more than PostgreSQL. Every one is a suspect.
+    Surplus {
+        after: Key,
+        upper: KeyBound,
+    },
+    End,
+}
+
+#[derive(Debug)]
+pub struct Chunk {
+    pub suspects: Vec<Key>,
+    pub source_rows: usize,
+    pub copy_rows: usize,
+    pub bytes: usize,
+    pub next: Position,
+}
+
+impl Chunk {
+    fn empty(next: Position) -> Self {
+        Self { suspects: Vec::new(), source_rows: 0, copy_rows: 0, bytes: 0, next }
+    }
+}
+
+/// Some of the copy's keys in its own order, with the digests of the live ones.
+struct CopyPage {
+    live: Vec<(Key, Digest)>,
+    /// The last key, if the page was full.
+    more_after: Option<Key>,
+}
+
+impl Subject<'_> {
+    pub fn start(&self) -> Position {
+        let (binding, key) = (self.binding(), &self.table.schema().key);
+        let sorts_alike = |(place, column): (usize, usize)| {
+            let attribute = binding.attribute(&key[column]);
+            place == column
+                && match attribute.binary_kind().filter(|_| !attribute.is_array) {
+                    Some(Kind::Text) => attribute.sorts_by_bytes && attribute.type_name != "bpchar",
+                    // ClickHouse sorts a UUID by its second half.
+                    None | Some(Kind::Uuid | Kind::Float32 | Kind::Float64) => false,
+                    Some(_) => true,
+                }
+        };
+        if binding.walk_order().into_iter().enumerate().all(sorts_alike) {
+            Position::Both(None)
+        } else {
+            Position::Copy(None)
+        }
+    }
+
+    pub async fn chunk(&self, position: &Position, rows: usize) -> Result<Chunk> {
+        match position {
+            Position::Both(lower) => self.both_sides(lower, rows).await,
+            Position::Copy(after) => self.copy_side(after.as_ref(), rows).await,
+            Position::Source(lower) => self.source_side(lower, rows).await,
+            Position::Surplus { after, upper } => {
+                let page =
+                    self.copy_page(Some(after), self.stored_bound(upper).flatten().as_ref(), rows).await?;
+                let (copy_rows, next) = (page.live.len(), after_range(page.more_after, upper.clone()));
+                Ok(Chunk {
+                    suspects: page.live.into_iter().map(|(key, _)| key).collect(),
+                    copy_rows,
+                    ..Chunk::empty(next)
+                })
+            }
+            Position::End => Ok(Chunk::empty(Position::End)),
+        }
+    }
+
+    /// `None` for a bound that ClickHouse cannot hold.
+    fn stored_bound(&self, bound: &KeyBound) -> Option<Option<Key>> {
+        bound.as_ref().map(|parts| self.table.layout().key_prefix_from_text(parts)).transpose().ok()
+    }
+
+    async fn copy_page(&self, after: Option<&Key>, upper: Option<&Key>, rows: usize) -> Result<CopyPage> {
+        let queries = &self.table.queries;
+        let sql = queries
+            .newest_page(&queries.key_between(after.map(Vec::as_slice), upper.map(Vec::as_slice))?, rows);
+        let (mut page, mut seen) = (CopyPage { live: Vec::new(), more_after: None }, 0);
+        self.clickhouse
+            .stored_rows(&self.table, &sql, |row| {
+                page.live.extend(
+                    self.table.layout().summarise(&row).content.map(|digest| (row.key.to_vec(), digest)),
+                );
+                seen += 1;
+                if seen == rows {
+                    page.more_after = Some(row.key.to_vec());
+                }
+            })
+            .await?;
+        Ok(page)
+    }
+
+    /// Yields a range that was measured to have `rows` rows, and gives up if it has since gained many more.
+    async fn source_range(
+        &self,
+        range: (&KeyBound, &KeyBound),
+        values: bool,
+        rows: usize,
+        mut each: impl FnMut(&SourceRow<'_>),
+    ) -> Result<usize> {
+        let (limit, mut seen) = (2 * rows + 1000, 0);
+        let each = |row: SourceRow<'_>| {
+            each(&row);
+            seen += 1;
+            Ok(())
+        };
+        self.store.transaction(self.rows.in_range(&self.store, range, values, limit, each)).await?;
+        if seen < limit {
+            Ok(seen)
+        } else {
+            Err(Error::new(ErrorKind::Busy, "a range of keys grew while it was read", "run the pass again"))
+        }
+    }
+
+    async fn source_chunk_end(&self, lower: &KeyBound, rows: usize) -> Result<KeyBound> {
+        self.store.transaction(self.rows.chunk_end(&self.store, None, lower, rows)).await
+    }
+
+    async fn both_sides(&self, lower: &KeyBound, rows: usize) -> Result<Chunk> {
+        let upper = self.source_chunk_end(lower, rows).await?;
+        let (Some(after), Some(through)) = (self.stored_bound(lower), self.stored_bound(&upper)) else {
+            return Ok(Chunk::empty(Position::Copy(None)));
+        };
+        let (mut digester, mut source) = (self.digester(), HashMap::with_capacity(rows));
+        let (source_rows, page) = tokio::join!(
+            self.source_range((lower, &upper), true, rows, |row| source.extend(digester.row(row))),
+            self.copy_page(after.as_ref(), through.as_ref(), 2 * rows + 1000)
+        );
+        let (source_rows, page) = (source_rows?, page?);
+        let (copy_rows, key_bytes) = (page.live.len(), source.keys().map(Vec::len).sum::<usize>());
+        let mut suspects: Vec<Key> = page
+            .live
+            .into_iter()
+            .filter(|(key, digest)| source.remove(key) != Some(*digest))
+            .map(|(key, _)| key)
+            .collect();
+        if page.more_after.is_some() && !source.is_empty() {
+            // The rest of the copy's range becomes suspect anyway, so only keys that it lacks are added here.
+            let unseen: Vec<Key> = source.into_keys().collect();
+            suspects.extend(self.not_live(unseen).await?);
+        } else {
+            suspects.extend(source.into_keys());
+        }
+        let bytes = digester.bytes.max(key_bytes * KEY_WEIGHT);
+        Ok(Chunk { suspects, source_rows, copy_rows, bytes, next: after_range(page.more_after, upper) })
+    }
+
+    async fn copy_side(&self, after: Option<&Key>, rows: usize) -> Result<Chunk> {
+        let page = self.copy_page(after, None, rows).await?;
+        let (keys, digests): (Vec<Key>, Vec<Digest>) = page.live.into_iter().unzip();
+        let (source, bytes) = self.source_rows(&keys).await?;
+        let (copy_rows, bytes) =
+            (keys.len(), bytes.max(keys.iter().map(Vec::len).sum::<usize>() * KEY_WEIGHT));
+        let suspects = keys
+            .into_iter()
+            .zip(digests)
+            .filter(|(key, digest)| source.get(key) != Some(digest))
+            .map(|(key, _)| key)
+            .collect();
+        let next = page.more_after.map_or(Position::Source(None), |last| Position::Copy(Some(last)));
+        Ok(Chunk { suspects, source_rows: 0, copy_rows, bytes, next })
+    }
+
+    async fn source_side(&self, lower: &KeyBound, rows: usize) -> Result<Chunk> {
+        let upper = self.source_chunk_end(lower, rows).await?;
+        let (mut digester, mut keys) = (self.digester(), Vec::new());
+        let source_rows =
+            self.source_range((lower, &upper), false, rows, |row| keys.extend(digester.key(row))).await?;
+        let bytes = keys.iter().map(Vec::len).sum::<usize>() * KEY_WEIGHT;
+        let next = if upper.is_some() { Position::Source(upper) } else { Position::End };
+        Ok(Chunk { suspects: self.not_live(keys).await?, source_rows, copy_rows: 0, bytes, next })
+    }
+
+    /// Those of `keys` that have no live row in the copy.
+    async fn not_live(&self, keys: Vec<Key>) -> Result<Vec<Key>> {
+        if keys.is_empty() {
+            return Ok(keys);
+        }
+        let sql = self.table.queries.live_keys(&self.table.queries.key_in(&keys.concat()));
+        let mut absent: HashSet<Key> = keys.into_iter().collect();
+        self.clickhouse.stored_keys(&self.table, &sql, |key| _ = absent.remove(key)).await?;
+        Ok(absent.into_iter().collect())
+    }
+
+    /// Keys from all over both sides, whose row counts are about as given. Small tables are taken whole.
+    pub async fn sample(&self, source_rows: u64, copy_rows: u64) -> Result<Vec<Key>> {
+        let wanted = self.config.sample_keys.get();
+        let (mut digester, mut keys) = (self.digester(), HashSet::new());
+        let percent = (100.0 * wanted as f64 / source_rows.max(1) as f64).min(100.0);
+        let each = |row: SourceRow<'_>| {
+            keys.extend(digester.key(&row));
+            Ok(())
+        };
+        self.store.transaction(self.rows.sample(&self.store, percent, 2 * wanted, each)).await?;
+        let sql = self.table.queries.sampled_keys((copy_rows / wanted as u64).max(1), 2 * wanted);
+        self.clickhouse.stored_keys(&self.table, &sql, |key| _ = keys.insert(key.to_vec())).await?;
+        Ok(keys.into_iter().collect())
+    }
+}
+
+fn after_range(more_after: Option<Key>, upper: KeyBound) -> Position {
+    match (more_after, upper) {
+        (Some(after), upper) => Position::Surplus { after, upper },
+        (None, None) => Position::End,
+        (None, upper) => Position::Both(upper),
+    }
+}

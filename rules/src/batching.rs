@@ -1,0 +1,94 @@
+//! How large a batch may grow.
+
+use std::time::Duration;
+
+/// Chooses how many keys to read at once so that their rows fit a byte budget. Row sizes are unknown
+/// until they are read, so it starts small, follows what it sees, and shrinks when a read overflows.
+#[derive(Clone, Debug)]
+pub struct PageSize {
+    rows: usize,
+    max_rows: usize,
+    max_bytes: usize,
+}
+
+impl PageSize {
+    const FIRST: usize = 256;
+    const GROWTH: usize = 8;
+
+    pub fn new(max_rows: usize, max_bytes: usize) -> Self {
+        Self { rows: Self::FIRST.min(max_rows), max_rows, max_bytes }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// A single row is always let through, so that the budget cannot stop the pipeline.
+    pub fn overflows(&self, bytes: usize) -> bool {
+        self.rows > 1 && bytes > self.max_bytes
+    }
+
+    pub fn record(&mut self, rows: usize, bytes: usize) {
+        if rows > 0 {
+            let fitting = self.max_bytes / 4 * 3 / bytes.div_ceil(rows).max(1);
+            self.rows = fitting.min(self.rows * Self::GROWTH).clamp(1, self.max_rows);
+        }
+    }
+
+    /// The read was given up after `rows` rows.
+    pub fn shrink(&mut self, rows: usize) {
+        self.rows = (rows.min(self.rows) / 2).max(1);
+    }
+}
+
+/// When a sink's batch is due.
+#[derive(Clone, Copy, Debug)]
+pub struct FlushLimits {
+    pub rows: usize,
+    pub bytes: usize,
+    pub interval: Duration,
+}
+
+impl FlushLimits {
+    pub fn is_full(&self, rows: usize, bytes: usize) -> bool {
+        rows >= self.rows || bytes >= self.bytes
+    }
+
+    /// The interval counts from the last flush, so a change after a quiet spell goes out at once and a
+    /// busy table still gets one insert an interval.
+    pub fn is_due(&self, rows: usize, bytes: usize, since_last_flush: Duration) -> bool {
+        self.is_full(rows, bytes) || since_last_flush >= self.interval
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_grow_to_the_row_limit_and_shrink_to_the_byte_limit() {
+        let mut page = PageSize::new(10_000, 1 << 20);
+        page.record(256, 256 * 10);
+        page.record(2048, 2048 * 10);
+        assert_eq!(page.rows(), 10_000);
+        page.record(100, 100 * 8192);
+        assert_eq!(page.rows(), 96);
+    }
+
+    #[test]
+    fn one_row_never_overflows() {
+        let mut page = PageSize::new(10_000, 100);
+        assert!(page.overflows(101));
+        page.shrink(1);
+        assert!(!page.overflows(usize::MAX));
+    }
+
+    #[test]
+    fn each_limit_makes_a_batch_due() {
+        let limits = FlushLimits { rows: 10, bytes: 100, interval: Duration::from_secs(1) };
+        assert!(!limits.is_due(9, 99, Duration::from_millis(999)));
+        assert!(limits.is_due(10, 0, Duration::ZERO));
+        assert!(limits.is_due(0, 100, Duration::ZERO));
+        assert!(limits.is_due(1, 1, Duration::from_secs(1)));
+    }
+}

@@ -1,0 +1,13 @@
+//! Tidemark's decisions, with no I/O and no clock. The stages observe the servers, ask these rules,
+//! and carry out the answer.
+
+pub mod backoff;
+pub mod batching;
+pub mod frontier;
+pub mod ledger;
+pub mod reclaim;
+pub mod recovery;
+pub mod verdict;
+
+/// A position in the outbox. Zero lies before the first row.
+pub type Seq = i64;

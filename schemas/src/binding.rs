@@ -1,0 +1,341 @@
+//! A stream as it is tied to its table: what was asked for, what the catalog said, and what is carried.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::source::{Attribute, Relation, Source};
+use crate::spec::StreamSpec;
+use crate::stream::{Column, StreamSchema};
+use crate::types::{ColumnType, Kind};
+
+/// Something that an operator has to put right.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{cause}; {mend}")]
+pub struct Problem {
+    pub cause: String,
+    pub mend: String,
+}
+
+impl Problem {
+    pub fn new(cause: impl Into<String>, mend: impl Into<String>) -> Self {
+        Self { cause: cause.into(), mend: mend.into() }
+    }
+}
+
+/// A problem that does not stop the stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Warning {
+    pub problem: Problem,
+    /// Changes are being missed while it lasts.
+    pub loses_changes: bool,
+}
+
+/// For each name under `exclude`, the columns that have borne it.
+pub type Exclusions = BTreeMap<String, BTreeSet<i16>>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Binding {
+    pub spec: StreamSpec,
+    pub source: Source,
+    pub schema: StreamSchema,
+    pub excluded: Exclusions,
+    /// The key's columns in the table, which a view may number differently.
+    pub table_key: Vec<i16>,
+    /// The numbers and names that the capture trigger was generated with. Empty with an adopted outbox.
+    pub captured: Vec<(i16, String)>,
+}
+
+/// Where a generation starts.
+#[derive(Clone, Copy, Debug)]
+pub struct Start {
+    pub generation: u32,
+    pub since: i64,
+    pub captures: bool,
+}
+
+pub(crate) const RUN_INIT: &str = "run `tidemark init`";
+
+fn missing_column(relation: &Relation, setting: &str, name: &str) -> Problem {
+    Problem::new(
+        format!("`{setting}` names column {name:?}, which {relation} does not have"),
+        format!("choose among: {}", relation.column_list()),
+    )
+}
+
+/// The table's columns that the specification makes the key.
+pub(crate) fn requested_key(spec: &StreamSpec, table: &Relation) -> Result<Vec<i16>, Problem> {
+    if let Some(names) = &spec.key {
+        let number = |name: &String| {
+            table.column(name).map(|c| c.number).ok_or_else(|| missing_column(table, "key", name))
+        };
+        return names.iter().map(number).collect();
+    }
+    let primary = table.unique_indexes.iter().find(|index| index.primary);
+    primary.map(|index| index.columns.clone()).ok_or_else(|| {
+        if table.is_table() {
+            Problem::new(
+                format!("{table} has no primary key, so its rows cannot be told apart"),
+                format!(
+                    "add one (ALTER TABLE {} ADD COLUMN id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY), \
+                     or set `key` to NOT NULL columns that cover a unique index",
+                    table.sql_name()
+                ),
+            )
+        } else {
+            Problem::new(
+                format!("{table} is a view and has no primary key"),
+                "set `key` to the columns that identify a row",
+            )
+        }
+    })
+}
+
+/// Refuses a table in which `key` might not name exactly one row.
+pub(crate) fn check_key(table: &Relation, key: &[i16]) -> Result<(), Problem> {
+    if table.kind == 'r' && table.has_children {
+        return Err(Problem::new(
+            format!("{table} has inheritance children, whose writes its triggers do not see"),
+            "make each child a stream of its own, or use declarative partitioning",
+        ));
+    }
+    if !table.is_table() {
+        return Ok(());
+    }
+    if let Some(column) = key.iter().filter_map(|number| table.column_at(*number)).find(|c| !c.not_null) {
+        return Err(Problem::new(
+            format!("key column {:?} of {table} allows NULL", column.name),
+            format!("ALTER TABLE {} ALTER COLUMN {} SET NOT NULL", table.sql_name(), column.sql_name()),
+        ));
+    }
+    if !table.unique_indexes.iter().any(|index| index.columns.iter().all(|number| key.contains(number))) {
+        return Err(Problem::new(
+            format!("no unique index of {table} lies within the key"),
+            "create one, without a WHERE clause or expressions, or change `key`",
+        ));
+    }
+    Ok(())
+}
+
+/// An exclusion follows its column through renames, and also covers any new column with the listed name.
+pub(crate) fn exclusions(
+    spec: &StreamSpec,
+    now: &Relation,
+    earlier: Option<&Binding>,
+) -> Result<Exclusions, Problem> {
+    let mut excluded = Exclusions::new();
+    for name in &spec.exclude {
+        let mut numbers: BTreeSet<i16> = now.column(name).map(|column| column.number).into_iter().collect();
+        match earlier.and_then(|binding| Some((binding.source.relation(), binding.excluded.get(name)?))) {
+            None if numbers.is_empty() => return Err(missing_column(now, "exclude", name)),
+            None => {}
+            Some((before, known)) => {
+                for column in known.iter().filter_map(|number| before.column_at(*number)) {
+                    let successor = now.successor(before, column);
+                    let stranger = now.columns.iter().find(|column| before.column(&column.name).is_none());
+                    if let (None, false, Some(stranger)) = (successor, now.is_same(before), stranger) {
+                        return Err(Problem::new(
+                            format!(
+                                "{now} was made anew, and {:?} may be excluded column {name:?} renamed",
+                                stranger.name
+                            ),
+                            format!("bring `exclude` up to date, then {RUN_INIT}"),
+                        ));
+                    }
+                    numbers.extend(successor.map(|column| column.number));
+                }
+            }
+        }
+        excluded.insert(name.clone(), numbers);
+    }
+    Ok(excluded)
+}
+
+impl Binding {
+    /// Starts a generation. `earlier` is the one that it replaces, whose exclusions carry over.
+    pub fn new(
+        spec: StreamSpec,
+        source: Source,
+        start: Start,
+        earlier: Option<&Self>,
+    ) -> Result<Self, Problem> {
+        if start.captures && !source.table.is_table() {
+            return Err(Problem::new(
+                format!("{} is not a table, so it cannot have a capture trigger", source.table),
+                "name the table in `table` and the view in `view`, or adopt an outbox that the application writes",
+            ));
+        }
+        let table_key = requested_key(&spec, &source.table)?;
+        check_key(&source.table, &table_key)?;
+        let relation = source.relation();
+        let mut schema = StreamSchema {
+            stream: spec.name.clone(),
+            generation: start.generation,
+            version: 1,
+            since: start.since,
+            key: Vec::new(),
+            values: Vec::new(),
+            retired: Vec::new(),
+        };
+        for keyed in table_key.iter().filter_map(|number| source.table.column_at(*number)) {
+            let column =
+                relation.column(&keyed.name).ok_or_else(|| missing_column(relation, "key", &keyed.name))?;
+            let column = schema.new_column(column, ColumnType::Required(column.key_kind()), false);
+            schema.key.push(column);
+        }
+        let excluded = exclusions(&spec, relation, earlier)?;
+        let mut binding = Self { spec, source, schema, excluded, table_key, captured: Vec::new() };
+        binding.check_key_is_carried()?;
+        binding.carry_new_columns();
+        binding.adopt_names(start.captures);
+        Ok(binding)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.spec.name
+    }
+
+    pub(crate) fn is_excluded(&self, attribute: i16) -> bool {
+        self.excluded.values().any(|numbers| numbers.contains(&attribute))
+    }
+
+    pub(crate) fn check_key_is_carried(&self) -> Result<(), Problem> {
+        match self.schema.key.iter().find(|column| self.is_excluded(column.attribute)) {
+            Some(column) => Err(Problem::new(
+                format!("column {:?} is both excluded and part of the key", column.name),
+                "take it out of `exclude`, or choose another `key`",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Appends the source's columns that are neither carried nor excluded, and returns them.
+    pub(crate) fn carry_new_columns(&mut self) -> Vec<Attribute> {
+        let carried = |number| self.schema.columns().any(|column| column.attribute == number);
+        let columns = self.source.relation().columns.iter();
+        let new: Vec<_> =
+            columns.filter(|c| !carried(c.number) && !self.is_excluded(c.number)).cloned().collect();
+        for attribute in &new {
+            let column = self.schema.new_column(attribute, attribute.value_type(), false);
+            self.schema.values.push(column);
+            if attribute.is_array {
+                let shape = self.schema.new_column(attribute, ColumnType::Nullable(Kind::Text), true);
+                self.schema.values.push(shape);
+            }
+        }
+        new
+    }
+
+    /// Takes on today's column names, in the view and in the trigger.
+    pub(crate) fn adopt_names(&mut self, captures: bool) {
+        let mut taken = BTreeSet::new();
+        let mut columns: Vec<_> = self.schema.key.iter_mut().chain(&mut self.schema.values).collect();
+        columns.sort_by_key(|column| column.is_shape);
+        for column in columns {
+            if let Some(attribute) = self.source.relation().column_at(column.attribute) {
+                column.name = view_name(attribute, column.is_shape, |name| taken.contains(name));
+                taken.insert(column.name.clone());
+            }
+        }
+        if captures {
+            self.captured =
+                self.table_key_columns().map(|column| (column.number, column.name.clone())).collect();
+        }
+    }
+
+    pub fn table_key_columns(&self) -> impl Iterator<Item = &Attribute> {
+        self.table_key.iter().filter_map(|number| self.source.table.column_at(*number))
+    }
+
+    /// The PostgreSQL column behind one of the schema's.
+    pub fn attribute(&self, column: &Column) -> &Attribute {
+        self.source.relation().column_at(column.attribute).expect("a binding's schema matches its source")
+    }
+
+    /// The key columns, by their place in the key, whose order an index can give cheaply.
+    pub fn walk_order(&self) -> Vec<usize> {
+        let places = |index: &crate::source::UniqueIndex| {
+            index.columns.iter().map(|number| self.table_key.iter().position(|key| key == number)).collect()
+        };
+        self.source
+            .table
+            .unique_indexes
+            .iter()
+            .find_map(places)
+            .unwrap_or_else(|| (0..self.table_key.len()).collect())
+    }
+
+    pub fn warnings(&self) -> Vec<Warning> {
+        let mut warnings = Vec::new();
+        let mut warn = |cause: String, loses_changes| {
+            warnings.push(Warning { problem: Problem::new(cause, RUN_INIT), loses_changes });
+        };
+        for column in self.schema.columns().filter(|column| !column.is_shape) {
+            let now = &self.attribute(column).name;
+            if *now != column.name {
+                warn(
+                    format!(
+                        "column {:?} was renamed to {now:?}, and the copy keeps the old name",
+                        column.name
+                    ),
+                    false,
+                );
+            }
+        }
+        if self.captured.is_empty() {
+            return warnings;
+        }
+        let table = &self.source.table;
+        for ((number, name), now) in self.captured.iter().zip(self.table_key_columns()) {
+            // The trigger goes by the name, and by the number once that name is gone.
+            if table.column(name).map_or(*number, |column| column.number) != now.number {
+                warn(
+                    format!(
+                        "the trigger on {table} reads {name:?}, but the key column is now {:?}",
+                        now.name
+                    ),
+                    true,
+                );
+            }
+        }
+        let triggers =
+            table.members.values().map(|member| (member, member.trigger.as_ref().map(|t| t.enabled)));
+        match triggers
+            .filter(|(_, enabled)| *enabled != Some('A'))
+            .min_by_key(|(_, enabled)| *enabled == Some('O'))
+        {
+            None => {}
+            Some((member, None)) => warn(format!("{} has no capture trigger", member.name), true),
+            Some((member, Some('O'))) => warn(
+                format!(
+                    "the capture trigger on {} misses writes made with session_replication_role = replica",
+                    member.name
+                ),
+                false,
+            ),
+            Some((member, Some(_))) => {
+                warn(format!("the capture trigger on {} is disabled", member.name), true)
+            }
+        }
+        warnings
+    }
+
+    pub fn loses_changes(&self) -> bool {
+        self.warnings().iter().any(|warning| warning.loses_changes)
+    }
+}
+
+fn view_name(attribute: &Attribute, is_shape: bool, taken: impl Fn(&str) -> bool) -> String {
+    let mut name = format!("{}{}", attribute.name, if is_shape { "__shape" } else { "" });
+    while taken(&name) {
+        name.push('_');
+    }
+    name
+}
+
+impl StreamSchema {
+    fn new_column(&self, attribute: &Attribute, column_type: ColumnType, is_shape: bool) -> Column {
+        let name = view_name(attribute, is_shape, |name| self.columns().any(|column| column.name == name));
+        Column { field: self.fresh_field(&name), name, column_type, attribute: attribute.number, is_shape }
+    }
+}

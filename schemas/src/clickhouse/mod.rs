@@ -1,0 +1,60 @@
+//! The SQL that Tidemark runs in ClickHouse.
+
+pub mod ddl;
+pub mod rows;
+
+use crate::names::Names;
+use crate::stream::StreamSchema;
+
+/// The columns that follow a row's own, in the order in which they are inserted.
+pub const MARKS: [(&str, &str); 4] =
+    [("_seq", "UInt64"), ("_offset", "UInt64"), ("_deleted", "Bool"), ("_check", "UInt64")];
+
+fn quoted(text: &str, quote: char) -> String {
+    let mut out = String::from(quote);
+    for c in text.chars() {
+        match c {
+            '\0'..='\x1f' => out += &format!("\\x{:02x}", c as u8),
+            _ if c == quote || c == '\\' => out.extend(['\\', c]),
+            _ => out.push(c),
+        }
+    }
+    out + &quote.to_string()
+}
+
+pub fn ident(name: &str) -> String {
+    quoted(name, '`')
+}
+
+/// For DDL, where a value cannot be bound.
+pub fn literal(text: &str) -> String {
+    quoted(text, '\'')
+}
+
+pub fn qualified(names: &Names, table: &str) -> String {
+    format!("{}.{}", ident(names.pipeline()), ident(table))
+}
+
+/// Each generation has its own table, so that a sink that is behind cannot write into the new one.
+pub fn rows_table(schema: &StreamSchema) -> String {
+    match schema.generation {
+        1 => format!("{}__rows", schema.stream),
+        generation => format!("{}__rows_{generation}", schema.stream),
+    }
+}
+
+/// A condition on bookkeeping rows: the table that they speak of still exists.
+pub fn of_current_tables(names: &Names) -> String {
+    format!(
+        "table_uuid IN (SELECT toString(uuid) FROM system.tables WHERE database = {})",
+        literal(names.pipeline())
+    )
+}
+
+fn list(items: impl IntoIterator<Item = String>) -> String {
+    items.into_iter().collect::<Vec<_>>().join(", ")
+}
+
+fn key_fields(schema: &StreamSchema) -> String {
+    list(schema.key.iter().map(|column| ident(&column.field)))
+}

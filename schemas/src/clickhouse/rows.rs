@@ -1,0 +1,107 @@
+//! Queries on a stream's table. Keys are RowBinary, and travel as hexadecimal so that no text needs quoting.
+
+use super::{MARKS, ident, key_fields, list, literal, qualified, rows_table};
+use crate::codec::{CodecError, RowLayout};
+use crate::names::Names;
+use crate::stream::Column;
+use crate::types::Kind;
+
+#[derive(Clone, Debug)]
+pub struct TableQueries {
+    layout: RowLayout,
+    table: String,
+}
+
+fn decoded(structure: &str, rows: &[u8]) -> String {
+    format!("(SELECT * FROM format(RowBinary, {}, unhex('{}')))", literal(structure), hex::encode(rows))
+}
+
+fn constant(column: &Column, bytes: &[u8]) -> String {
+    match (column.kind(), bytes.try_into()) {
+        (Kind::Int64, Ok(bytes)) => i64::from_le_bytes(bytes).to_string(),
+        (kind, _) => format!("assumeNotNull({})", decoded(&format!("v {}", kind.clickhouse()), bytes)),
+    }
+}
+
+impl TableQueries {
+    pub fn new(names: &Names, layout: RowLayout) -> Self {
+        Self { table: qualified(names, &rows_table(layout.schema())), layout }
+    }
+
+    pub fn layout(&self) -> &RowLayout {
+        &self.layout
+    }
+
+    /// Quoted and qualified.
+    pub fn table(&self) -> &str {
+        &self.table
+    }
+
+    pub fn key(&self) -> String {
+        key_fields(self.layout.schema())
+    }
+
+    fn stored_columns(&self) -> String {
+        let own = self.layout.schema().columns().map(|column| ident(&column.field));
+        list(own.chain(MARKS.map(|(name, _)| name.to_owned())))
+    }
+
+    pub fn insert(&self) -> String {
+        format!("INSERT INTO {} ({}) FORMAT RowBinaryWithNamesAndTypes", self.table, self.stored_columns())
+    }
+
+    /// A condition: the key is one of `keys`, which lie end to end.
+    pub fn key_in(&self, keys: &[u8]) -> String {
+        let columns = self.layout.schema().key.iter().enumerate();
+        let structure =
+            list(columns.map(|(place, column)| format!("k{place} {}", column.kind().clickhouse())));
+        format!("({}) IN {}", self.key(), decoded(&structure, keys))
+    }
+
+    /// Spelt out column by column, which the primary index can use and a tuple comparison cannot.
+    fn beyond(&self, operator: &str, or_equal: bool, parts: &[&[u8]]) -> String {
+        let columns: Vec<_> = self.layout.schema().key.iter().zip(parts).collect();
+        columns.into_iter().rev().fold(u8::from(or_equal).to_string(), |rest, (column, bytes)| {
+            let (field, value) = (ident(&column.field), constant(column, bytes));
+            format!("({field} {operator} {value} OR ({field} = {value} AND {rest}))")
+        })
+    }
+
+    /// A condition: the key's leading columns lie above `lower` and not above `upper`.
+    pub fn key_between(&self, lower: Option<&[u8]>, upper: Option<&[u8]>) -> Result<String, CodecError> {
+        let mut conditions = vec!["1".to_owned()];
+        for (bound, operator, or_equal) in [(lower, ">", false), (upper, "<", true)] {
+            if let Some(bound) = bound {
+                conditions.push(self.beyond(operator, or_equal, &self.layout.split_key(bound)?));
+            }
+        }
+        Ok(conditions.join(" AND "))
+    }
+
+    /// The newest version of each key that meets a condition *on the key*, tombstones included.
+    pub fn newest(&self, condition: &str) -> String {
+        format!("SELECT {} FROM {} FINAL WHERE {condition}", self.stored_columns(), self.table)
+    }
+
+    /// The first `limit` of [`Self::newest`] in key order.
+    pub fn newest_page(&self, condition: &str, limit: usize) -> String {
+        format!("{} ORDER BY {} LIMIT {limit}", self.newest(condition), self.key())
+    }
+
+    pub fn live_keys(&self, condition: &str) -> String {
+        format!("SELECT {} FROM {} FINAL WHERE {condition} AND NOT _deleted", self.key(), self.table)
+    }
+
+    /// Keys of about one in `one_in` stored rows, whatever their version.
+    pub fn sampled_keys(&self, one_in: u64, limit: usize) -> String {
+        format!(
+            "SELECT DISTINCT {} FROM {} WHERE rand64() % {one_in} = 0 LIMIT {limit}",
+            self.key(),
+            self.table
+        )
+    }
+
+    pub fn count_live(&self) -> String {
+        format!("SELECT count() FROM {} FINAL WHERE NOT _deleted", self.table)
+    }
+}

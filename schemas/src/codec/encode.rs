@@ -1,0 +1,116 @@
+//! Turns a row of PostgreSQL's binary values into the Avro body of an event.
+
+use std::sync::Arc;
+
+use tidemark_rules::Seq;
+
+use super::postgres::{self, Elements};
+use super::{CodecError, Result, avro};
+use crate::stream::{Column, StreamSchema};
+use crate::types::{ColumnType, Kind};
+use crate::value::Value;
+
+/// A key as Kafka records, reports and commands show it: a JSON array of its columns' text forms.
+pub fn key_text<S: AsRef<str>>(parts: &[S]) -> String {
+    let parts: Vec<&str> = parts.iter().map(AsRef::as_ref).collect();
+    serde_json::to_string(&parts).expect("strings are valid JSON")
+}
+
+/// Reads what [`key_text`] writes.
+pub fn key_from_record(key: &[u8]) -> Option<Vec<String>> {
+    serde_json::from_slice(key).ok()
+}
+
+#[derive(Clone, Debug)]
+pub struct EventEncoder {
+    schema: Arc<StreamSchema>,
+}
+
+/// Column `n` of a row, or `None` where it is NULL.
+pub trait Fields<'a>: Fn(usize) -> Option<&'a [u8]> {}
+impl<'a, F: Fn(usize) -> Option<&'a [u8]>> Fields<'a> for F {}
+
+impl EventEncoder {
+    pub fn new(schema: Arc<StreamSchema>) -> Self {
+        Self { schema }
+    }
+
+    /// Appends the key's fields, with which every event starts.
+    pub fn key<'a>(&self, fields: impl Fields<'a>, out: &mut Vec<u8>) -> Result<()> {
+        for (index, column) in self.schema.key.iter().enumerate() {
+            avro::put_value(out, &key_value(column, fields(index))?);
+        }
+        Ok(())
+    }
+
+    /// Appends what [`key_text`] gives for the key.
+    pub fn record_key<'a>(&self, fields: impl Fields<'a>, out: &mut Vec<u8>) -> Result<()> {
+        for (index, column) in self.schema.key.iter().enumerate() {
+            out.push(if index == 0 { b'[' } else { b',' });
+            let written = match (key_value(column, fields(index))?, column.kind()) {
+                (Value::Int(value), Kind::Int64) => {
+                    serde_json::to_writer(&mut *out, itoa::Buffer::new().format(value))
+                }
+                (value, kind) => serde_json::to_writer(&mut *out, &value.to_text(kind)),
+            };
+            written.expect("a vector accepts every write");
+        }
+        out.push(b']');
+        Ok(())
+    }
+
+    /// Completes an event, after its key, with the row's other columns.
+    pub fn row<'a>(&self, fields: impl Fields<'a>, seq: Seq, out: &mut Vec<u8>) -> Result<()> {
+        for (index, column) in self.schema.values.iter().enumerate() {
+            put_column(column.column_type, fields(index), out)
+                .map_err(|error| error.in_column(&column.name))?;
+        }
+        avro::put_long(out, seq);
+        out.push(0);
+        Ok(())
+    }
+
+    /// Completes an event, after its key, as a tombstone.
+    pub fn tombstone(&self, seq: Seq, out: &mut Vec<u8>) {
+        self.schema.values.iter().for_each(|_| avro::put_present(out, false));
+        avro::put_long(out, seq);
+        out.push(1);
+    }
+}
+
+fn key_value<'a>(column: &Column, raw: Option<&'a [u8]>) -> Result<Value<'a>> {
+    raw.ok_or(CodecError::CannotHold("NULL"))
+        .and_then(|raw| postgres::value(column.kind(), raw))
+        .map_err(|error| error.in_column(&column.name))
+}
+
+fn put_column(column_type: ColumnType, raw: Option<&[u8]>, out: &mut Vec<u8>) -> Result<()> {
+    avro::put_present(out, raw.is_some());
+    let count = match (column_type, raw) {
+        (ColumnType::Required(_), None) => return Err(CodecError::CannotHold("NULL")),
+        (_, None) => return Ok(()),
+        (ColumnType::Required(kind) | ColumnType::Nullable(kind), Some(raw)) => {
+            avro::put_value(out, &postgres::value(kind, raw)?);
+            return Ok(());
+        }
+        (ColumnType::Array(kind), Some(raw)) => {
+            let mut elements = Elements::new(raw)?;
+            avro::put_long(out, elements.count as i64);
+            for _ in 0..elements.count {
+                put_column(ColumnType::Nullable(kind), elements.read()?, out)?;
+            }
+            elements.count
+        }
+        (ColumnType::Vector, Some(raw)) => {
+            let floats = postgres::vector(raw)?;
+            avro::put_long(out, floats.len() as i64);
+            out.extend(floats.iter().flat_map(|float| u32::from_be_bytes(*float).to_le_bytes()));
+            floats.len()
+        }
+    };
+    // An empty array's count has already served as its end.
+    if count > 0 {
+        avro::put_long(out, 0);
+    }
+    Ok(())
+}

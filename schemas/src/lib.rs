@@ -1,0 +1,22 @@
+//! Everything that Tidemark stores or sends, each stated once: the type mapping, the Avro schemas, the
+//! records in Kafka, the codecs between them, and the SQL for both databases. Nothing here does I/O.
+
+pub mod binding;
+pub mod clickhouse;
+pub mod codec;
+pub mod evolve;
+pub mod names;
+pub mod postgres;
+pub mod records;
+pub mod source;
+pub mod spec;
+pub mod stream;
+pub mod types;
+pub mod value;
+
+/// The version of the tables in PostgreSQL.
+pub const POSTGRES_FORMAT: i32 = 1;
+/// The version of events, manifests and schema records in Kafka.
+pub const KAFKA_FORMAT: u32 = 1;
+/// The version of the tables in ClickHouse.
+pub const CLICKHOUSE_FORMAT: u32 = 1;

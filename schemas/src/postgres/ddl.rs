@@ -1,0 +1,126 @@
+//! What `init` creates in PostgreSQL.
+
+use super::{TEXT_SETTINGS, ident, list, literal, qualified, render};
+use crate::POSTGRES_FORMAT;
+use crate::binding::Binding;
+use crate::names::Names;
+use crate::source::Attribute;
+use crate::types::Kind;
+
+const MAX_IDENTIFIER: usize = 63;
+pub const CAPTURE_PREFIX: &str = "capture_";
+
+pub fn create_schema(names: &Names) -> String {
+    format!("CREATE SCHEMA {};\n", ident(&names.postgres_schema()))
+}
+
+pub fn create_state(names: &Names) -> String {
+    let values = [("schema", &*ident(&names.postgres_schema())), ("format", &POSTGRES_FORMAT.to_string())];
+    render(include_str!("../../sql/state.sql"), &values)
+}
+
+pub fn create_outbox(names: &Names) -> String {
+    render(include_str!("../../sql/outbox.sql"), &[("schema", &ident(&names.postgres_schema()))])
+}
+
+/// Needed when someone other than the pipeline's role has run the DDL.
+pub fn grants(names: &Names, role: &str) -> String {
+    let (schema, role) = (ident(&names.postgres_schema()), ident(role));
+    format!(
+        "GRANT USAGE ON SCHEMA {schema} TO {role};\n\
+         GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {schema} TO {role};\n\
+         GRANT USAGE, SELECT, UPDATE ON ALL SEQUENCES IN SCHEMA {schema} TO {role};\n"
+    )
+}
+
+pub fn drop_schema(names: &Names) -> String {
+    format!("DROP SCHEMA IF EXISTS {} CASCADE;\n", ident(&names.postgres_schema()))
+}
+
+/// Takes the stream's triggers with it.
+pub fn drop_capture(names: &Names, stream: &str) -> String {
+    format!("DROP FUNCTION IF EXISTS {}() CASCADE;\n", capture_function(names, stream))
+}
+
+pub fn capture_function(names: &Names, stream: &str) -> String {
+    qualified(&names.postgres_schema(), &format!("{CAPTURE_PREFIX}{stream}"))
+}
+
+/// The trigger that queues a table's keys, and its function.
+///
+/// It is a row trigger because only those are cloned to partitions and fired by logical replication.
+pub struct Capture<'a> {
+    pub names: &'a Names,
+    pub binding: &'a Binding,
+}
+
+impl Capture<'_> {
+    fn trigger(&self) -> String {
+        let mut name = format!("tidemark.{}.{}", self.names.pipeline(), self.binding.name());
+        if name.len() > MAX_IDENTIFIER {
+            let digest = format!(".{:08x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32);
+            name.replace_range(MAX_IDENTIFIER - digest.len().., &digest);
+        }
+        ident(&name)
+    }
+
+    /// What `pg_proc.prosrc` holds when the function is up to date.
+    pub fn body(&self) -> String {
+        let key = |row: &str| {
+            list(self.binding.table_key_columns().map(|c| format!("concat({row}.{})", c.sql_name())))
+        };
+        let values = [
+            ("schema", &*ident(&self.names.postgres_schema())),
+            ("stream", &literal(self.binding.name())),
+            ("old_key", &key("OLD")),
+            ("new_key", &key("NEW")),
+            ("numbers", &list(self.binding.table_key.iter().map(i16::to_string))),
+        ];
+        render(include_str!("../../sql/capture.sql"), &values)
+    }
+
+    /// Each setting costs every write, so they are left out where the key's text depends on none.
+    pub fn settings(&self) -> &'static [(&'static str, &'static str)] {
+        let is_fixed = |column: &Attribute| {
+            !column.is_array
+                && column
+                    .binary_kind()
+                    .is_some_and(|kind| kind.is_integer() || matches!(kind, Kind::Text | Kind::Uuid))
+        };
+        if self.binding.table_key_columns().all(is_fixed) { &[] } else { &TEXT_SETTINGS }
+    }
+
+    pub fn create_function(&self) -> String {
+        let body = self.body();
+        let mut quote = "$capture$".to_owned();
+        while body.contains(&quote) {
+            quote.insert(1, '_');
+        }
+        let settings: String =
+            self.settings().iter().map(|(name, value)| format!("SET {name} = '{value}'\n")).collect();
+        format!(
+            "CREATE OR REPLACE FUNCTION {}() RETURNS trigger\nLANGUAGE plpgsql SECURITY DEFINER\n\
+             SET search_path = pg_catalog, pg_temp\n{settings}AS {quote}{body}{quote};\n",
+            capture_function(self.names, self.binding.name())
+        )
+    }
+
+    /// Waits for the table's writers, so that each transaction is captured wholly by one function.
+    pub fn lock_table(&self) -> String {
+        format!("LOCK TABLE {} IN SHARE ROW EXCLUSIVE MODE;\n", self.binding.source.table.sql_name())
+    }
+
+    pub fn create_trigger(&self) -> String {
+        format!(
+            "CREATE OR REPLACE TRIGGER {} AFTER INSERT OR UPDATE OR DELETE ON {}\nFOR EACH ROW EXECUTE FUNCTION {}();\n\
+             ALTER TABLE {1} ENABLE ALWAYS TRIGGER {0};\n",
+            self.trigger(),
+            self.binding.source.table.sql_name(),
+            capture_function(self.names, self.binding.name())
+        )
+    }
+
+    pub fn drop_trigger(&self, table: &str) -> String {
+        format!("DROP TRIGGER IF EXISTS {} ON {table};\n", self.trigger())
+    }
+}

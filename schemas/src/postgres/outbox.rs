@@ -1,0 +1,199 @@
+//! Reading and writing an outbox, whether Tidemark's own or one that the application writes.
+
+use serde_json::Value as Json;
+use tidemark_rules::Seq;
+
+use super::{ident, list, literal, text_form};
+use crate::binding::{Binding, Problem};
+use crate::source::{Attribute, Relation};
+use crate::spec::OutboxSpec;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outbox {
+    pub relation: Relation,
+    /// Quoted and qualified.
+    pub sequence: String,
+    pub sequence_oid: u32,
+    /// `None` for Tidemark's own.
+    pub mapping: Option<OutboxSpec>,
+}
+
+/// Reads `seq, stream, op, queued_at, key` above `$1`, at most `$2` rows.
+#[derive(Clone, Debug)]
+pub struct PageQuery {
+    pub sql: String,
+    /// For each stream, where its key's parts are in the row's `key`. `None` if they are all of it.
+    pub key_places: Vec<Option<Vec<usize>>>,
+}
+
+impl Outbox {
+    fn table(&self) -> String {
+        self.relation.sql_name()
+    }
+
+    fn seq(&self) -> String {
+        ident(self.mapping.as_ref().map_or("seq", |mapping| &mapping.seq))
+    }
+
+    /// Changes when the table is truncated or rewritten.
+    pub fn file(&self) -> u32 {
+        self.relation.members.get(&self.relation.oid).map_or(0, |member| member.file)
+    }
+
+    pub fn is_trimmed(&self) -> bool {
+        self.mapping.as_ref().is_none_or(|mapping| mapping.trim)
+    }
+
+    /// An expression for the highest visible seq, or `floor` if that is higher. The bound keeps the scan
+    /// out of the dead entries that trimming leaves.
+    pub fn head(&self, floor: &str) -> String {
+        let seq = self.seq();
+        format!("(SELECT coalesce(max({seq})::int8, {floor}) FROM {} WHERE {seq} > {floor})", self.table())
+    }
+
+    fn queued_at(&self) -> String {
+        let column = self.mapping.as_ref().map_or(Some("queued_at"), |mapping| mapping.time.as_deref());
+        column.map_or("NULL::timestamptz".to_owned(), |column| format!("{}::timestamptz", ident(column)))
+    }
+
+    /// The first seq above `$1`, and the seconds since it was queued.
+    pub fn first_above(&self) -> String {
+        let (seq, queued_at) = (self.seq(), self.queued_at());
+        format!(
+            "SELECT {seq}::int8, date_part('epoch', clock_timestamp()) - date_part('epoch', {queued_at}) \
+             FROM {} WHERE {seq} > $1 ORDER BY {seq} LIMIT 1",
+            self.table()
+        )
+    }
+
+    pub fn trim(&self, after: Seq, through: Seq) -> String {
+        format!("DELETE FROM {} WHERE {seq} > {after} AND {seq} <= {through}", self.table(), seq = self.seq())
+    }
+
+    fn column(&self, setting: &str, name: &str) -> Result<&Attribute, Problem> {
+        self.relation.column(name).ok_or_else(|| {
+            Problem::new(
+                format!("`{setting}` needs column {name:?}, which outbox {} does not have", self.relation),
+                format!("choose among: {}", self.relation.column_list()),
+            )
+        })
+    }
+
+    fn key_columns(&self, binding: &Binding) -> Result<Vec<&Attribute>, Problem> {
+        let same_names = || binding.schema.key.iter().map(|column| column.name.clone()).collect();
+        let names: Vec<String> = binding.spec.outbox_key.clone().unwrap_or_else(same_names);
+        if names.len() != binding.schema.key.len() {
+            return Err(Problem::new(
+                format!(
+                    "`outbox_key` has {} columns and the key has {}",
+                    names.len(),
+                    binding.schema.key.len()
+                ),
+                "list one outbox column for each key column, in the key's order",
+            ));
+        }
+        names.iter().map(|name| self.column("outbox_key", name)).collect()
+    }
+
+    pub fn page(&self, streams: &[&Binding]) -> Result<PageQuery, Problem> {
+        let (stream, op, key, key_places) = match &self.mapping {
+            None => {
+                ("stream".to_owned(), "NULL::text".to_owned(), "key".to_owned(), vec![None; streams.len()])
+            }
+            Some(mapping) => {
+                let optional = |setting, name: &Option<String>| match name {
+                    Some(name) => Ok(text_form(&self.column(setting, name)?.sql_name())),
+                    None => Ok("NULL::text".to_owned()),
+                };
+                optional("time", &mapping.time)?;
+                let mut parts: Vec<String> = Vec::new();
+                let mut place_of = |column: &Attribute| {
+                    let part = text_form(&column.sql_name());
+                    parts.iter().position(|known| *known == part).unwrap_or_else(|| {
+                        parts.push(part);
+                        parts.len() - 1
+                    })
+                };
+                let mut places = Vec::new();
+                for binding in streams {
+                    places.push(Some(self.key_columns(binding)?.into_iter().map(&mut place_of).collect()));
+                }
+                if mapping.stream.is_none() && places.windows(2).any(|pair| pair[0] != pair[1]) {
+                    return Err(Problem::new(
+                        "the streams have different keys, and the outbox has no column that says which one a row is for",
+                        "set `stream` under [outbox]",
+                    ));
+                }
+                let key = format!("ARRAY[{}]::text[]", list(parts));
+                (optional("stream", &mapping.stream)?, optional("op", &mapping.op)?, key, places)
+            }
+        };
+        let sql = format!(
+            "SELECT o.{seq}::int8, {stream}, {op}, {}, {key} FROM {} o WHERE o.{seq} > $1 ORDER BY o.{seq} LIMIT $2",
+            self.queued_at(),
+            self.table(),
+            seq = self.seq()
+        );
+        Ok(PageQuery { sql, key_places })
+    }
+
+    /// Queues the keys that `keys` selects as the text columns `k0`, `k1` and so on. The statement
+    /// returns how many there were and the highest seq that they drew.
+    pub fn queue(&self, binding: &Binding, keys: &str) -> Result<String, Problem> {
+        let parts = (0..binding.schema.key.len()).map(|place| format!("keys.k{place}"));
+        let (columns, values) = match &self.mapping {
+            None => {
+                ("stream, key".to_owned(), format!("{}, ARRAY[{}]", literal(binding.name()), list(parts)))
+            }
+            Some(mapping) => {
+                let mut filled: Vec<_> = self.key_columns(binding)?.into_iter().zip(parts).collect();
+                filled.extend(self.constants(mapping, binding)?);
+                self.check_complete(&filled)?;
+                let values = filled.iter().map(|(column, value)| format!("{value}::{}", column.cast()));
+                (list(filled.iter().map(|(column, _)| column.sql_name())), list(values))
+            }
+        };
+        Ok(format!(
+            "WITH queued AS (INSERT INTO {} ({columns}) SELECT {values} FROM ({keys}) keys RETURNING {} AS seq) \
+             SELECT count(*), coalesce(max(seq), 0)::int8 FROM queued",
+            self.table(),
+            self.seq()
+        ))
+    }
+
+    fn constants(
+        &self,
+        mapping: &OutboxSpec,
+        binding: &Binding,
+    ) -> Result<Vec<(&Attribute, String)>, Problem> {
+        let mut constants = Vec::new();
+        if let Some(name) = &mapping.stream {
+            constants.push((self.column("stream", name)?, literal(binding.spec.outbox_value())));
+        }
+        if let (Some(name), Some(upsert)) = (&mapping.op, mapping.upsert_ops.first()) {
+            constants.push((self.column("op", name)?, literal(upsert)));
+        }
+        if let Some(name) = &mapping.time {
+            constants.push((self.column("time", name)?, "now()".to_owned()));
+        }
+        for (name, value) in &mapping.fill {
+            let text = if let Json::String(text) = value { text.clone() } else { value.to_string() };
+            constants.push((self.column("fill", name)?, literal(&text)));
+        }
+        Ok(constants)
+    }
+
+    fn check_complete(&self, filled: &[(&Attribute, String)]) -> Result<(), Problem> {
+        let is_filled = |column: &Attribute| filled.iter().any(|(known, _)| known.number == column.number);
+        match self.relation.columns.iter().find(|c| c.not_null && !c.has_default && !is_filled(c)) {
+            Some(column) => Err(Problem::new(
+                format!(
+                    "outbox column {:?} is required, and the rows that Tidemark queues have no value for it",
+                    column.name
+                ),
+                "give it one under [outbox.fill]",
+            )),
+            None => Ok(()),
+        }
+    }
+}

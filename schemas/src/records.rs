@@ -1,0 +1,124 @@
+//! What travels in Kafka beside the rows. `docs/formats.md` describes it for other readers.
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tidemark_rules::Seq;
+use tidemark_rules::recovery::Mark;
+
+use crate::KAFKA_FORMAT;
+use crate::stream::StreamSchema;
+
+/// The event's seq, in decimal.
+pub const SEQ_HEADER: &str = "tidemark.seq";
+/// The seq of the previous event in the same partition, in decimal.
+pub const PREVIOUS_HEADER: &str = "tidemark.prev";
+/// Why the row could not be carried. The value is then a tombstone, or absent if even the key could not.
+pub const PARKED_HEADER: &str = "tidemark.parked";
+
+pub const MANIFEST_KEY: &str = "manifest";
+pub const OWNER_KEY: &str = "owner";
+
+/// Closes a batch. The last committed one is the published watermark.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub epoch: i64,
+    pub watermark: Seq,
+    /// When the batch's oldest change was queued, in milliseconds since 1970.
+    pub queued_at: i64,
+    pub streams: BTreeMap<String, StreamProgress>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamProgress {
+    pub generation: u32,
+    pub version: u32,
+    pub topic_id: String,
+    /// The last seq of each partition.
+    pub lasts: Vec<Seq>,
+}
+
+impl Manifest {
+    pub fn mark(&self) -> Mark {
+        Mark { epoch: self.epoch, watermark: self.watermark }
+    }
+}
+
+/// Says which installation the topics belong to, so that a second database cannot write into them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Owner {
+    /// `None` after `uninstall`.
+    pub installation: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SchemaRecord {
+    /// In hexadecimal, in the byte order of the frame.
+    pub fingerprint: String,
+    pub registry_id: Option<u32>,
+    pub avro: serde_json::Value,
+    pub schema: StreamSchema,
+}
+
+impl SchemaRecord {
+    pub fn new(schema: StreamSchema, registry_id: Option<u32>) -> Self {
+        Self { fingerprint: hex::encode(schema.fingerprint()), registry_id, avro: schema.avro(), schema }
+    }
+
+    pub fn key(&self) -> String {
+        match self.registry_id {
+            Some(id) => format!("schema/{}/{id}", self.fingerprint),
+            None => format!("schema/{}", self.fingerprint),
+        }
+    }
+
+    /// The bytes before each event: Confluent's framing with a registry, else Avro's single-object encoding.
+    pub fn frame(&self) -> Vec<u8> {
+        match self.registry_id {
+            Some(id) => [&[0][..], &id.to_be_bytes()].concat(),
+            None => [&[0xc3, 0x01][..], &hex::decode(&self.fingerprint).unwrap_or_default()].concat(),
+        }
+    }
+}
+
+/// Splits an event into its frame and its Avro body.
+pub fn split_frame(event: &[u8]) -> Option<(&[u8], &[u8])> {
+    match event {
+        [0xc3, 0x01, ..] => event.split_at_checked(10),
+        [0, ..] => event.split_at_checked(5),
+        _ => None,
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum RecordError {
+    #[error("it has format {0}, and this release reads format {KAFKA_FORMAT}")]
+    Newer(u64),
+    #[error("it is not one of Tidemark's: {0}")]
+    Foreign(#[from] serde_json::Error),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    format: u64,
+    #[serde(flatten)]
+    record: T,
+}
+
+pub fn to_json<T: Serialize>(record: &T) -> Vec<u8> {
+    serde_json::to_vec(&Versioned { format: KAFKA_FORMAT.into(), record }).expect("records have string keys")
+}
+
+pub fn from_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, RecordError> {
+    let Versioned { format, record } = serde_json::from_slice::<Versioned<serde_json::Value>>(bytes)?;
+    if format > KAFKA_FORMAT.into() {
+        return Err(RecordError::Newer(format));
+    }
+    Ok(serde_json::from_value(record)?)
+}
+
+/// The partition that Java's default partitioner gives a key.
+pub fn partition_of(key: &[u8], partitions: usize) -> usize {
+    (murmur2::murmur2(key, murmur2::KAFKA_SEED) & 0x7fff_ffff) as usize % partitions
+}

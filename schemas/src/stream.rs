@@ -1,0 +1,111 @@
+//! One version of a stream's columns, and the Avro schema of its events.
+
+use apache_avro::rabin::Rabin;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value as Json, json};
+
+use crate::types::{ColumnType, Kind};
+
+/// Names that ClickHouse or Tidemark gives a meaning to, and their prefixes.
+const RESERVED: [&str; 6] = ["_seq", "_deleted", "_offset", "_rank", "_check", "_row_exists"];
+const RESERVED_PREFIXES: [&str; 8] =
+    ["_x_", "_part", "_block_", "_table", "_database", "_sample_", "_shard_", "_di"];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Column {
+    /// The name in Avro and in the ClickHouse table. It never changes and is never reused, so it is what
+    /// ties an old event's value to today's column.
+    pub field: String,
+    /// The name in the ClickHouse view.
+    pub name: String,
+    #[serde(rename = "type")]
+    pub column_type: ColumnType,
+    /// The number of the PostgreSQL column that it is read from.
+    pub attribute: i16,
+    /// It holds the shape of that column's array rather than its value.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_shape: bool,
+}
+
+impl Column {
+    pub fn kind(&self) -> Kind {
+        self.column_type.kind()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamSchema {
+    pub stream: String,
+    /// Rises when the stream starts over, with a new table. Events of an earlier one are ignored.
+    pub generation: u32,
+    pub version: u32,
+    /// This generation's events all lie above this seq.
+    pub since: i64,
+    pub key: Vec<Column>,
+    /// New columns are appended, so the columns that two versions share are in the same order.
+    pub values: Vec<Column>,
+    /// The fields of dropped columns.
+    pub retired: Vec<String>,
+}
+
+impl StreamSchema {
+    /// Orders the schemas of one stream.
+    pub fn rank(&self) -> (u32, u32) {
+        (self.generation, self.version)
+    }
+
+    /// In the order of events and of stored rows.
+    pub fn columns(&self) -> impl Iterator<Item = &Column> {
+        self.key.iter().chain(&self.values)
+    }
+
+    /// A field name for a new column: its own name where Avro and ClickHouse both allow it.
+    pub(crate) fn fresh_field(&self, name: &str) -> String {
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
+        let reserved =
+            RESERVED.contains(&name) || RESERVED_PREFIXES.iter().any(|start| name.starts_with(start));
+        let base = if name.bytes().all(plain) && !name.starts_with(|c: char| c.is_ascii_digit()) && !reserved
+        {
+            name.to_owned()
+        } else {
+            let escape =
+                |byte| if plain(byte) { char::from(byte).to_string() } else { format!("_{byte:02x}") };
+            format!("_x_{}", name.bytes().map(escape).collect::<String>())
+        };
+        let taken =
+            |field: &String| self.retired.contains(field) || self.columns().any(|c| c.field == *field);
+        let mut field = base.clone();
+        for attempt in 2.. {
+            if !taken(&field) {
+                break;
+            }
+            field = format!("{base}__{attempt}");
+        }
+        field
+    }
+
+    pub fn avro(&self) -> Json {
+        let key =
+            self.key.iter().map(|c| json!({"name": c.field, "doc": c.name, "type": c.column_type.avro()}));
+        // Every value is optional, because a tombstone carries only its key.
+        let values = self.values.iter().map(
+            |c| json!({"name": c.field, "doc": c.name, "type": ["null", c.column_type.avro()], "default": null}),
+        );
+        let marks = [json!({"name": "_seq", "type": "long"}), json!({"name": "_deleted", "type": "boolean"})];
+        // Avro's fingerprint ignores logical types, so two decimal scales would share one. A digest in the
+        // namespace tells them apart, and schema resolution compares names without their namespace.
+        let digest = xxhash_rust::xxh3::xxh3_64(json!(self).to_string().as_bytes());
+        json!({
+            "type": "record",
+            "name": format!("{}_event", self.stream.replace('-', "_")),
+            "namespace": format!("tidemark.v{digest:016x}"),
+            "fields": key.chain(values).chain(marks).collect::<Vec<_>>(),
+        })
+    }
+
+    /// The CRC-64-AVRO fingerprint, as single-object encoding writes it.
+    pub fn fingerprint(&self) -> [u8; 8] {
+        let schema = apache_avro::Schema::parse(self.avro()).expect("generated Avro schemas are valid");
+        schema.fingerprint::<Rabin>().bytes.try_into().expect("the fingerprint has 64 bits")
+    }
+}

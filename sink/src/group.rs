@@ -1,0 +1,351 @@
+//! Membership of the consumer group: reads the assigned partitions into batches. All of it blocks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use rdkafka::config::RDKafkaLogLevel;
+use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext};
+use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
+use rdkafka::types::RDKafkaRespErr;
+use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
+use tidemark_connect::kafka::{PartitionReader, REQUEST_TIMEOUT, Reach, Reporter};
+use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_rules::Seq;
+use tidemark_schemas::records::Manifest;
+use tokio::runtime::Handle;
+use tokio::sync::{mpsc, watch};
+
+use crate::Sink;
+use crate::batch::{Batch, Position};
+use crate::intake::Intake;
+use crate::served::progress;
+use crate::targets::{Lane, Targets};
+
+const POLL: Duration = Duration::from_millis(100);
+/// How many records are read between looks at the clock and the channels.
+const BURST: usize = 256;
+/// Pausing throws away what was fetched ahead, so a writer is given this long before it is done.
+const PAUSE_AFTER: Duration = Duration::from_secs(1);
+/// How long a partition may stay behind a manifest, with nothing arriving, before Kafka is asked why.
+const SILENCE: Duration = Duration::from_secs(1);
+
+/// Holds each new assignment back until the poll loop has chosen where its partitions start.
+pub struct Membership {
+    reporter: Reporter,
+    assigned: Mutex<Option<Vec<(String, i32)>>>,
+}
+
+impl ClientContext for Membership {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.reporter.log(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.reporter.error(error, reason);
+    }
+}
+
+impl ConsumerContext for Membership {
+    fn rebalance(
+        &self,
+        consumer: &BaseConsumer<Self>,
+        event: RDKafkaRespErr,
+        partitions: &mut TopicPartitionList,
+    ) {
+        let mut assigned = Vec::new();
+        let outcome = if event == RDKafkaRespErr::RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS {
+            assigned.extend(
+                partitions.elements().iter().map(|element| (element.topic().to_owned(), element.partition())),
+            );
+            consumer.assign(&TopicPartitionList::new())
+        } else {
+            consumer.unassign()
+        };
+        if let Err(error) = outcome {
+            tracing::debug!("cannot take part in a rebalance: {error}");
+        }
+        *self.assigned.lock().unwrap_or_else(PoisonError::into_inner) = Some(assigned);
+    }
+}
+
+#[derive(Clone)]
+pub struct Group {
+    consumer: Arc<BaseConsumer<Membership>>,
+    targets: Arc<Targets>,
+}
+
+impl Group {
+    pub fn join(sink: &Sink, targets: Arc<Targets>) -> Result<Self> {
+        let config = sink.kafka.endpoint.consumer_config(&[
+            ("partition.assignment.strategy", "roundrobin"),
+            ("session.timeout.ms", "6000"),
+            ("heartbeat.interval.ms", "500"),
+            ("fetch.wait.max.ms", "250"),
+            ("topic.metadata.refresh.interval.ms", "30000"),
+        ]);
+        let reporter = sink.kafka.endpoint.reporter();
+        let consumer =
+            config.create_with_context(Membership { reporter: reporter.clone(), assigned: Mutex::default() });
+        let group = Self { consumer: Arc::new(consumer.map_err(|error| reporter.explain(&error))?), targets };
+        let topics: Vec<&str> = group.targets.streams.iter().map(|target| target.topic.as_str()).collect();
+        group.explained(group.consumer.subscribe(&topics))?;
+        Ok(group)
+    }
+
+    fn explained<T>(&self, result: KafkaResult<T>) -> Result<T> {
+        result.map_err(|error| self.consumer.context().reporter.explain(&error))
+    }
+
+    /// Call it only for positions that are stored. A commit that is refused or lost just means reading again.
+    pub fn commit(&self, positions: &BTreeMap<Lane, Position>) {
+        let mut offsets = TopicPartitionList::new();
+        for (lane, offset) in
+            positions.iter().filter_map(|(lane, position)| Some((lane, position.next_offset?)))
+        {
+            let target = &self.targets.streams[lane.stream];
+            let mut element = offsets.add_partition(&target.topic, lane.partition);
+            // A topic that is made again reuses the offsets.
+            element.set_metadata(&target.info.id);
+            element.set_offset(Offset::Offset(offset)).expect("a record's offset is not negative");
+        }
+        if offsets.count() > 0
+            && let Err(error) = self.consumer.commit(&offsets, CommitMode::Async)
+        {
+            tracing::debug!("offsets were not committed: {error}");
+        }
+    }
+}
+
+pub struct Poller {
+    sink: Sink,
+    group: Group,
+    runtime: Handle,
+    intake: Intake,
+    batches: mpsc::Sender<Batch>,
+    /// Tells the writer which lanes are ours.
+    lanes: watch::Sender<BTreeSet<Lane>>,
+    manifest: watch::Receiver<Arc<Manifest>>,
+    /// An assignment that has yet to be taken up, because ClickHouse is away.
+    unopened: Option<Vec<(String, i32)>>,
+    /// For each lane that is behind a manifest: its offset and that manifest's last seq, at the last look.
+    behind: BTreeMap<Lane, (i64, Seq)>,
+    paused: bool,
+}
+
+impl Poller {
+    pub fn new(
+        sink: &Sink,
+        group: Group,
+        batches: mpsc::Sender<Batch>,
+        lanes: watch::Sender<BTreeSet<Lane>>,
+        manifest: watch::Receiver<Arc<Manifest>>,
+    ) -> Self {
+        let intake = Intake::new(group.targets.clone());
+        let (sink, runtime) = (sink.clone(), Handle::current());
+        Self {
+            sink,
+            group,
+            runtime,
+            intake,
+            batches,
+            lanes,
+            manifest,
+            unopened: None,
+            behind: BTreeMap::new(),
+            paused: false,
+        }
+    }
+
+    /// Returns at shutdown, having handed over what it had read, or when the writer has gone.
+    pub fn run(mut self) -> Result<()> {
+        let limits = self.sink.limits;
+        let mut flushed: Option<Instant> = None;
+        let mut looked = Instant::now();
+        while !self.batches.is_closed() && !self.sink.shutdown.is_cancelled() {
+            let since_flush = || flushed.map_or(Duration::MAX, |at| at.elapsed());
+            let wait = if self.intake.is_idle() {
+                POLL
+            } else {
+                limits.interval.saturating_sub(since_flush()).min(POLL)
+            };
+            // A batch that is already due still takes the rest of the transaction that has begun to arrive.
+            self.read(wait.max(Duration::from_millis(2)))?;
+            if looked.elapsed() > SILENCE {
+                self.take_up_assignment()?;
+                self.look_for_lost_tails()?;
+                looked = Instant::now();
+            }
+            let batch = &self.intake.batch;
+            if !batch.is_empty()
+                && limits.is_due(batch.records, batch.bytes, since_flush())
+                && self.hand_over()?
+            {
+                flushed = Some(Instant::now());
+            }
+        }
+        if !self.intake.is_idle() {
+            _ = self.batches.blocking_send(self.intake.take());
+        }
+        Ok(())
+    }
+
+    fn is_full(&self) -> bool {
+        self.sink.limits.is_full(self.intake.batch.records, self.intake.batch.bytes)
+    }
+
+    /// Waits up to `wait` for a record, and then takes what follows it closely.
+    fn read(&mut self, mut wait: Duration) -> Result<()> {
+        let (consumer, began) = (self.group.consumer.clone(), Instant::now());
+        for count in 1.. {
+            let polled = consumer.poll(wait);
+            if let Some(assigned) =
+                consumer.context().assigned.lock().unwrap_or_else(PoisonError::into_inner).take()
+            {
+                // What was read is read again by whoever gets these partitions.
+                (self.intake, self.unopened) = (Intake::new(self.group.targets.clone()), Some(assigned));
+                (self.behind, self.paused) = (BTreeMap::new(), false);
+                return self.take_up_assignment();
+            }
+            match polled {
+                None => break,
+                Some(Ok(message)) => {
+                    if let Some(stream) = self.group.targets.place_of(message.topic()) {
+                        self.intake.accept(stream, &message, || PartitionReader::new(&self.sink.kafka))?;
+                    }
+                }
+                Some(Err(error)) => return self.on_error(&error),
+            }
+            if self.is_full() || (count % BURST == 0 && began.elapsed() > self.sink.limits.interval.min(POLL))
+            {
+                break;
+            }
+            wait = Duration::from_millis(2);
+            if count < BURST && began.elapsed() > POLL {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn on_error(&self, error: &KafkaError) -> Result<()> {
+        let explained = self.group.consumer.context().reporter.explain(error);
+        let is_fatal = matches!(error, KafkaError::MessageConsumptionFatal(_))
+            || error.rdkafka_error_code() == Some(RDKafkaErrorCode::Fatal);
+        if is_fatal || explained.kind == ErrorKind::Refused {
+            return Err(explained);
+        }
+        tracing::debug!("{explained}");
+        Ok(())
+    }
+
+    fn take_up_assignment(&mut self) -> Result<()> {
+        let Some(assigned) = self.unopened.clone() else { return Ok(()) };
+        match self.open_lanes(&assigned) {
+            Err(error) if error.kind == ErrorKind::Unavailable => _ = self.sink.health.failed(&error),
+            outcome => {
+                outcome?;
+                self.unopened = None;
+                self.lanes.send_replace(self.intake.lanes.keys().copied().collect());
+                tracing::debug!(partitions = assigned.len(), "the group has rebalanced");
+            }
+        }
+        Ok(())
+    }
+
+    fn open_lanes(&mut self, assigned: &[(String, i32)]) -> Result<()> {
+        if assigned.is_empty() {
+            return Ok(());
+        }
+        let Group { consumer, targets } = self.group.clone();
+        let mut wanted = TopicPartitionList::new();
+        assigned.iter().for_each(|(topic, partition)| _ = wanted.add_partition(topic, *partition));
+        let committed = self.group.explained(consumer.committed_offsets(wanted, REQUEST_TIMEOUT))?;
+        let clickhouse = &self.sink.clickhouse;
+        let (books, holes) = self.runtime.block_on(async {
+            Ok::<_, Error>((clickhouse.books().await?, clickhouse.open_holes(&targets.tables()).await?))
+        })?;
+
+        let mut starts = TopicPartitionList::new();
+        for element in committed.elements() {
+            let Some(stream) = targets.place_of(element.topic()) else { continue };
+            let (target, partition) = (&targets.streams[stream], element.partition());
+            // An offset means nothing for a table that has none of the partition, or in a topic that was made again.
+            let is_usable = books.through(&target.table, partition).is_some()
+                && ["", &target.info.id].contains(&element.metadata());
+            let start = match element.offset() {
+                Offset::Offset(offset) if is_usable => offset,
+                _ => 0,
+            };
+            self.intake.open_lane(Lane { stream, partition }, start, &books, &holes);
+            let offset = if start == 0 { Offset::Beginning } else { Offset::Offset(start) };
+            self.group.explained(starts.add_partition_offset(&target.topic, partition, offset))?;
+            // A topic that came back with fewer partitions leaves some to nobody. Partition 0 answers for them.
+            let known = progress(&targets.manifest, target).map_or(0, |progress| progress.lasts.len());
+            for gone in (target.info.partitions..known).filter(|_| partition == 0) {
+                self.intake.open_lane(Lane { stream, partition: gone as i32 }, 0, &books, &holes);
+            }
+        }
+        self.group.explained(consumer.assign(&starts))
+    }
+
+    /// A break in the chain shows only when a later event arrives. This finds the holes that none follows.
+    fn look_for_lost_tails(&mut self) -> Result<()> {
+        let (targets, manifest) = (self.group.targets.clone(), self.manifest.borrow().clone());
+        let last_of = |lane: &Lane| {
+            progress(&manifest, &targets.streams[lane.stream])?.lasts.get(lane.partition as usize).copied()
+        };
+        let behind = self.intake.lanes.iter().filter(|_| !self.paused).filter_map(|(lane, state)| {
+            Some((*lane, (state.next_offset, last_of(lane).filter(|last| *last > state.chain.through())?)))
+        });
+        let before = std::mem::replace(&mut self.behind, behind.collect());
+        let is_silent = |(lane, (offset, _)): &(Lane, (i64, Seq))| {
+            self.behind.get(lane).is_some_and(|now| now.0 == *offset)
+        };
+        let silent: Vec<_> = before.into_iter().filter(is_silent).collect();
+        if silent.is_empty() || self.is_full() {
+            return Ok(());
+        }
+        let reader = PartitionReader::new(&self.sink.kafka)?;
+        for (lane, (offset, last)) in silent {
+            let target = &targets.streams[lane.stream];
+            // The manifest was committed before this end is read, so its events lie below it if they exist at all.
+            let has_more = || {
+                let end = reader.end(&target.topic, lane.partition, Reach::Written)?;
+                let start = if offset > end { 0 } else { offset };
+                Ok::<_, Error>(reader.first_event(&target.topic, lane.partition, start..end)?.is_some())
+            };
+            match if (lane.partition as usize) < target.info.partitions { has_more() } else { Ok(false) } {
+                Ok(false) => self.intake.end_lane(lane, last),
+                Ok(true) => {}
+                Err(error) => tracing::debug!("{error}"),
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether the writer took the batch. While it cannot, a full batch pauses the partitions, and polling
+    /// goes on so that this member stays in the group.
+    fn hand_over(&mut self) -> Result<bool> {
+        let batches = self.batches.clone();
+        let patience = if self.is_full() && !self.paused { PAUSE_AFTER } else { Duration::from_millis(5) };
+        let permit = self
+            .runtime
+            .block_on(async { tokio::time::timeout(patience, batches.reserve()).await.ok()?.ok() });
+        let (taken, pause) = (permit.is_some(), permit.is_none() && self.is_full());
+        if let Some(permit) = permit {
+            permit.send(self.intake.take());
+        }
+        if pause != self.paused {
+            let consumer = &self.group.consumer;
+            let switch =
+                |assignment| if pause { consumer.pause(&assignment) } else { consumer.resume(&assignment) };
+            self.group.explained(consumer.assignment().and_then(switch))?;
+            self.paused = pause;
+        }
+        if self.paused {
+            std::thread::sleep(POLL / 2);
+        }
+        Ok(taken)
+    }
+}

@@ -1,0 +1,205 @@
+//! Turns Kafka's records into a batch, following each partition's chain of seqs.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rdkafka::Message;
+use rdkafka::message::BorrowedMessage;
+use tidemark_connect::Result;
+use tidemark_connect::clickhouse::{Books, Hole, ParkedRecord};
+use tidemark_connect::kafka::{EventHeaders, PartitionReader};
+use tidemark_rules::Seq;
+use tidemark_rules::ledger::{Chain, Link, Span};
+use tidemark_schemas::codec::key_from_record;
+use tidemark_schemas::records::split_frame;
+
+use crate::batch::{Batch, Position};
+use crate::targets::{Lane, Targets};
+
+/// How many unknown frames are remembered as junk, to save asking Kafka about each again.
+const MAX_JUNK_FRAMES: usize = 1024;
+const MAX_PARKED_KEY_BYTES: usize = 64 << 10;
+
+pub struct LaneState {
+    pub chain: Chain,
+    /// The offset to read next, or 0 for the partition's first.
+    pub next_offset: i64,
+    /// The seq of the last event read. Genuine events only ever rise.
+    last_seq: Seq,
+    open_holes: Vec<Hole>,
+    has_read: bool,
+    moved: bool,
+}
+
+pub struct Intake {
+    targets: Arc<Targets>,
+    pub lanes: BTreeMap<Lane, LaneState>,
+    pub batch: Batch,
+    junk_frames: HashSet<Vec<u8>>,
+}
+
+impl Intake {
+    pub fn new(targets: Arc<Targets>) -> Self {
+        Self { targets, lanes: BTreeMap::new(), batch: Batch::default(), junk_frames: HashSet::new() }
+    }
+
+    /// `books` must have been read after `next_offset` was chosen, or they could be behind it and show a hole.
+    pub fn open_lane(&mut self, lane: Lane, next_offset: i64, books: &Books, holes: &[Hole]) {
+        let target = &self.targets.streams[lane.stream];
+        let open_holes = holes
+            .iter()
+            .filter(|hole| (&hole.table_uuid, hole.partition) == (&target.table.uuid, lane.partition));
+        let chain = Chain::new(target.through(books, lane.partition));
+        let state = LaneState {
+            chain,
+            next_offset,
+            last_seq: 0,
+            open_holes: open_holes.cloned().collect(),
+            has_read: false,
+            moved: false,
+        };
+        self.lanes.insert(lane, state);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.batch.is_empty()
+    }
+
+    /// Takes the batch, with the positions that storing it reaches.
+    pub fn take(&mut self) -> Batch {
+        let mut batch = std::mem::take(&mut self.batch);
+        for (lane, state) in self.lanes.iter_mut().filter(|(_, state)| state.moved) {
+            state.moved = false;
+            let next_offset = state.has_read.then_some(state.next_offset);
+            batch.positions.insert(*lane, Position { through: state.chain.through(), next_offset });
+            let filled = state.open_holes.extract_if(.., |hole| state.chain.fills(hole.span()));
+            batch.holes.extend(filled.map(|hole| Hole { mended_at: hole.after + 1, ..hole }));
+        }
+        batch
+    }
+
+    /// Kafka has nothing more to give for this lane up to `last`.
+    pub fn end_lane(&mut self, lane: Lane, last: Seq) {
+        if let Some(span) = self.lanes.get_mut(&lane).and_then(|state| state.chain.end_at(last)) {
+            self.record_hole(lane, span);
+        }
+    }
+
+    pub fn record_hole(&mut self, lane: Lane, span: Span) {
+        let hole = Hole::new(&self.targets.streams[lane.stream].table, lane.partition, span);
+        tracing::error!("{hole}; the reconciler closes it");
+        if let Some(state) = self.lanes.get_mut(&lane) {
+            state.moved = true;
+            state.open_holes.push(hole.clone());
+        }
+        self.batch.holes.push(hole);
+    }
+
+    /// `reader` is needed only for a record whose schema is unknown.
+    pub fn accept(
+        &mut self,
+        stream: usize,
+        message: &BorrowedMessage<'_>,
+        reader: impl FnOnce() -> Result<PartitionReader>,
+    ) -> Result<()> {
+        let lane = Lane { stream, partition: message.partition() };
+        let headers = EventHeaders::of(message);
+        let framed = message.payload().and_then(split_frame);
+        if let (Some(_), Some((frame, _))) = (headers, framed)
+            && self.targets.streams[stream].decoder(frame).is_none()
+            && !self.junk_frames.contains(frame)
+        {
+            self.targets.check_no_new_schema(&reader()?)?;
+            if self.junk_frames.len() < MAX_JUNK_FRAMES {
+                self.junk_frames.insert(frame.to_vec());
+            }
+        }
+
+        let Some(state) = self.lanes.get_mut(&lane) else { return Ok(()) };
+        (state.next_offset, state.has_read, state.moved) = (message.offset() + 1, true, true);
+        self.batch.records += 1;
+        let Some(headers) = headers else {
+            self.park(lane, message, 0, "the record has no Tidemark headers".to_owned());
+            return Ok(());
+        };
+        let is_genuine = headers.seq > state.last_seq;
+        state.last_seq = state.last_seq.max(headers.seq);
+        if let Link::AfterHole(span) = state.chain.follow(headers.previous, headers.seq) {
+            self.record_hole(lane, span);
+        }
+        if headers.seq <= self.targets.streams[stream].table.schema().since {
+            return Ok(());
+        }
+
+        let trouble = match (self.add_row(lane, message.offset(), headers.seq, framed), headers.parked) {
+            (Ok(false), _) | (Ok(true), None) => return Ok(()),
+            (Ok(true), Some(reason)) => String::from_utf8_lossy(reason).into_owned(),
+            (Err(undecodable), reason) => {
+                self.hide(lane, message, headers.seq);
+                reason.map_or(undecodable, |reason| String::from_utf8_lossy(reason).into_owned())
+            }
+        };
+        self.park(lane, message, if is_genuine { headers.seq } else { 0 }, trouble);
+        Ok(())
+    }
+
+    /// `Ok(false)` is an event of an earlier generation.
+    fn add_row(
+        &mut self,
+        lane: Lane,
+        offset: i64,
+        seq: Seq,
+        framed: Option<(&[u8], &[u8])>,
+    ) -> Result<bool, String> {
+        let (frame, body) = framed.ok_or("the value is absent, or not framed as Avro")?;
+        let Some(decoder) =
+            self.targets.streams[lane.stream].decoder(frame).ok_or("the value names an unknown schema")?
+        else {
+            return Ok(false);
+        };
+        let rows = self.batch.rows.entry(lane.stream).or_default();
+        let start = rows.bytes.len();
+        let row = decoder
+            .transcode(body, offset, &mut rows.bytes)
+            .map_err(|error| format!("the value cannot be decoded: {error}"))?;
+        if row.seq != seq {
+            rows.bytes.truncate(start);
+            return Err("the value's seq is not the header's".to_owned());
+        }
+        rows.partitions.push(lane.partition);
+        self.batch.bytes += rows.bytes.len() - start;
+        Ok(true)
+    }
+
+    /// Keeps an older version of a parked row from passing for the current one. If this seq was published
+    /// properly before, that first publication outranks the tombstone.
+    fn hide(&mut self, lane: Lane, message: &BorrowedMessage<'_>, seq: Seq) {
+        let layout = self.targets.streams[lane.stream].table.layout();
+        if let Some(key) =
+            message.key().and_then(key_from_record).and_then(|parts| layout.key_from_text(&parts).ok())
+        {
+            let rows = self.batch.rows.entry(lane.stream).or_default();
+            layout.put_tombstone(&mut rows.bytes, &key, seq, message.offset());
+            rows.partitions.push(lane.partition);
+        }
+    }
+
+    fn park(&mut self, lane: Lane, message: &BorrowedMessage<'_>, seq: Seq, reason: String) {
+        let table = &self.targets.streams[lane.stream].table;
+        let (key, payload) = (message.key().unwrap_or_default(), message.payload().unwrap_or_default());
+        let record = ParkedRecord {
+            stream: table.stream().to_owned(),
+            table_uuid: table.uuid.clone(),
+            partition: lane.partition,
+            offset: message.offset(),
+            seq,
+            key: String::from_utf8_lossy(&key[..key.len().min(MAX_PARKED_KEY_BYTES)]).into_owned(),
+            reason,
+        };
+        // It is written out in hexadecimal, and copied once on the way.
+        self.batch.bytes +=
+            4 * payload.len() + record.key.len() + record.reason.len() + size_of::<ParkedRecord>();
+        self.batch.parked.push((record, Bytes::copy_from_slice(payload)));
+    }
+}

@@ -1,0 +1,115 @@
+//! The served watermark: for each stream, the highest manifest that the ledger covers.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use tidemark_connect::clickhouse::{Books, LedgerEntry, SERVED};
+use tidemark_connect::{metrics, unix_millis};
+use tidemark_rules::Seq;
+use tidemark_rules::ledger::covers;
+use tidemark_schemas::records::{Manifest, StreamProgress};
+
+use crate::targets::{Lane, Target, Targets};
+
+/// When more than this wait, every other one is forgotten. That only makes the watermark's steps coarser.
+const MAX_PENDING: usize = 2048;
+
+pub struct Served {
+    pending: VecDeque<Arc<Manifest>>,
+    /// What this session has written for each stream.
+    written: Vec<Option<Seq>>,
+    /// Manifests up to here were served before this session began, and say nothing of its latency.
+    timed_above: Option<Seq>,
+}
+
+/// Ledger entries that are about to be written, and what to report once they are.
+pub struct Advance {
+    pub entries: Vec<LedgerEntry>,
+    queued_at: Vec<i64>,
+}
+
+impl Advance {
+    pub fn report(self) {
+        for entry in &self.entries {
+            metrics::SERVED.with_label_values(&[&entry.stream]).set(entry.through);
+        }
+        let now = unix_millis(SystemTime::now());
+        for queued_at in self.queued_at {
+            metrics::COMMIT_TO_SERVED.observe(now.saturating_sub(queued_at).max(0) as f64 / 1000.0);
+        }
+    }
+}
+
+/// What a manifest says of the generation that the target's table holds.
+pub fn progress<'a>(manifest: &'a Manifest, target: &Target) -> Option<&'a StreamProgress> {
+    let schema = target.table.schema();
+    manifest.streams.get(&schema.stream).filter(|progress| progress.generation == schema.generation)
+}
+
+fn is_covered(progress: &StreamProgress, target: &Target, books: &Books) -> bool {
+    covers(&progress.lasts, |partition| target.through(books, partition as i32))
+}
+
+impl Served {
+    pub fn new(targets: &Targets) -> Self {
+        Self { pending: VecDeque::new(), written: vec![None; targets.streams.len()], timed_above: None }
+    }
+
+    pub fn push(&mut self, manifest: Arc<Manifest>) {
+        if self.pending.len() >= MAX_PENDING {
+            self.pending = self.pending.iter().step_by(2).cloned().collect();
+        }
+        self.pending.push_back(manifest);
+    }
+
+    /// Whether reading the ledger again could serve the oldest manifest. It could not while that waits for one of
+    /// the lanes that `is_ours` picks, since our own next flush comes first.
+    pub fn waits_for_others(&self, targets: &Targets, books: &Books, is_ours: impl Fn(Lane) -> bool) -> bool {
+        self.pending.front().is_some_and(|manifest| {
+            targets.streams.iter().enumerate().all(|(stream, target)| {
+                let through = |partition: usize| {
+                    let lane = Lane { stream, partition: partition as i32 };
+                    if is_ours(lane) { target.through(books, lane.partition) } else { Seq::MAX }
+                };
+                progress(manifest, target).is_none_or(|progress| covers(&progress.lasts, through))
+            })
+        })
+    }
+
+    pub fn advance(&mut self, targets: &Targets, books: &Books) -> Advance {
+        let mut advance = Advance { entries: Vec::new(), queued_at: Vec::new() };
+        for (target, written) in targets.streams.iter().zip(&mut self.written) {
+            let covered = |manifest: &&Arc<Manifest>| {
+                progress(manifest, target).is_some_and(|progress| is_covered(progress, target, books))
+            };
+            let highest = self.pending.iter().rfind(covered).map(|manifest| manifest.watermark);
+            if let Some(watermark) = highest.filter(|_| highest > *written) {
+                *written = Some(watermark.max(books.through(&target.table, SERVED).unwrap_or(0)));
+                advance
+                    .entries
+                    .extend(written.map(|watermark| LedgerEntry::new(&target.table, SERVED, watermark)));
+            }
+        }
+        let already_served = || {
+            targets
+                .streams
+                .iter()
+                .filter_map(|target| books.through(&target.table, SERVED))
+                .min()
+                .unwrap_or(0)
+        };
+        let timed_above = *self.timed_above.get_or_insert_with(already_served);
+        let is_done = |manifest: &mut Arc<Manifest>| {
+            targets.streams.iter().all(|target| {
+                progress(manifest, target).is_none_or(|progress| is_covered(progress, target, books))
+            })
+        };
+        while let Some(manifest) = self.pending.pop_front_if(is_done) {
+            if manifest.watermark > timed_above {
+                advance.queued_at.push(manifest.queued_at);
+            }
+        }
+        advance
+    }
+}

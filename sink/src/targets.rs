@@ -1,0 +1,133 @@
+//! The streams that a session stores: each one's topic, table, and the decoders for its events.
+
+use std::collections::BTreeMap;
+
+use tidemark_connect::clickhouse::{Books, ClickHouse, Table};
+use tidemark_connect::kafka::{ControlRecords, Kafka, PartitionReader, Reach, TopicInfo};
+use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_rules::Seq;
+use tidemark_schemas::codec::Transcoder;
+use tidemark_schemas::records::Manifest;
+
+/// A partition of one of the session's streams, which is given by its place among the targets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Lane {
+    pub stream: usize,
+    pub partition: i32,
+}
+
+pub struct Target {
+    pub topic: String,
+    pub info: TopicInfo,
+    pub table: Table,
+    /// By frame. `None` is a schema of an earlier generation, whose events are passed over.
+    decoders: Vec<(Vec<u8>, Option<Transcoder>)>,
+}
+
+impl Target {
+    /// `None` if no schema has this frame.
+    pub fn decoder(&self, frame: &[u8]) -> Option<Option<&Transcoder>> {
+        self.decoders.iter().rfind(|(known, _)| known == frame).map(|(_, decoder)| decoder.as_ref())
+    }
+
+    /// How far the partition is accounted for. Nothing up to `since` belongs in this table.
+    pub fn through(&self, books: &Books, partition: i32) -> Seq {
+        books.through(&self.table, partition).unwrap_or(0).max(self.table.schema().since)
+    }
+}
+
+pub struct Targets {
+    pub streams: Vec<Target>,
+    /// The last one when the session began.
+    pub manifest: Manifest,
+    known_schemas: usize,
+}
+
+fn not_yet(cause: String) -> Error {
+    Error::new(ErrorKind::Unavailable, cause, "the sink starts once `tidemark produce` is running")
+}
+
+impl Targets {
+    /// Learns the streams from Kafka alone, and makes their tables ready.
+    pub async fn prepare(kafka: &Kafka, clickhouse: &ClickHouse) -> Result<Self> {
+        let (manifest, control, mut topics) = kafka.blocking(read_kafka).await?;
+        let latest = |stream: &String| {
+            control.latest(stream).ok_or_else(|| not_yet(format!("Kafka has no schema for stream {stream}")))
+        };
+        let schemas: Vec<_> = manifest.streams.keys().map(latest).collect::<Result<_>>()?;
+        let mut streams = Vec::new();
+        for table in clickhouse.ensure_tables(&schemas).await? {
+            let topic = kafka.names().topic(table.stream());
+            let info = topics.remove(&topic).expect("every stream's topic was required");
+            streams.push(Target { decoders: decoders(&control, &table)?, topic, info, table });
+        }
+        Ok(Self { streams, manifest, known_schemas: control.schemas.len() })
+    }
+
+    pub fn tables(&self) -> Vec<Table> {
+        self.streams.iter().map(|target| target.table.clone()).collect()
+    }
+
+    pub fn place_of(&self, topic: &str) -> Option<usize> {
+        self.streams.iter().position(|target| target.topic == topic)
+    }
+
+    /// Whether a later manifest speaks of the same streams, schemas and topics.
+    pub fn still_fit(&self, later: &Manifest) -> bool {
+        let shape = |manifest: &Manifest| -> Vec<_> {
+            let streams = manifest.streams.iter();
+            streams
+                .map(|(name, stream)| {
+                    (
+                        name.clone(),
+                        stream.generation,
+                        stream.version,
+                        stream.topic_id.clone(),
+                        stream.lasts.len(),
+                    )
+                })
+                .collect()
+        };
+        shape(later) == shape(&self.manifest)
+    }
+
+    /// Fails if Kafka has gained a schema. A schema is committed before any event that uses it, so after this
+    /// an unknown frame is certainly junk.
+    pub fn check_no_new_schema(&self, reader: &PartitionReader) -> Result<()> {
+        if reader.control_records(Reach::Written)?.schemas.len() == self.known_schemas {
+            Ok(())
+        } else {
+            Err(Error::superseded("a stream has a new schema"))
+        }
+    }
+}
+
+fn read_kafka(kafka: &Kafka) -> Result<(Manifest, ControlRecords, BTreeMap<String, TopicInfo>)> {
+    kafka.require(&kafka.control_topics())?;
+    let reader = PartitionReader::new(kafka)?;
+    let manifest = reader
+        .last_manifest(Reach::Decided)?
+        .ok_or_else(|| not_yet("nothing has been published yet".to_owned()))?;
+    let topics = kafka.require(&kafka.topics(manifest.streams.keys().map(String::as_str)))?;
+    Ok((manifest, reader.control_records(Reach::Written)?, topics))
+}
+
+fn decoders(control: &ControlRecords, table: &Table) -> Result<Vec<(Vec<u8>, Option<Transcoder>)>> {
+    let mut decoders = Vec::new();
+    for record in control.schemas.iter().filter(|record| record.schema.stream == table.stream()) {
+        let is_current = record.schema.generation == table.schema().generation;
+        let decoder = is_current.then(|| Transcoder::new(&record.schema, table.layout()));
+        let unfit = || {
+            Error::refused(
+                format!(
+                    "table {} does not fit the events of stream {}",
+                    table.queries.table(),
+                    table.stream()
+                ),
+                format!("run `tidemark init --rebuild {}`", table.stream()),
+            )
+        };
+        decoders.push((record.frame(), decoder.map(|decoder| decoder.ok_or_else(unfit)).transpose()?));
+    }
+    Ok(decoders)
+}
