@@ -10,10 +10,12 @@ pub mod postgres;
 
 pub use error::{Error, ErrorKind, Result};
 
-/// A named place at which tests can stop the process. It compiles to nothing without the `failpoints`
-/// feature of the binary.
+/// A named place at which a test can have the process signal itself, as with
+/// `FAILPOINTS=after_intent=return(SIGKILL)`. It compiles to nothing without the binary's `failpoints` feature.
 pub fn failpoint(_name: &str) {
-    fail::fail_point!(_name);
+    fail::fail_point!(_name, |signal: Option<String>| {
+        _ = signal.and_then(|signal| signal.parse().ok()).map(nix::sys::signal::raise);
+    });
 }
 
 /// Milliseconds since 1970.

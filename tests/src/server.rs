@@ -1,0 +1,70 @@
+//! A server of a test's own, which it may crash.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+pub struct Server {
+    kind: &'static str,
+    folder: TempDir,
+    /// Its URL or its broker address. A restart keeps it.
+    pub address: String,
+}
+
+fn script(arguments: &[&str]) -> Command {
+    let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/server"));
+    command.args(arguments);
+    command
+}
+
+async fn run(arguments: &[&str]) -> String {
+    let output =
+        tokio::process::Command::from(script(arguments)).output().await.expect("scripts/server runs");
+    assert!(
+        output.status.success(),
+        "scripts/server {arguments:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    String::from_utf8_lossy(&output.stdout).trim().to_owned()
+}
+
+impl Server {
+    fn unstarted(kind: &'static str) -> Self {
+        Self { kind, folder: TempDir::new().expect("there is a temporary folder"), address: String::new() }
+    }
+
+    /// `kind` is `postgres`, `kafka` or `clickhouse`.
+    pub async fn start(kind: &'static str) -> Self {
+        let mut server = Self::unstarted(kind);
+        server.address = server.control("start", &[]).await;
+        server
+    }
+
+    /// A streaming standby of this PostgreSQL.
+    pub async fn standby(&self) -> Self {
+        let mut standby = Self::unstarted(self.kind);
+        standby.address = standby.control("standby", &[&self.folder().to_string_lossy()]).await;
+        standby
+    }
+
+    pub fn folder(&self) -> PathBuf {
+        self.folder.path().join(self.kind)
+    }
+
+    /// `action` is `start`, `stop`, `kill`, `promote` or `tool`, as `scripts/server` takes them.
+    pub async fn control(&self, action: &str, arguments: &[&str]) -> String {
+        run(&[&[self.kind, action, &self.folder().to_string_lossy()], arguments].concat()).await
+    }
+
+    /// Runs one of Kafka's own command-line tools.
+    pub async fn kafka_tool(class: &str, arguments: &[&str]) -> String {
+        run(&[&["kafka", "tool", class], arguments].concat()).await
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = script(&[self.kind, "kill", &self.folder().to_string_lossy()]).output();
+    }
+}

@@ -1,0 +1,1 @@
+//! The main job: capture, publishing and sinking.

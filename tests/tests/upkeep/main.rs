@@ -1,0 +1,1 @@
+//! The copy proves and mends itself: reconciler, replay, schema change, upkeep.
