@@ -1,0 +1,127 @@
+//! One pipeline with default settings, in databases and topics of its own.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use reqwest::Url;
+use tempfile::TempDir;
+use tokio_postgres::{Client, NoTls};
+
+use crate::process::{Finished, Process};
+
+pub struct Pipeline {
+    /// Also the name of its databases.
+    pub name: String,
+    pub postgres: Client,
+    pub postgres_url: String,
+    binary: PathBuf,
+    clickhouse_url: String,
+    http: reqwest::Client,
+    folder: TempDir,
+}
+
+/// A producer and a sink, each in its own process, with no reconciler to cover for them.
+pub struct Stages {
+    pub producer: Process,
+    pub sink: Process,
+}
+
+impl Stages {
+    pub async fn stop(self) -> Result<()> {
+        self.producer.stop().await?;
+        self.sink.stop().await
+    }
+}
+
+pub fn variable(name: &str) -> Result<String> {
+    std::env::var(name).ok().with_context(|| format!("{name} is not set; use ./dev demo or ./dev bench"))
+}
+
+async fn connect(url: &str) -> Result<Client> {
+    let (client, connection) = tokio_postgres::connect(url, NoTls).await.context("PostgreSQL")?;
+    tokio::spawn(connection);
+    Ok(client)
+}
+
+impl Pipeline {
+    pub async fn create(name: &str) -> Result<Self> {
+        // Says that the servers are disposable, which is why nothing here drops what it made.
+        variable("TIDEMARK_TEST_SERVERS")?;
+        let binary = std::path::absolute(variable("TIDEMARK_BIN")?)?;
+        let mut url = Url::parse(&variable("TIDEMARK_POSTGRES_URL")?)?;
+        connect(url.as_str()).await?.batch_execute(&format!("CREATE DATABASE {name}")).await?;
+        url.set_path(name);
+        Ok(Self {
+            name: name.to_owned(),
+            postgres: connect(url.as_str()).await?,
+            postgres_url: url.into(),
+            binary,
+            clickhouse_url: variable("TIDEMARK_CLICKHOUSE_URL")?,
+            http: reqwest::Client::builder().no_proxy().build()?,
+            folder: TempDir::new()?,
+        })
+    }
+
+    /// Writes the file, with a stream named after each table, and returns its text.
+    pub fn configure(&self, tables: &[&str]) -> Result<String> {
+        let stream = |table| format!("[[stream]]\nname = \"{table}\"\ntable = \"{table}\"\n");
+        let text = format!("name = \"{}\"\n{}", self.name, tables.iter().map(stream).collect::<String>());
+        std::fs::write(self.folder.path().join("tidemark.toml"), &text)?;
+        Ok(text)
+    }
+
+    pub fn start(&self, arguments: &str) -> Result<Process> {
+        let mut command = Command::new(&self.binary);
+        command.args(arguments.split(' ')).current_dir(self.folder.path());
+        command.env("TIDEMARK_POSTGRES_URL", &self.postgres_url).env("TIDEMARK_LISTEN", "127.0.0.1:0");
+        Process::spawn(format!("tidemark {arguments}"), command.env_remove("TIDEMARK_CONFIG"))
+    }
+
+    pub fn start_stages(&self) -> Result<Stages> {
+        Ok(Stages { producer: self.start("produce")?, sink: self.start("sink")? })
+    }
+
+    /// Runs a command that must exit with one of `codes`.
+    pub async fn run(&self, arguments: &str, codes: &[i32]) -> Result<Finished> {
+        self.start(arguments)?.finish().await?.with_code(codes)
+    }
+
+    /// Returns once all that is committed is served, and fails at once if a stage stops.
+    pub async fn wait(&self, stages: &Stages) -> Result<()> {
+        let watch = async {
+            loop {
+                stages.producer.usage()?;
+                stages.sink.usage()?;
+                tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+            }
+        };
+        tokio::select! {
+            waited = self.run("wait --timeout 30m", &[0]) => waited.map(drop),
+            stopped = watch => stopped,
+        }
+    }
+
+    pub async fn connect(&self) -> Result<Client> {
+        connect(&self.postgres_url).await
+    }
+
+    pub fn outbox(&self) -> String {
+        format!("tidemark_{}.outbox", self.name)
+    }
+
+    /// SQL for the seq that the session drew last.
+    pub fn own_seq(&self) -> String {
+        format!("currval(pg_get_serial_sequence('{}', 'seq'))", self.outbox())
+    }
+
+    /// Rows come back as tab-separated text.
+    pub async fn clickhouse(&self, sql: &str) -> Result<String> {
+        let settings = [("mutations_sync", "2"), ("output_format_decimal_trailing_zeros", "1")];
+        let request = self.http.post(&self.clickhouse_url).query(&settings).body(sql.to_owned());
+        let response = request.send().await.context("ClickHouse")?;
+        let (status, text) = (response.status(), response.text().await?);
+        ensure!(status.is_success(), "ClickHouse refused `{sql}`: {text}");
+        Ok(text)
+    }
+}
