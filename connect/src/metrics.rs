@@ -45,6 +45,7 @@ metrics! {
     INCIDENTS: IntCounter = "tidemark_incidents_total", "Times that PostgreSQL or Kafka was found to have lost history.";
 
     SERVED: IntGaugeVec["stream"] = "tidemark_served_watermark", "Every seq up to this is in ClickHouse or reported.";
+    BUFFERED: IntGauge = "tidemark_sink_buffered_records", "Records that the sink has read into the batch that it is filling.";
     STORED_ROWS: IntCounterVec["stream"] = "tidemark_stored_rows_total", "Rows inserted into ClickHouse.";
     STORED_BYTES: IntCounterVec["stream"] = "tidemark_stored_bytes_total", "Bytes inserted into ClickHouse.";
     HOLES: IntGaugeVec["stream"] = "tidemark_holes", "Ranges of events that Kafka no longer held, not yet mended.";

@@ -26,12 +26,14 @@ find_system() {
 }
 
 # Root's cache is usually closed to the postgres user, who must run these programs.
-conda_prefix() {
+cache_open_to_postgres() {
     local folder=$CACHE
     mkdir -p "$folder"
     postgres_can_enter "$folder" || folder=/var/cache/tidemark-dev
-    echo "$folder/postgres-$(fingerprint <<<"${CONDA_PINS[*]}")"
+    echo "$folder"
 }
+
+conda_prefix() { echo "$(cache_open_to_postgres)/postgres-$(fingerprint <<<"${CONDA_PINS[*]}")"; }
 
 make_conda_prefix() {
     micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${CONDA_PINS[@]}" ||

@@ -10,7 +10,7 @@ use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode};
 use rdkafka::types::RDKafkaRespErr;
 use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
 use tidemark_connect::kafka::{PartitionReader, REQUEST_TIMEOUT, Reach, Reporter};
-use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_connect::{Error, ErrorKind, Result, metrics};
 use tidemark_rules::Seq;
 use tidemark_schemas::records::Manifest;
 use tokio::runtime::Handle;
@@ -23,8 +23,8 @@ use crate::served::progress;
 use crate::targets::{Lane, Targets};
 
 const POLL: Duration = Duration::from_millis(100);
-/// How many records are read between looks at the clock and the channels.
-const BURST: usize = 256;
+/// A silence this long ends a burst of records.
+const STRAGGLER: Duration = Duration::from_millis(2);
 /// Pausing throws away what was fetched ahead, so a writer is given this long before it is done.
 const PAUSE_AFTER: Duration = Duration::from_secs(1);
 /// How long a partition may stay behind a manifest, with nothing arriving, before Kafka is asked why.
@@ -170,13 +170,14 @@ impl Poller {
                 limits.interval.saturating_sub(since_flush()).min(POLL)
             };
             // A batch that is already due still takes the rest of the transaction that has begun to arrive.
-            self.read(wait.max(Duration::from_millis(2)))?;
+            self.read(wait.max(STRAGGLER))?;
             if looked.elapsed() > SILENCE {
                 self.take_up_assignment()?;
                 self.look_for_lost_tails()?;
                 looked = Instant::now();
             }
             let batch = &self.intake.batch;
+            metrics::BUFFERED.set(batch.records as i64);
             if !batch.is_empty()
                 && limits.is_due(batch.records, batch.bytes, since_flush())
                 && self.hand_over()?
@@ -197,7 +198,7 @@ impl Poller {
     /// Waits up to `wait` for a record, and then takes what follows it closely.
     fn read(&mut self, mut wait: Duration) -> Result<()> {
         let (consumer, began) = (self.group.consumer.clone(), Instant::now());
-        for count in 1.. {
+        loop {
             let polled = consumer.poll(wait);
             if let Some(assigned) =
                 consumer.context().assigned.lock().unwrap_or_else(PoisonError::into_inner).take()
@@ -216,14 +217,10 @@ impl Poller {
                 }
                 Some(Err(error)) => return self.on_error(&error),
             }
-            if self.is_full() || (count % BURST == 0 && began.elapsed() > self.sink.limits.interval.min(POLL))
-            {
+            if self.is_full() || began.elapsed() > self.sink.limits.interval.min(POLL) {
                 break;
             }
-            wait = Duration::from_millis(2);
-            if count < BURST && began.elapsed() > POLL {
-                break;
-            }
+            wait = STRAGGLER;
         }
         Ok(())
     }

@@ -48,6 +48,13 @@ impl Server {
         standby
     }
 
+    /// PgBouncer in front of this PostgreSQL, pooling by transaction with two connections.
+    pub async fn pooler(&self) -> Self {
+        let mut pooler = Self::unstarted("pgbouncer");
+        pooler.address = pooler.control("front", &[&self.folder().to_string_lossy()]).await;
+        pooler
+    }
+
     pub fn folder(&self) -> PathBuf {
         self.folder.path().join(self.kind)
     }

@@ -1,1 +1,13 @@
-//! The main job: capture, publishing and sinking.
+//! The main job: capture, publishing and sinking. No reconciler runs in any of these.
+
+mod adopted;
+mod capture;
+mod crashes;
+mod frontier;
+mod hydration;
+mod messages;
+mod restarts;
+mod setup;
+mod sinking;
+mod types;
+mod writers;
