@@ -122,6 +122,10 @@ impl Waiter<'_> {
             }
         }
 
+        // Asked before the watermark is read as well, so that one which ends meanwhile has its repairs below it.
+        if let Some(resync) = store.resyncs().await?.first() {
+            return Ok(Look::Pending(status::describe_resync(resync)));
+        }
         // A load leaves its last seq behind as it ends, so the streams are read after the loads.
         let (loads, streams) = (store.loads().await?, store.streams().await?);
         self.bars.show(store, &streams, &loads).await?;

@@ -97,11 +97,16 @@ fn create_table(table: &str, schema: &StreamSchema) -> String {
 pub fn create_view(names: &Names, schema: &StreamSchema) -> String {
     let mut columns: Vec<_> = schema.columns().collect();
     columns.sort_by_key(|column| (column.attribute, column.is_shape));
+    // If a column were named `live`, `live.size` would be read as a part of that column.
+    let mut live = "live".to_owned();
+    while columns.iter().any(|column| column.name.starts_with(&live) || column.field == live) {
+        live.push('_');
+    }
     format!(
-        "CREATE OR REPLACE VIEW {} AS (SELECT {}\nFROM (SELECT * FROM {} FINAL WHERE NOT _deleted) AS _x_live)\nCOMMENT {}",
+        "CREATE OR REPLACE VIEW {} AS (SELECT {}\nFROM (SELECT * FROM {} FINAL WHERE NOT _deleted) AS {live})\nCOMMENT {}",
         qualified(names, &schema.stream),
         list(columns.iter().map(|column| format!(
-            "_x_live.{} AS {}",
+            "{live}.{} AS {}",
             ident(&column.field),
             ident(&column.name)
         ))),

@@ -209,7 +209,9 @@ impl<'a> RowQueries<'a> {
 
     /// The keys of about `percent` of a table's pages.
     pub fn sampled_keys(&self, percent: f64) -> String {
-        let sample = format!("(SELECT * FROM {} TABLESAMPLE SYSTEM ({percent}))", self.relation);
+        // The role may have no right to the excluded columns.
+        let key = list(self.key().map(|(_, attribute)| attribute.sql_name()));
+        let sample = format!("(SELECT {key} FROM {} TABLESAMPLE SYSTEM ({percent}))", self.relation);
         Self { relation: sample, ..self.clone() }.scan("true", false, 0)
     }
 

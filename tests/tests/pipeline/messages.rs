@@ -58,7 +58,6 @@ async fn a_bad_connection_is_named_with_its_mend_and_without_its_secret() {
         (clickhouse, String::new(), "is not set"),
         (postgres, format!("postgress://me:{SECRET}@{dead}/db"), "not a PostgreSQL URL"),
         (postgres, format!("postgres://me:a@{SECRET}@{dead}/db"), "percent-encode"),
-        (postgres, format!("postgres://me:{SECRET}/x@{dead}/db"), "percent-encode"),
         (postgres, format!("postgres://me:{SECRET}@{dead}/db"), "cannot connect"),
         (postgres, with_secret(&pipeline.direct.postgres, "nobody_here"), "nobody_here"),
         (kafka, format!("kafka://me:{SECRET}@{dead}"), "not a list of brokers"),

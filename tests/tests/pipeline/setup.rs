@@ -70,8 +70,8 @@ async fn a_dba_can_run_the_printed_sql_for_a_role_that_only_reads() {
     let mut pipeline = Pipeline::new().await;
     let (reader, url) = new_role(&pipeline, "reader").await;
     pipeline.servers.postgres = url;
-    pipeline.sql(&format!("CREATE TABLE items (id int PRIMARY KEY, v text); GRANT SELECT ON items TO {reader}; INSERT INTO items VALUES (1, 'a')")).await;
-    pipeline.configure(ITEMS);
+    pipeline.sql(&format!("CREATE TABLE items (id int PRIMARY KEY, v text, card text); GRANT SELECT (id, v) ON items TO {reader}; INSERT INTO items VALUES (1, 'a')")).await;
+    pipeline.configure(&format!("{ITEMS}\nexclude = ['card']"));
     let sql = pipeline.ok(&["init", "--print"]).await;
     assert_mentions(&pipeline.ok(&["init", "--print", "clickhouse"]).await, &["ReplacingMergeTree"]);
     assert_eq!(
@@ -89,7 +89,9 @@ async fn a_dba_can_run_the_printed_sql_for_a_role_that_only_reads() {
     let _stage = pipeline.run();
     pipeline.sql("INSERT INTO items VALUES (3, 'c')").await;
     pipeline.assert_items_arrive().await;
-    pipeline.ok(&["check"]).await;
+    for command in [&["check"][..], &["reconcile", "--once"], &["reconcile", "--once", "--summary"]] {
+        pipeline.ok(command).await;
+    }
 }
 
 #[tokio::test]

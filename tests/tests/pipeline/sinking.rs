@@ -90,8 +90,12 @@ async fn a_huge_transaction_passes_through_an_outage_and_restarts_in_bounded_mem
     clickhouse.set_up(false);
     // Ten times the limit. Small rows come first, so that the large ones meet a page sized for those.
     pipeline.sql("INSERT INTO items SELECT n, repeat(md5(n::text), CASE WHEN n > 3000 THEN 3300 ELSE 1 END) FROM generate_series(1, 13000) n").await;
-    eventually("all is published", async || producer.metric("tidemark_published_watermark").await == 13000.0)
+    for seq in (1000..=13000).step_by(1000) {
+        eventually("more is published", async || {
+            producer.metric("tidemark_published_watermark").await >= f64::from(seq)
+        })
         .await;
+    }
     sink.logs("ClickHouse at").await;
     assert_mentions(&pipeline.problem("ClickHouse").await, &["TIDEMARK_CLICKHOUSE_URL"]);
     assert!(
@@ -106,6 +110,12 @@ async fn a_huge_transaction_passes_through_an_outage_and_restarts_in_bounded_mem
     let (_producer, sink) = (pipeline.start(&["produce"]), pipeline.start(&["sink"]));
     sink.logs("ClickHouse at").await;
     clickhouse.set_up(true);
+    for seq in (1000..=13000).step_by(1000) {
+        eventually("more is stored", async || {
+            sink.metric("tidemark_stored_rows_total").await >= f64::from(seq)
+        })
+        .await;
+    }
     pipeline.wait().await;
     assert!(sink.peak_megabytes() < LIMIT_MEGABYTES, "{}", sink.peak_megabytes());
     assert_eq!(

@@ -259,7 +259,7 @@ async fn any_legal_identifier_works() {
         "k0",
         "size",
         "place",
-        "_x_live",
+        "live",
     ];
     let quoted = |name: &str| format!("\"{}\"", name.replace('"', "\"\""));
     let pipeline = Pipeline::new().await;
