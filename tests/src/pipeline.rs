@@ -152,10 +152,11 @@ impl Pipeline {
         command
             .env("TIDEMARK_CLICKHOUSE_URL", &self.servers.clickhouse)
             .env("TIDEMARK_LISTEN", "127.0.0.1:0");
-        command
-            .env_remove("TIDEMARK_CONFIG")
-            .env_remove("TIDEMARK_SCHEMA_REGISTRY_URL")
-            .envs(self.environment.clone());
+        for name in ["TIDEMARK_CONFIG", "TIDEMARK_SCHEMA_REGISTRY_URL", "TIDEMARK_LOG", "TIDEMARK_LOG_FORMAT"]
+        {
+            command.env_remove(name);
+        }
+        command.envs(self.environment.clone());
         command
     }
 

@@ -187,7 +187,11 @@ impl ClickHouse {
     }
 
     pub async fn insert(&self, statement: &str, body: impl IntoIterator<Item = Bytes>) -> Result<()> {
-        let insert = self.client.insert_formatted_with(statement);
+        // Newer servers ignore `insert_deduplicate`, and older ones refuse the setting that replaced it. A
+        // token that never repeats works on both.
+        let token = format!("{:032x}", fastrand::u128(..));
+        let insert =
+            self.client.insert_formatted_with(statement).with_setting("insert_deduplication_token", token);
         let mut insert =
             INSERT_SETTINGS.iter().fold(insert, |insert, (name, value)| insert.with_setting(*name, *value));
         let body: Vec<Bytes> = body.into_iter().filter(|part| !part.is_empty()).collect();

@@ -128,6 +128,11 @@ fn within<T: PartialOrd + std::fmt::Debug>(key: &str, value: T, low: T, high: T)
     require(low <= value && value <= high, format!("`{key}` is {value:?}"), &mend)
 }
 
+pub(super) fn size<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ByteSize, D::Error> {
+    ByteSize::deserialize(deserializer)
+        .map_err(|_| serde::de::Error::custom("expected a size, such as \"8 MiB\""))
+}
+
 /// Kafka's names have dots, which TOML reads as nesting unless they are quoted. Both spellings are taken.
 pub(super) fn flat_settings<'de, D: Deserializer<'de>>(
     deserializer: D,

@@ -44,9 +44,11 @@ const fn count(count: usize) -> NonZeroUsize {
 #[serde(deny_unknown_fields, default)]
 pub struct ProducerConfig {
     pub batch_rows: NonZeroUsize,
+    #[serde(deserialize_with = "file::size")]
     pub batch_bytes: ByteSize,
     #[serde(with = "humantime_serde")]
     pub flush_interval: Duration,
+    #[serde(deserialize_with = "file::size")]
     pub max_row_bytes: ByteSize,
     #[serde(with = "humantime_serde")]
     pub lease: Duration,
@@ -70,6 +72,7 @@ impl Default for ProducerConfig {
 #[serde(deny_unknown_fields, default)]
 pub struct SinkConfig {
     pub batch_rows: NonZeroUsize,
+    #[serde(deserialize_with = "file::size")]
     pub batch_bytes: ByteSize,
     #[serde(with = "humantime_serde")]
     pub flush_interval: Duration,

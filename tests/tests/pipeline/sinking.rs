@@ -144,10 +144,14 @@ async fn the_ledger_never_outlives_its_table_and_lost_events_are_reported() {
     pipeline.assert_items_arrive().await;
     sink.stop().await;
 
-    // The very same block again, which deduplication would drop.
-    pipeline.clickhouse("ALTER TABLE {db}.items__rows DELETE WHERE 1 SETTINGS mutations_sync = 2").await;
-    pipeline.ok(&["replay", "--from", "earliest"]).await;
-    pipeline.assert_equal("items", "id, v").await;
+    // The second replay sends the very same block as the first, which deduplication would drop.
+    for _ in 0..2 {
+        pipeline
+            .clickhouse("ALTER TABLE {db}.items__rows DELETE WHERE id > 1 SETTINGS mutations_sync = 2")
+            .await;
+        pipeline.ok(&["replay", "--from", "earliest"]).await;
+        pipeline.assert_equal("items", "id, v").await;
+    }
 
     // No event follows these, so only the manifest can show that they are gone.
     let topic = pipeline.topic("items");
