@@ -1,1 +1,15 @@
-//! The copy proves and mends itself: reconciler, replay, schema change, upkeep.
+//! The copy proves itself and mends itself: the reconciler, replay, schema change and upkeep.
+
+mod backfill;
+mod brake;
+mod broker;
+mod parked;
+mod reclaim;
+mod reconcile;
+mod registry;
+mod replay;
+mod resync;
+mod rewind;
+mod schema_change;
+mod support;
+mod topics;

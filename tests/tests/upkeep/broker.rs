@@ -1,0 +1,76 @@
+//! What an operator, or another client, can do to a topic.
+
+use rdkafka::admin::{AdminClient, AdminOptions, AlterConfig, NewPartitions, ResourceSpecifier};
+use rdkafka::client::DefaultClientContext;
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::{FutureProducer, FutureRecord};
+use rdkafka::{Offset, TopicPartitionList};
+use tidemark_tests::{PATIENCE, Pipeline, Record, Server, Topic, eventually};
+
+fn admin(topic: &Topic) -> AdminClient<DefaultClientContext> {
+    topic.client().create().expect("the settings are valid")
+}
+
+fn options() -> AdminOptions {
+    AdminOptions::new().operation_timeout(Some(PATIENCE))
+}
+
+/// Appends a record to its partition, and returns the offset that it got.
+pub async fn send(topic: &Topic, record: &Record) -> i64 {
+    let producer: FutureProducer = topic.client().create().expect("the settings are valid");
+    let headers = (record.headers.iter())
+        .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
+    let mut message =
+        FutureRecord::to(&topic.name).partition(record.partition).key(&record.key).headers(headers);
+    message.payload = record.value.as_ref();
+    producer.send(message, PATIENCE).await.expect("Kafka takes the record").offset
+}
+
+/// Removes records from the start of each partition, as retention does.
+pub async fn expire(topic: &Topic, before: Offset) {
+    let mut offsets = TopicPartitionList::new();
+    for partition in 0..topic.partitions() {
+        offsets.add_partition_offset(&topic.name, partition, before).expect("it is an offset");
+    }
+    let deleted = admin(topic).delete_records(&offsets, &options()).await.expect("Kafka answers");
+    deleted.elements().iter().for_each(|partition| partition.error().expect("the records are deleted"));
+}
+
+pub async fn delete(topic: &Topic) {
+    let results = admin(topic).delete_topics(&[&topic.name], &options()).await.expect("Kafka answers");
+    assert!(results[0].is_ok(), "{results:?}");
+    eventually("the topic is gone", async || topic.partitions() == 0).await;
+}
+
+pub async fn grow(topic: &Topic, partitions: usize) {
+    let wanted = [NewPartitions::new(&topic.name, partitions)];
+    let results = admin(topic).create_partitions(&wanted, &options()).await.expect("Kafka answers");
+    assert!(results[0].is_ok(), "{results:?}");
+}
+
+pub async fn limit_message_bytes(topic: &Topic, bytes: usize) {
+    let (admin, bytes, resource) = (admin(topic), bytes.to_string(), ResourceSpecifier::Topic(&topic.name));
+    let wanted = [AlterConfig::new(resource).set("max.message.bytes", &bytes)];
+    let results = admin.alter_configs(&wanted, &options()).await.expect("Kafka answers");
+    assert!(results[0].is_ok(), "{results:?}");
+    eventually("the broker has the new limit", async || {
+        let described = admin.describe_configs(&[resource], &options()).await.expect("Kafka answers");
+        described[0].as_ref().ok().and_then(|config| config.get("max.message.bytes")?.value.as_ref())
+            == Some(&bytes)
+    })
+    .await;
+}
+
+/// Resets the sinks' offsets in `items` with Kafka's own tool. `to` is like `--to-earliest`.
+pub async fn reset_offsets(pipeline: &Pipeline, to: &str) {
+    let (topic, group) = (pipeline.topic("items"), format!("{}.sink", pipeline.name));
+    let before = topic.committed(&group);
+    let target = ["--bootstrap-server", &topic.brokers, "--group", &group, "--topic", &topic.name];
+    let printed = Server::kafka_tool(
+        "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand",
+        &[&target[..], &["--reset-offsets", to, "--execute"]].concat(),
+    )
+    .await;
+    // The tool exits with 0 even when it refuses.
+    assert_ne!(topic.committed(&group), before, "{printed}");
+}
