@@ -249,7 +249,7 @@ async fn catch_up(
     let finish = async {
         let sql = format!(
             "UPDATE {}.pipeline SET epoch = greatest(epoch, $2), intent_epoch = $2, intent = $3, published = $3, \
-             lease_until = '-infinity' WHERE epoch = $1 RETURNING true",
+             trimmed = 0, lease_until = '-infinity' WHERE epoch = $1 RETURNING true",
             store.schema
         );
         store.one(&sql, &[&lease.epoch, &mark.epoch, &mark.watermark]).await?;

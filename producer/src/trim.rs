@@ -15,7 +15,7 @@ const CHUNK: Seq = 50_000;
 
 pub async fn run(term: &Term<'_>) -> Result<Infallible> {
     let store = term.producer.connect().await?;
-    let (mut trimmed, mut complained) = (0, false);
+    let (mut trimmed, mut complained) = (store.pipeline().await?.trimmed, false);
     loop {
         tokio::time::sleep(INTERVAL).await;
         let plan = term.plan.borrow().clone();
@@ -40,7 +40,8 @@ async fn trim(store: &Store, outbox: &Outbox, trimmed: &mut Seq) -> Result<()> {
         store.first_above(outbox, *trimmed).await?.filter(|(first, _)| *first <= published)
     {
         let through = published.min(first.saturating_add(CHUNK));
-        store.transaction(store.script(&outbox.trim(first - 1, through))).await?;
+        let note = format!("UPDATE {}.pipeline SET trimmed = greatest(trimmed, {through})", store.schema);
+        store.transaction(store.script(&format!("{}; {note}", outbox.trim(first - 1, through)))).await?;
         *trimmed = through;
     }
     *trimmed = published;

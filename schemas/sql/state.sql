@@ -11,6 +11,8 @@ CREATE TABLE {schema}.pipeline (
     intent bigint NOT NULL DEFAULT 0,
     -- Follows the last manifest in Kafka, which is the authority.
     published bigint NOT NULL DEFAULT 0,
+    -- The outbox was emptied up to here, so a row that turns up below it has a seq that was drawn twice.
+    trimmed bigint NOT NULL DEFAULT 0,
     reconciler_until timestamptz NOT NULL DEFAULT '-infinity',
     problem jsonb,
     incident text,

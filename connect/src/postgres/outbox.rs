@@ -160,11 +160,16 @@ impl Store {
         Ok(self.one(&sql, &[]).await?.get(0))
     }
 
-    /// Whether the sequence would hand out a seq that has already been passed.
+    /// Whether the sequence would hand out a seq that has already been passed, or has done so.
     pub async fn sequence_is_behind(&self, outbox: &Outbox, watermark: Seq) -> Result<bool> {
-        let sql = "SELECT CASE WHEN has_sequence_privilege($1, 'SELECT, USAGE') THEN pg_sequence_last_value($1) END";
-        let last: Option<Seq> = self.one(sql, &[&outbox.sequence_oid]).await?.get(0);
-        Ok(last.is_some_and(|last| last < watermark))
+        let sql = format!(
+            "SELECT CASE WHEN has_sequence_privilege($1, 'SELECT, USAGE') THEN pg_sequence_last_value($1) END, {} \
+             FROM {}.pipeline _tidemark",
+            outbox.has_reused_seq("_tidemark.trimmed"),
+            self.schema
+        );
+        let row = self.one(&sql, &[&outbox.sequence_oid]).await?;
+        Ok(row.get::<_, Option<Seq>>(0).is_some_and(|last| last < watermark) || row.get(1))
     }
 
     pub async fn holders(&self, outbox: &Outbox) -> Result<BTreeSet<Holder>> {

@@ -42,6 +42,8 @@ pub struct PipelineState {
     pub leader: Option<String>,
     pub intent: Mark,
     pub published: Seq,
+    /// The outbox has been emptied up to here.
+    pub trimmed: Seq,
     /// What last stopped a leader, until one gets past it.
     pub problem: Option<Problem>,
     /// The last time that a server was found to have lost history, and what was done.
@@ -119,7 +121,7 @@ impl Store {
             "SELECT format, installation::text, outbox, epoch, CASE WHEN lease_until > clock_timestamp() THEN leader END, \
              intent_epoch, intent, published, problem, \
              to_char(incident_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS') || ' UTC: ' || incident, \
-             reconciler_until > clock_timestamp() FROM {}.pipeline",
+             reconciler_until > clock_timestamp(), trimmed FROM {}.pipeline",
             self.schema
         );
         let row = self.one(&sql, &[]).await?;
@@ -137,6 +139,7 @@ impl Store {
             leader: row.get(4),
             intent: Mark { epoch: row.get(5), watermark: row.get(6) },
             published: row.get(7),
+            trimmed: row.get(11),
             problem: row.get::<_, Option<Json>>(8).map(from_json).transpose()?,
             incident: row.get(9),
             has_reconciler: row.get(10),

@@ -8,6 +8,8 @@ use crate::binding::{Binding, Problem};
 use crate::source::{Attribute, Relation};
 use crate::spec::OutboxSpec;
 
+const REUSE_WINDOW: Seq = 10_000;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Outbox {
     pub relation: Relation,
@@ -68,6 +70,16 @@ impl Outbox {
 
     pub fn trim(&self, after: Seq, through: Seq) -> String {
         format!("DELETE FROM {} WHERE {seq} > {after} AND {seq} <= {through}", self.table(), seq = self.seq())
+    }
+
+    /// An expression for whether a row has turned up just below `trimmed`. A sequence that was set back leaves
+    /// some there on its way up, and looking no lower keeps the scan out of most dead entries.
+    pub fn has_reused_seq(&self, trimmed: &str) -> String {
+        format!(
+            "(SELECT max({seq}) IS NOT NULL FROM {} WHERE {seq} <= {trimmed} AND {seq} > {trimmed} - {REUSE_WINDOW})",
+            self.table(),
+            seq = self.seq()
+        )
     }
 
     fn column(&self, setting: &str, name: &str) -> Result<&Attribute, Problem> {
