@@ -23,6 +23,7 @@ pub struct Table {
     pub queries: TableQueries,
     /// The engine and its arguments, as the server has them.
     pub engine: String,
+    has_column_ttl: bool,
 }
 
 impl Table {
@@ -42,7 +43,7 @@ impl Table {
     pub fn check_engine(&self) -> Result<()> {
         let unsafe_part = if !self.engine.contains("ReplacingMergeTree(") || !self.engine.contains("_rank)") {
             "an engine other than ReplacingMergeTree(_rank)"
-        } else if self.engine.contains(" TTL ") {
+        } else if self.engine.contains(" TTL ") || self.has_column_ttl {
             "a TTL"
         } else if self.engine.contains("PARTITION BY") {
             "a partition expression"
@@ -52,7 +53,7 @@ impl Table {
         Err(Error::refused(
             format!("table {} has {unsafe_part}, which can uncover a deleted row", self.queries.table()),
             format!(
-                "undo that (ALTER TABLE … REMOVE TTL), or run `tidemark init --rebuild {}`",
+                "undo that (ALTER TABLE … [MODIFY COLUMN …] REMOVE TTL), or run `tidemark init --rebuild {}`",
                 self.stream()
             ),
         ))
@@ -64,6 +65,7 @@ struct Listed {
     name: String,
     uuid: String,
     engine_full: String,
+    has_column_ttl: u8,
     comment: String,
 }
 
@@ -71,7 +73,9 @@ impl ClickHouse {
     async fn list(&self) -> Result<Vec<Listed>> {
         let database = literal(self.names.pipeline());
         self.rows(&format!(
-            "SELECT name, uuid, engine_full, comment FROM system.tables WHERE database = {database}"
+            "SELECT name, uuid, engine_full, comment, \
+             create_table_query LIKE '% TTL % ENGINE = %' AS has_column_ttl \
+             FROM system.tables WHERE database = {database}"
         ))
         .await
     }
@@ -90,7 +94,12 @@ impl ClickHouse {
             // A copy that someone made of a table has its comment too.
             if let Some(schema) = comment.schema.filter(|schema| rows_table(schema) == listed.name) {
                 let queries = TableQueries::new(&self.names, RowLayout::new(Arc::new(schema)));
-                tables.push(Table { uuid: listed.uuid.clone(), queries, engine: listed.engine_full.clone() });
+                tables.push(Table {
+                    uuid: listed.uuid.clone(),
+                    queries,
+                    engine: listed.engine_full.clone(),
+                    has_column_ttl: listed.has_column_ttl != 0,
+                });
             }
         }
         tables.sort_by_key(|table| table.schema().rank());
