@@ -68,6 +68,10 @@ impl Reconciler {
                 metrics::CLEAN_PASS_AGE
                     .with_label_values(&name)
                     .set(stream.verified_seconds_ago.unwrap_or(began.elapsed().as_secs_f64()));
+                if stream.finding.is_none() {
+                    // The brake is released by a command, in another process.
+                    metrics::BRAKED.with_label_values(&name).set(0);
+                }
                 metrics::REPAIRS.with_label_values(&name);
                 Difference::ALL
                     .iter()
