@@ -204,7 +204,10 @@ impl<'a> Pass<'a> {
             for finding in deletions.iter().chain(&repairs) {
                 *self.report.differences.entry(finding.kind).or_default() += 1;
                 self.report.sample(finding.kind.name(), || subject.shown(&finding.key));
-                metrics::DIFFERENCES.with_label_values(&[&self.report.stream, finding.kind.name()]).inc();
+                // The full pass that follows a summary finds the same rows again.
+                if self.options.depth == Depth::Full {
+                    metrics::DIFFERENCES.with_label_values(&[&self.report.stream, finding.kind.name()]).inc();
+                }
             }
             for key in &confirmed.in_flight {
                 self.report.unchecked += 1;
