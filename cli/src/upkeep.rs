@@ -101,7 +101,16 @@ pub async fn reclaim(context: &Context, arguments: &Reclaim) -> Result<()> {
     for table in current_tables(&clickhouse, &survey).await? {
         if chosen.iter().any(|stream| stream.binding().name() == table.stream()) {
             table.check_engine()?;
-            streams.push(reclaim::reclaim(&clickhouse, &kafka, &table, arguments.dry_run).await?);
+            streams.push(
+                reclaim::reclaim(
+                    &clickhouse,
+                    &kafka,
+                    &table,
+                    arguments.dry_run,
+                    context.config.reconciler.patience,
+                )
+                .await?,
+            );
         }
     }
     if arguments.json {

@@ -4,6 +4,9 @@
 //! part while the tombstone was already gone from another. The versions below a tombstone therefore go first,
 //! that is verified, and only then does that exact tombstone go.
 
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
 use serde::Serialize;
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::kafka::{Kafka, PartitionReader, Reach};
@@ -14,6 +17,7 @@ use tidemark_schemas::clickhouse::{ddl, literal, rows_table};
 
 /// A replay can put versions back between the delete and its verification.
 const ATTEMPTS: usize = 3;
+const STALL_POLL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Reclaimed {
@@ -34,14 +38,16 @@ struct Reclaimer<'a> {
     removable: Seq,
     /// A query for the key, rank and seq of each tombstone that is its key's newest version.
     tombstones: String,
+    patience: Duration,
 }
 
-/// With `dry_run` it only counts.
+/// With `dry_run` it only counts. `patience` is how long ClickHouse may leave a delete untouched.
 pub async fn reclaim(
     clickhouse: &ClickHouse,
     kafka: &Kafka,
     table: &Table,
     dry_run: bool,
+    patience: Duration,
 ) -> Result<Reclaimed> {
     let books = clickhouse.books().await?;
     let served = books.served(table.schema()).unwrap_or(0);
@@ -57,7 +63,7 @@ pub async fn reclaim(
         removable_through(served, kafka.blocking(move |kafka| oldest_events(kafka, &topic)).await?);
     let (key, rows) = (table.queries.key(), table.queries.table());
     let newest = format!("SELECT {key}, _rank, _seq FROM {rows} FINAL WHERE _deleted AND _seq <= {served}");
-    let reclaimer = Reclaimer { clickhouse, table, served, removable, tombstones: newest };
+    let reclaimer = Reclaimer { clickhouse, table, served, removable, tombstones: newest, patience };
     if dry_run {
         return reclaimer.count().await;
     }
@@ -75,7 +81,21 @@ pub async fn reclaim(
         reclaimer.remove().await
     };
     let outcome = outcome.await;
-    let dropped = clickhouse.mutate(&ddl::drop_table(&clickhouse.names, &scratch)).await;
+    let dropped = async {
+        // A delete that outlived its scratch table would fail for ever, and block every later mutation.
+        let ours = format!(
+            "{} AND NOT is_done AND position(command, {}) > 0",
+            reclaimer.is_of_table(),
+            literal(&scratch)
+        );
+        if outcome.is_err()
+            && clickhouse.count(&format!("SELECT count() FROM system.mutations WHERE {ours}")).await? > 0
+        {
+            clickhouse.execute(&format!("KILL MUTATION WHERE {ours}")).await?;
+        }
+        clickhouse.mutate(&ddl::drop_table(&clickhouse.names, &scratch)).await
+    };
+    let dropped = dropped.await;
     match outcome {
         Ok(reclaimed) => dropped.map(|()| reclaimed),
         Err(error) => Err(error.after_cleanup(dropped)),
@@ -134,10 +154,16 @@ impl Reclaimer<'_> {
             .await
     }
 
+    /// A condition on ClickHouse's system tables.
+    fn is_of_table(&self) -> String {
+        let (database, table) = (self.clickhouse.names.pipeline(), rows_table(self.table.schema()));
+        format!("database = {} AND table = {}", literal(database), literal(&table))
+    }
+
     async fn bytes(&self) -> Result<u64> {
-        let (database, table) =
-            (literal(self.clickhouse.names.pipeline()), literal(&rows_table(self.table.schema())));
-        self.clickhouse.count(&format!("SELECT sum(bytes_on_disk) FROM system.parts WHERE active AND database = {database} AND table = {table}")).await
+        let sql =
+            format!("SELECT sum(bytes_on_disk) FROM system.parts WHERE active AND {}", self.is_of_table());
+        self.clickhouse.count(&sql).await
     }
 
     async fn count(&self) -> Result<Reclaimed> {
@@ -176,15 +202,39 @@ impl Reclaimer<'_> {
                     ));
                 }
                 _ => {
-                    self.clickhouse
-                        .mutate(&format!(
-                            "ALTER TABLE {} DELETE WHERE {condition}",
-                            self.table.queries.table()
-                        ))
-                        .await?
+                    let delete =
+                        format!("ALTER TABLE {} DELETE WHERE {condition}", self.table.queries.table());
+                    tokio::select! {
+                        deleted = self.clickhouse.mutate(&delete) => deleted?,
+                        Err(stalled) = self.watch_for_stall() => return Err(stalled),
+                    }
                 }
             }
         }
         Ok(())
+    }
+
+    /// ClickHouse queues a mutation without a word while merges are stopped, and would keep us waiting for good.
+    async fn watch_for_stall(&self) -> Result<Infallible> {
+        let of_table = self.is_of_table();
+        let running = format!("SELECT count() FROM system.merges WHERE {of_table}");
+        let left = format!(
+            "SELECT toUInt64(sum(parts_to_do)) FROM system.mutations WHERE NOT is_done AND {of_table}"
+        );
+        let (mut last, mut moved) = (0, Instant::now());
+        while moved.elapsed() < self.patience {
+            tokio::time::sleep(STALL_POLL).await;
+            let parts = self.clickhouse.count(&left).await?;
+            if parts == 0 || parts != last || self.clickhouse.count(&running).await? > 0 {
+                (last, moved) = (parts, Instant::now());
+            }
+        }
+        Err(Error::refused(
+            format!("ClickHouse has not worked on the delete for {:?}", self.patience),
+            format!(
+                "run SYSTEM START MERGES {}, or see system.mutations for what holds it; then run this again",
+                self.table.queries.table()
+            ),
+        ))
     }
 }
