@@ -72,6 +72,5 @@ pub async fn run(options: &Options) -> Result<()> {
         first_load::run(dataset).await?;
         results.add("reconcile-uuid", reconcile::run(dataset).await?, Some(reconcile::TARGET_RATE));
     }
-    results.print();
     Ok(())
 }

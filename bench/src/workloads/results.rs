@@ -34,7 +34,7 @@ impl Results {
         self.targets.push(format!("{:<6}  {text}", if is_met { "met" } else { "MISSED" }));
     }
 
-    pub fn print(&mut self) {
+    fn print(&mut self) {
         self.print_throughput();
         self.print_cpu();
         self.print_latencies();
@@ -84,6 +84,15 @@ impl Results {
             [name.to_string(), count(latencies.changes() as u64), median, p99, worst]
         });
         table(["LIVE CHANGES", "COUNT", "MEDIAN", "P99", "WORST"], rows);
+    }
+}
+
+/// A run that fails or is interrupted still shows the figures that it had checked.
+impl Drop for Results {
+    fn drop(&mut self) {
+        if !self.measurements.is_empty() {
+            self.print();
+        }
     }
 }
 
