@@ -5,7 +5,8 @@ use std::os::unix::process::ExitStatusExt;
 use tidemark_tests::{Pipeline, eventually};
 
 const CHANGE: &str = "INSERT INTO items SELECT n, md5(random()::text) FROM generate_series(1, 20) n ON CONFLICT (id) DO UPDATE SET v = excluded.v; \
-     DELETE FROM items WHERE id = (SELECT id FROM items ORDER BY random() LIMIT 1)";
+     DELETE FROM items WHERE id = (SELECT id FROM items WHERE id <= 20 ORDER BY random() LIMIT 1); \
+     INSERT INTO items SELECT max(id) + 100, 'written once, so no later seq can stand in for it' FROM items";
 
 #[tokio::test]
 async fn a_producer_killed_on_either_side_of_each_commit_loses_and_repeats_nothing() {

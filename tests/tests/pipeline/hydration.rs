@@ -30,7 +30,9 @@ async fn rows_hidden_by_a_policy_stop_the_producer_instead_of_looking_deleted() 
 
 #[tokio::test]
 async fn a_table_that_is_rewritten_during_a_batch_does_not_look_empty() {
-    let pipeline = Pipeline::with_items().await;
+    let pipeline = Pipeline::new().await;
+    // With an older snapshot, a renewal of the lease would fail the batch and so hide the fault.
+    pipeline.install_items("[producer]\nlease = '10m'").await;
     pipeline
         .sql(&format!("ALTER DATABASE {} SET default_transaction_isolation = serializable", pipeline.name))
         .await;
