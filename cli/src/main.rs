@@ -29,7 +29,9 @@ fn main() -> ExitCode {
     let arguments = Arguments::parse();
     output::start_logging(arguments.log_format, arguments.command.is_service());
     let _failpoints = fail::has_failpoints().then(fail_scenario);
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    // With one thread, rows pass from a connection to their reader without waking another. Kafka's clients, and
+    // the sink's decoding, have threads of their own.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.expect("the operating system gives us threads");
     let code = runtime.block_on(dispatch(arguments)).unwrap_or_else(|error| {
         output::error(&error);

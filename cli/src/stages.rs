@@ -63,7 +63,6 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
         sink_shutdown.cancel();
         Ok(())
     };
-    // On tasks of their own, so that the stages can use both cores.
     let sinking = spawned(sink.map(Sink::run));
     let reconciling =
         spawned(reconciler.map(|(reconciler, health)| reconciler.serve(health, shutdown.clone())));

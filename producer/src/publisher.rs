@@ -42,7 +42,7 @@ impl Transactions {
             ("delivery.report.only.error", "true"),
             ("batch.size", &batch_size),
             ("message.max.bytes", &max_bytes),
-            ("linger.ms", "2"),
+            ("linger.ms", "10"),
             ("retry.backoff.ms", "2"),
         ]);
         let reporter = kafka.endpoint.reporter();

@@ -41,7 +41,12 @@ async fn trim(store: &Store, outbox: &Outbox, trimmed: &mut Seq) -> Result<()> {
     {
         let through = published.min(first.saturating_add(CHUNK));
         let note = format!("UPDATE {}.pipeline SET trimmed = greatest(trimmed, {through})", store.schema);
-        store.transaction(store.script(&format!("{}; {note}", outbox.trim(first - 1, through)))).await?;
+        // The note locks the lease's row, so it goes in one message with the commit.
+        store.begin().await?;
+        if let Err(error) = store.script(&outbox.trim(first - 1, through)).await {
+            return Err(error.after_cleanup(store.rollback().await));
+        }
+        store.commit_with(&note).await?;
         *trimmed = through;
     }
     *trimmed = published;

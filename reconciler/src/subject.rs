@@ -43,12 +43,9 @@ pub struct Digester<'a> {
 
 impl Digester<'_> {
     fn transcode(&mut self) -> Option<(Key, Option<Digest>)> {
-        self.stored.clear();
-        self.subject.transcoder.transcode(&self.event, 0, &mut self.stored).ok()?;
-        let layout = self.subject.table.layout();
-        let row = layout.read(&self.stored).ok()?;
-        self.bytes += row.bytes.len();
-        Some((row.key.to_vec(), layout.summarise(&row).content))
+        let digest = self.subject.transcoder.digest(&self.event, &mut self.stored).ok()?;
+        self.bytes += self.stored.len();
+        Some((self.subject.table.layout().read_key(&self.stored).ok()?.to_vec(), digest))
     }
 
     /// `None` for a key that cannot be carried, which the copy therefore cannot have.

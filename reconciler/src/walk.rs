@@ -4,12 +4,12 @@
 //! from each. Elsewhere each side is walked in its own order and its keys are looked up in the other, so that
 //! PostgreSQL's collation never has to be reproduced.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 use tidemark_connect::postgres::{KeyBound, SourceRow};
 use tidemark_connect::{Error, ErrorKind, Result};
-use tidemark_rules::verdict::Digest;
+use tidemark_rules::verdict::{Digest, unmatched};
 use tidemark_schemas::types::Kind;
 
 use crate::subject::{Key, Subject};
@@ -150,26 +150,20 @@ impl Subject<'_> {
         let (Some(after), Some(through)) = (self.stored_bound(lower), self.stored_bound(&upper)) else {
             return Ok(Chunk::empty(Position::Copy(None)));
         };
-        let (mut digester, mut source) = (self.digester(), HashMap::with_capacity(rows));
+        let (mut digester, mut source) = (self.digester(), Vec::with_capacity(rows));
         let (source_rows, page) = tokio::join!(
             self.source_range((lower, &upper), true, rows, |row| source.extend(digester.row(row))),
             self.copy_page(after.as_ref(), through.as_ref(), 2 * rows + 1000)
         );
         let (source_rows, page) = (source_rows?, page?);
-        let (copy_rows, key_bytes) = (page.live.len(), source.keys().map(Vec::len).sum::<usize>());
-        let mut suspects: Vec<Key> = page
-            .live
-            .into_iter()
-            .filter(|(key, digest)| source.remove(key) != Some(*digest))
-            .map(|(key, _)| key)
-            .collect();
-        if page.more_after.is_some() && !source.is_empty() {
+        let (copy_rows, key_bytes) =
+            (page.live.len(), source.iter().map(|(key, _)| key.len()).sum::<usize>());
+        let (mut unseen, mut suspects) = unmatched(source, page.live);
+        if page.more_after.is_some() {
             // The rest of the copy's range becomes suspect anyway, so only keys that it lacks are added here.
-            let unseen: Vec<Key> = source.into_keys().collect();
-            suspects.extend(self.not_live(unseen).await?);
-        } else {
-            suspects.extend(source.into_keys());
+            unseen = self.not_live(unseen).await?;
         }
+        suspects.extend(unseen);
         let bytes = digester.bytes.max(key_bytes * KEY_WEIGHT);
         Ok(Chunk { suspects, source_rows, copy_rows, bytes, next: after_range(page.more_after, upper) })
     }

@@ -97,6 +97,26 @@ impl Window {
     }
 }
 
+/// The keys of each side whose digest the other lacks. A digest covers its key, so no key is compared.
+pub fn unmatched<K>(mut source: Vec<(K, Digest)>, mut copy: Vec<(K, Digest)>) -> (Vec<K>, Vec<K>) {
+    // Both sides usually come in one order, and then nothing is left to sort.
+    let alike = source.iter().zip(&copy).take_while(|(source, copy)| source.1 == copy.1).count();
+    source[alike..].sort_unstable_by_key(|row| row.1);
+    copy[alike..].sort_unstable_by_key(|row| row.1);
+    let (mut only_source, mut only_copy) = (Vec::new(), Vec::new());
+    let mut copy = copy.drain(alike..).peekable();
+    for (key, digest) in source.drain(alike..) {
+        while let Some((lower, _)) = copy.next_if(|row| row.1 < digest) {
+            only_copy.push(lower);
+        }
+        if copy.next_if(|row| row.1 == digest).is_none() {
+            only_source.push(key);
+        }
+    }
+    only_copy.extend(copy.map(|(key, _)| key));
+    (only_source, only_copy)
+}
+
 /// So few deletions pass whatever their share, or a small table could never be mended.
 pub const DELETES_ALWAYS_ALLOWED: u64 = 10;
 
@@ -137,6 +157,13 @@ mod tests {
         assert_eq!(WINDOW.judge(Some(1), copied(11, None, true)), Verdict::InFlight);
         assert_eq!(WINDOW.judge(Some(1), copied(11, Some(1), true)), Verdict::Equal);
         assert_eq!(WINDOW.judge(None, copied(5, None, true)), Verdict::Equal);
+    }
+
+    #[test]
+    fn rows_match_in_any_order() {
+        let source = vec![('a', 1), ('b', 7), ('c', 3), ('d', 4)];
+        let copy = vec![('a', 1), ('d', 4), ('e', 9), ('c', 2)];
+        assert_eq!(unmatched(source, copy), (vec!['c', 'b'], vec!['c', 'e']));
     }
 
     #[test]

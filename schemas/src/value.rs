@@ -1,6 +1,7 @@
 //! One value, between two encodings, and its text form, in which keys are queued and reported.
 
 use std::borrow::Cow;
+use std::sync::LazyLock;
 
 use ethnum::I256;
 use jiff::SignedDuration;
@@ -34,8 +35,11 @@ pub fn infinities(kind: Kind) -> (i64, i64) {
     if kind == Kind::Date { (i32::MIN.into(), i32::MAX.into()) } else { (i64::MIN, i64::MAX) }
 }
 
+/// Saturates above the widest decimal.
 pub(crate) fn power_of_ten(exponent: u8) -> I256 {
-    I256::new(10).pow(exponent.into())
+    static POWERS: LazyLock<[I256; 77]> =
+        LazyLock::new(|| std::array::from_fn(|n| I256::new(10).pow(n as u32)));
+    POWERS.get(usize::from(exponent)).copied().unwrap_or(I256::MAX)
 }
 
 impl Value<'_> {

@@ -59,24 +59,26 @@ fn numeric(mut reader: Reader<'_>, precision: u8, scale: u8) -> Result<I256> {
         _ => return Err(CodecError::CannotHold("NaN or an infinity")),
     };
     reader.take(2)?;
+    // Comparing first is far cheaper than a checked multiplication of 256 bits.
+    let shifted = |value: I256, places: i32| {
+        let places = u8::try_from(places).unwrap_or(u8::MAX);
+        let fits = value < power_of_ten(precision.saturating_sub(places));
+        if fits { Ok(value.wrapping_mul(power_of_ten(places))) } else { Err(too_long()) }
+    };
     let mut unscaled = I256::ZERO;
     // The decimal places by which `unscaled` must still be shifted left.
     let mut shift = 4 * (weight + 1) + i32::from(scale);
     for _ in 0..count {
         let digit = u16::from_be_bytes(reader.array()?);
-        let places = shift.clamp(0, 4) as u32;
-        let cut = 10_u16.pow(4 - places);
+        let places = shift.clamp(0, 4);
+        let cut = 10_u16.pow(4 - places as u32);
         if digit % cut != 0 {
             return Err(too_long());
         }
-        let shifted = unscaled.checked_mul(10_u16.pow(places).into());
-        unscaled = shifted.and_then(|value| value.checked_add((digit / cut).into())).ok_or_else(too_long)?;
+        unscaled = shifted(unscaled, places)? + I256::from(digit / cut);
         shift -= 4;
     }
-    if unscaled != 0 && shift > 0 {
-        let shift = u8::try_from(shift).ok().filter(|shift| *shift < precision).ok_or_else(too_long)?;
-        unscaled = unscaled.checked_mul(power_of_ten(shift)).ok_or_else(too_long)?;
-    }
+    unscaled = shifted(unscaled, shift.max(0))?;
     if unscaled >= power_of_ten(precision) {
         return Err(too_long());
     }

@@ -1,6 +1,8 @@
 //! Turns an event, written under any version of a stream's schema, into a row of today's table.
 
 use tidemark_rules::Seq;
+use tidemark_rules::verdict::Digest;
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::reader::{Reader, put_varint};
 use super::rowbinary::{self, Liveness, RowLayout};
@@ -66,6 +68,13 @@ impl Transcoder {
         let transcoded = self.put_content(Reader(body), out).inspect_err(|_| out.truncate(start))?;
         self.layout.seal(out, start, transcoded.seq, offset, transcoded.liveness);
         Ok(transcoded)
+    }
+
+    /// What [`RowLayout::summarise`] would give as the content of the event's row, which is left in `content`.
+    pub fn digest(&self, body: &[u8], content: &mut Vec<u8>) -> Result<Option<Digest>> {
+        content.clear();
+        let Transcoded { liveness, .. } = self.put_content(Reader(body), content)?;
+        Ok((liveness == Liveness::Live).then(|| xxh3_128(content)))
     }
 
     fn put_content(&self, mut reader: Reader<'_>, out: &mut Vec<u8>) -> Result<Transcoded> {
