@@ -41,7 +41,7 @@ pub enum Command {
     Init(Init),
     /// Test connections, rights and assumptions, and say how to mend each failure
     Check,
-    /// Run the producer, the sink and the reconciler in one process
+    /// Run the producer, the sink, the reconciler and any search server in one process
     Run {
         /// Leave the reconciler out
         #[arg(long)]
@@ -53,6 +53,10 @@ pub enum Command {
     Sink,
     /// Compare the copy with PostgreSQL, as a service or once
     Reconcile(Reconcile),
+    /// Run the search server, which needs TIDEMARK_SEARCH_TOKEN
+    Serve,
+    /// Search a stream within a scope; with --key get rows, and with no query list them
+    Search(Box<crate::search::Search>),
     /// Return once all that has been committed is served, and print that watermark
     Wait {
         /// How long to wait
@@ -78,7 +82,7 @@ pub enum Command {
     },
     /// Store what Kafka holds again, beside any running sinks
     Replay(Replay),
-    /// Remove deleted rows from ClickHouse's disks
+    /// Remove deleted and expired rows, and old history, from ClickHouse's disks
     Reclaim(Reclaim),
     /// List, retry or drop the records that were set aside
     #[command(subcommand)]
@@ -93,7 +97,11 @@ impl Command {
     pub fn is_service(&self) -> bool {
         matches!(
             self,
-            Self::Run { .. } | Self::Produce | Self::Sink | Self::Reconcile(Reconcile { once: false, .. })
+            Self::Run { .. }
+                | Self::Produce
+                | Self::Sink
+                | Self::Serve
+                | Self::Reconcile(Reconcile { once: false, .. })
         )
     }
 }
@@ -219,7 +227,7 @@ pub enum Parked {
 }
 
 /// A bare number is seconds.
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     let parsed = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
     parsed
         .map(|duration| duration.min(Duration::from_secs(1 << 32)))

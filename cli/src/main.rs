@@ -7,6 +7,7 @@ mod output;
 mod parked;
 mod progress;
 mod reconcile;
+mod search;
 mod setup;
 mod stages;
 mod status;
@@ -61,10 +62,11 @@ async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
         Command::Init(options) => setup::init(context, &options).await.map(done),
         Command::Check => setup::check(context).await,
         Command::Uninstall(options) => setup::uninstall(context, &options).await.map(done),
-        Command::Run { no_reconcile: true } => stages::run(context, &[Stage::Producer, Stage::Sink]).await,
-        Command::Run { no_reconcile: false } => {
-            stages::run(context, &[Stage::Producer, Stage::Sink, Stage::Reconciler]).await
+        Command::Run { no_reconcile } => {
+            stages::run(context, &stages::configured(context, !no_reconcile)?).await
         }
+        Command::Serve => stages::run(context, &[Stage::Search]).await,
+        Command::Search(options) => search::run(context, &options).await.map(done),
         Command::Produce => stages::run(context, &[Stage::Producer]).await,
         Command::Sink => stages::run(context, &[Stage::Sink]).await,
         Command::Reconcile(options) if options.once => reconcile::once(context, &options).await,

@@ -8,6 +8,7 @@ use tidemark_connect::health::Health;
 use tidemark_connect::{Error, Result};
 use tidemark_producer::Producer;
 use tidemark_reconciler::Reconciler;
+use tidemark_search::Server;
 use tidemark_sink::Sink;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -26,6 +27,21 @@ pub enum Stage {
     Producer,
     Sink,
     Reconciler,
+    Search,
+}
+
+/// What `run` runs. `tidemark search` needs no server, so the want of a token does not stop the pipeline.
+pub fn configured(context: &Context, reconciles: bool) -> Result<Vec<Stage>> {
+    let mut stages = vec![Stage::Producer, Stage::Sink];
+    stages.extend(reconciles.then_some(Stage::Reconciler));
+    if context.config.streams.iter().any(|stream| stream.search.is_some()) {
+        if Server::has_token()? {
+            stages.push(Stage::Search);
+        } else {
+            tracing::warn!("the search server is left out, because TIDEMARK_SEARCH_TOKEN is not set");
+        }
+    }
+    Ok(stages)
 }
 
 pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
@@ -47,6 +63,9 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
     let reconciler = has(Stage::Reconciler)
         .then(|| Reconciler::new(config).map(|made| (made, health.stage("reconciler"))))
         .transpose()?;
+    let server = has(Stage::Search)
+        .then(|| Server::new(config).map(|made| (made, health.stage("search"))))
+        .transpose()?;
     http::start(health).await?;
 
     let producing = async {
@@ -67,6 +86,7 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
     let sinking = spawned(sink.map(Sink::run));
     let reconciling =
         spawned(reconciler.map(|(reconciler, health)| reconciler.serve(health, shutdown.clone())));
+    let serving = spawned(server.map(|(server, health)| server.run(health, shutdown.clone())));
     let mut signalled = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
     let impatience = async {
         signalled().await;
@@ -75,7 +95,7 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
         _ = tokio::time::timeout(DRAIN_TIMEOUT, signalled()).await;
     };
     tokio::select! {
-        outcome = async { tokio::try_join!(producing, sinking, reconciling) } => outcome.map(drop)?,
+        outcome = async { tokio::try_join!(producing, sinking, reconciling, serving) } => outcome.map(drop)?,
         () = impatience => tracing::warn!("leaving before the drain has finished; the next start takes up what is left"),
     }
     tracing::info!("stopped");

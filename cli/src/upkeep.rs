@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use bytesize::ByteSize;
 use tidemark_connect::health::StageHealth;
 use tidemark_connect::{Error, Result};
+use tidemark_reconciler::expire::queue_expired;
 use tidemark_reconciler::reclaim::{self, Reclaimed};
 use tidemark_schemas::postgres::rows::{Bounds, RowQueries};
 use tidemark_sink::{Sink, replay};
@@ -14,7 +15,7 @@ use crate::arguments::{Reclaim, Replay};
 use crate::context::{Context, current_tables};
 use crate::output::{self, or_dash};
 use crate::progress::Progress;
-use crate::status;
+use crate::{status, wait};
 
 pub async fn backfill(context: &Context, stream: Option<&str>, predicate: Option<&str>) -> Result<()> {
     let store = context.store().await?;
@@ -95,22 +96,28 @@ pub async fn replay(context: &Context, Replay { stream, from, dry_run }: Replay)
 
 pub async fn reclaim(context: &Context, arguments: &Reclaim) -> Result<()> {
     let (clickhouse, kafka) = (context.clickhouse()?, context.kafka()?);
-    let survey = context.store().await?.survey().await?;
+    let store = context.store().await?;
+    let survey = store.survey().await?;
+    let patience = context.config.reconciler.patience;
     let chosen = survey.select(arguments.stream.as_deref())?;
     let mut streams = Vec::new();
     for table in current_tables(&clickhouse, &survey).await? {
         if chosen.iter().any(|stream| stream.binding().name() == table.stream()) {
             table.check_engine()?;
-            streams.push(
-                reclaim::reclaim(
-                    &clickhouse,
-                    &kafka,
-                    &table,
-                    arguments.dry_run,
-                    context.config.reconciler.patience,
-                )
-                .await?,
-            );
+            let (expired, queued) =
+                queue_expired(&store, &survey, &clickhouse, &table, arguments.dry_run).await?;
+            if let Some(seq) = queued {
+                let served = tokio::time::timeout(patience, wait::until_served(&clickhouse, &survey, seq));
+                served.await.map_err(|_| {
+                    Error::refused(
+                        format!("the tombstones for {expired} expired rows of stream {} are queued, and not yet served", table.stream()),
+                        "run this again once `tidemark wait` returns",
+                    )
+                })??;
+            }
+            let reclaimed =
+                reclaim::reclaim(&clickhouse, &kafka, &table, arguments.dry_run, patience).await?;
+            streams.push(Reclaimed { expired, ..reclaimed });
         }
     }
     if arguments.json {
@@ -134,9 +141,22 @@ pub async fn reclaim(context: &Context, arguments: &Reclaim) -> Result<()> {
     );
     output::line(if arguments.dry_run {
         "nothing was changed"
+    } else if streams.iter().any(|done| done.pin_floor.is_some()) {
+        "verified: outside the history that pins need, no version of a deleted row is left in an active part"
     } else {
         "verified: no version of a deleted row is left in an active part"
     });
+    for done in &streams {
+        if done.expired > 0 {
+            output::line(format_args!("stream {}: {} rows had expired", done.stream, done.expired));
+        }
+        if let Some(floor) = done.pin_floor {
+            output::line(format_args!(
+                "stream {}: its history sheds {} versions, and keeps those that pins from {floor} need",
+                done.stream, done.history_removed
+            ));
+        }
+    }
     if streams.iter().any(|done| done.tombstones_kept > 0) {
         output::line("a tombstone holds only its key, and is kept while Kafka could replay an older version");
     }

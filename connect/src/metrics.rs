@@ -57,6 +57,10 @@ metrics! {
     BRAKED: IntGaugeVec["stream"] = "tidemark_reconciler_braked", "1 while a pass has stopped rather than delete so much.";
     VERIFIED: IntGaugeVec["stream"] = "tidemark_verified_watermark", "The served watermark when the last clean full pass began.";
     CLEAN_PASS_AGE: GaugeVec["stream"] = "tidemark_clean_pass_age_seconds", "The time since a full pass last left no difference.";
+
+    SEARCH_REQUESTS: IntCounterVec["operation", "status"] = "tidemark_search_requests_total", "Requests to the search server.";
+    SEARCH_DROPPED: IntCounterVec["stream", "reason"] = "tidemark_search_dropped_total", "Candidates that were withheld.";
+    SEARCH_DEGRADED: IntCounterVec["stream", "missing"] = "tidemark_search_degraded_total", "Answers that lacked an arm or a pin.";
 }
 
 pub static BATCH_ROWS: LazyLock<HistogramVec> = LazyLock::new(|| {

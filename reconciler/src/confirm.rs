@@ -34,7 +34,15 @@ impl Subject<'_> {
         let served_before = self.served(after).await?;
         let (source, _) = self.source_rows(&keys).await?;
         self.served(self.head().await?).await?;
-        let copy = self.clickhouse.newest(&self.table, &keys).await?;
+        let mut copy = self.clickhouse.newest(&self.table, &keys).await?;
+        // Only where PostgreSQL has no row, or one that expires between the two reads would seem to be missing.
+        let absent: Vec<u8> =
+            keys.iter().filter(|key| !source.contains_key(*key)).flatten().copied().collect();
+        let queries = &self.table.queries;
+        if let Some(sql) = queries.expired_keys(&queries.key_in(&absent)).filter(|_| !absent.is_empty()) {
+            let expire = |key: &[u8]| copy.get_mut(key).into_iter().for_each(|row| row.content = None);
+            self.clickhouse.stored_keys(&self.table, &sql, expire).await?;
+        }
         let window = Window { served_before, head_after: self.head().await? };
         self.check_unchanged().await?;
 
@@ -118,12 +126,13 @@ impl Subject<'_> {
         let Some(above) = forged().filter_map(|finding| finding.forged_above).min() else { return Ok(()) };
         let (queries, keys) =
             (&self.table.queries, forged().flat_map(|finding| finding.key.clone()).collect::<Vec<u8>>());
-        self.clickhouse
-            .mutate(&format!(
-                "ALTER TABLE {} DELETE WHERE _seq > {above} AND {}",
-                queries.table(),
-                queries.key_in(&keys)
-            ))
-            .await
+        let history =
+            self.table.history.as_ref().map(|_| self.clickhouse.history(self.table.schema()).table());
+        for table in history.as_deref().into_iter().chain([queries.table()]) {
+            let sql =
+                format!("ALTER TABLE {table} DELETE WHERE _seq > {above} AND {}", queries.key_in(&keys));
+            self.clickhouse.mutate(&sql).await?;
+        }
+        Ok(())
     }
 }

@@ -6,7 +6,9 @@
 
 mod checkpoint;
 mod confirm;
+pub mod expire;
 mod pass;
+mod prune;
 pub mod reclaim;
 mod report;
 mod service;

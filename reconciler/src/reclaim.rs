@@ -15,6 +15,8 @@ use tidemark_rules::Seq;
 use tidemark_rules::reclaim::removable_through;
 use tidemark_schemas::clickhouse::{ddl, literal, rows_table};
 
+use crate::prune::prune_history;
+
 /// A replay can put versions back between the delete and its verification.
 const ATTEMPTS: usize = 3;
 const STALL_POLL: Duration = Duration::from_millis(500);
@@ -27,6 +29,12 @@ pub struct Reclaimed {
     pub tombstones_removed: u64,
     /// Kept because Kafka could still replay an older version. They hold only their keys.
     pub tombstones_kept: u64,
+    /// Rows that had expired, and were first made tombstones.
+    pub expired: u64,
+    /// Versions that no retained pin needs.
+    pub history_removed: u64,
+    /// The lowest watermark that can still be pinned.
+    pub pin_floor: Option<Seq>,
     pub bytes_before: u64,
     pub bytes_after: u64,
 }
@@ -64,8 +72,11 @@ pub async fn reclaim(
     let (key, rows) = (table.queries.key(), table.queries.table());
     let newest = format!("SELECT {key}, _rank, _seq FROM {rows} FINAL WHERE _deleted AND _seq <= {served}");
     let reclaimer = Reclaimer { clickhouse, table, served, removable, tombstones: newest, patience };
+    let (history_removed, pin_floor) =
+        prune_history(clickhouse, table, (served, removable), dry_run, patience).await?;
+    let with_history = |reclaimed| Reclaimed { history_removed, pin_floor, ..reclaimed };
     if dry_run {
-        return reclaimer.count().await;
+        return reclaimer.count().await.map(with_history);
     }
 
     // Mutations run part by part, so the set that they work from must not change under them.
@@ -97,7 +108,7 @@ pub async fn reclaim(
     };
     let dropped = dropped.await;
     match outcome {
-        Ok(reclaimed) => dropped.map(|()| reclaimed),
+        Ok(reclaimed) => dropped.map(|()| with_history(reclaimed)),
         Err(error) => Err(error.after_cleanup(dropped)),
     }
 }
@@ -154,10 +165,8 @@ impl Reclaimer<'_> {
             .await
     }
 
-    /// A condition on ClickHouse's system tables.
     fn is_of_table(&self) -> String {
-        let (database, table) = (self.clickhouse.names.pipeline(), rows_table(self.table.schema()));
-        format!("database = {} AND table = {}", literal(database), literal(&table))
+        is_of_table(self.clickhouse, &rows_table(self.table.schema()))
     }
 
     async fn bytes(&self) -> Result<u64> {
@@ -178,6 +187,7 @@ impl Reclaimer<'_> {
             tombstones_kept: self.clickhouse.count(&kept).await?,
             bytes_before: bytes,
             bytes_after: bytes,
+            ..Reclaimed::default()
         })
     }
 
@@ -204,37 +214,46 @@ impl Reclaimer<'_> {
                 _ => {
                     let delete =
                         format!("ALTER TABLE {} DELETE WHERE {condition}", self.table.queries.table());
+                    let table = rows_table(self.table.schema());
                     tokio::select! {
                         deleted = self.clickhouse.mutate(&delete) => deleted?,
-                        Err(stalled) = self.watch_for_stall() => return Err(stalled),
+                        Err(stalled) = watch_for_stall(self.clickhouse, &table, self.patience) => return Err(stalled),
                     }
                 }
             }
         }
         Ok(())
     }
+}
 
-    /// ClickHouse queues a mutation without a word while merges are stopped, and would keep us waiting for good.
-    async fn watch_for_stall(&self) -> Result<Infallible> {
-        let of_table = self.is_of_table();
-        let running = format!("SELECT count() FROM system.merges WHERE {of_table}");
-        let left = format!(
-            "SELECT toUInt64(sum(parts_to_do)) FROM system.mutations WHERE NOT is_done AND {of_table}"
-        );
-        let (mut last, mut moved) = (0, Instant::now());
-        while moved.elapsed() < self.patience {
-            tokio::time::sleep(STALL_POLL).await;
-            let parts = self.clickhouse.count(&left).await?;
-            if parts == 0 || parts != last || self.clickhouse.count(&running).await? > 0 {
-                (last, moved) = (parts, Instant::now());
-            }
+/// A condition on ClickHouse's system tables.
+fn is_of_table(clickhouse: &ClickHouse, table: &str) -> String {
+    format!("database = {} AND table = {}", literal(clickhouse.names.pipeline()), literal(table))
+}
+
+/// ClickHouse queues a mutation without a word while merges are stopped, and would keep us waiting for good.
+pub(crate) async fn watch_for_stall(
+    clickhouse: &ClickHouse,
+    table: &str,
+    patience: Duration,
+) -> Result<Infallible> {
+    let of_table = is_of_table(clickhouse, table);
+    let running = format!("SELECT count() FROM system.merges WHERE {of_table}");
+    let left =
+        format!("SELECT toUInt64(sum(parts_to_do)) FROM system.mutations WHERE NOT is_done AND {of_table}");
+    let (mut last, mut moved) = (0, Instant::now());
+    while moved.elapsed() < patience {
+        tokio::time::sleep(STALL_POLL).await;
+        let parts = clickhouse.count(&left).await?;
+        if parts == 0 || parts != last || clickhouse.count(&running).await? > 0 {
+            (last, moved) = (parts, Instant::now());
         }
-        Err(Error::refused(
-            format!("ClickHouse has not worked on the delete for {:?}", self.patience),
-            format!(
-                "run SYSTEM START MERGES {}, or see system.mutations for what holds it; then run this again",
-                self.table.queries.table()
-            ),
-        ))
     }
+    Err(Error::refused(
+        format!("ClickHouse has not worked on the delete for {patience:?}"),
+        format!(
+            "run SYSTEM START MERGES {}, or see system.mutations for what holds it; then run this again",
+            clickhouse.table(table)
+        ),
+    ))
 }

@@ -4,7 +4,10 @@
 pub mod backoff;
 pub mod batching;
 pub mod frontier;
+pub mod fusion;
+pub mod guard;
 pub mod ledger;
+pub mod pins;
 pub mod reclaim;
 pub mod recovery;
 pub mod verdict;

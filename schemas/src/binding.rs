@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::serving::Serving;
 use crate::source::{Attribute, Relation, Source};
 use crate::spec::StreamSpec;
 use crate::stream::{Column, StreamSchema};
@@ -176,6 +177,7 @@ impl Binding {
             key: Vec::new(),
             values: Vec::new(),
             retired: Vec::new(),
+            serving: Serving::default(),
         };
         for keyed in table_key.iter().filter_map(|number| source.table.column_at(*number)) {
             let column =
@@ -188,6 +190,7 @@ impl Binding {
         binding.check_key_is_carried()?;
         binding.carry_new_columns();
         binding.adopt_names(start.captures);
+        binding.schema.serving = Serving::resolve(&binding)?;
         Ok(binding)
     }
 

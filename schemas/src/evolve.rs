@@ -1,6 +1,7 @@
 //! What becomes of a stream when its table changes.
 
 use crate::binding::{Binding, Problem, check_key, exclusions, requested_key};
+use crate::serving::Serving;
 use crate::source::{Attribute, Source};
 use crate::spec::StreamSpec;
 
@@ -65,6 +66,12 @@ impl Binding {
                 });
             }
             next.adopt_names(!self.captured.is_empty());
+        }
+        next.schema.serving = Serving::resolve(&next)?;
+        let (before, after) = (&self.schema.serving, &next.schema.serving);
+        if (&before.soft_delete, &before.expiry) != (&after.soft_delete, &after.expiry) {
+            let reason = "`soft_delete` or `expiry` was changed".to_owned();
+            owed.push(Owed::Resync { reason, explained: true });
         }
         if next.schema != self.schema {
             next.schema.version += 1;

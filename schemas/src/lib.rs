@@ -8,6 +8,7 @@ pub mod evolve;
 pub mod names;
 pub mod postgres;
 pub mod records;
+pub mod serving;
 pub mod source;
 pub mod spec;
 pub mod stream;

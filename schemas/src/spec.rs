@@ -2,6 +2,7 @@
 //! a running pipeline follows an edit without a restart.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,47 @@ pub struct StreamSpec {
     pub outbox_key: Option<Vec<String>>,
     /// In an adopted outbox: what its stream column holds for this stream, if not the stream's name.
     pub outbox_value: Option<String>,
+    /// Keeps history, which pinned reads need.
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    pub pin_retention: Option<Duration>,
+    /// A row counts as deleted when this column is true or, if it is not boolean, when it is not NULL.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub soft_delete: Option<String>,
+    /// A row counts as deleted from the time in this column.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expiry: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub search: Option<SearchSpec>,
+}
+
+/// `docs/search.md` explains each key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SearchSpec {
+    pub scope: Vec<String>,
+    #[serde(default)]
+    pub defaults: BTreeMap<String, String>,
+    #[serde(default)]
+    pub wildcards: Vec<String>,
+    #[serde(default)]
+    pub text: Vec<String>,
+    #[serde(default)]
+    pub weights: BTreeMap<String, f32>,
+    pub vector: Option<String>,
+    pub dimensions: Option<usize>,
+    pub space: Option<String>,
+    pub version: Option<String>,
+    pub temporary: Option<String>,
+    #[serde(default = "default_guard")]
+    pub guard: bool,
+    pub guard_role: Option<String>,
+    /// For each session setting, the scope column whose value it takes.
+    #[serde(default)]
+    pub guard_settings: BTreeMap<String, String>,
+}
+
+fn default_guard() -> bool {
+    true
 }
 
 impl StreamSpec {

@@ -4,6 +4,7 @@ use apache_avro::rabin::Rabin;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
+use crate::serving::Serving;
 use crate::types::{ColumnType, Kind};
 
 /// Names that ClickHouse or Tidemark gives a meaning to, and their prefixes.
@@ -31,6 +32,10 @@ impl Column {
     pub fn kind(&self) -> Kind {
         self.column_type.kind()
     }
+
+    pub fn is_scalar(&self) -> bool {
+        matches!(self.column_type, ColumnType::Required(_) | ColumnType::Nullable(_))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +51,9 @@ pub struct StreamSchema {
     pub values: Vec<Column>,
     /// The fields of dropped columns.
     pub retired: Vec<String>,
+    /// Left out when it is empty, which keeps the fingerprints of earlier schemas.
+    #[serde(default, skip_serializing_if = "Serving::is_plain")]
+    pub serving: Serving,
 }
 
 impl StreamSchema {
@@ -57,6 +65,11 @@ impl StreamSchema {
     /// In the order of events and of stored rows.
     pub fn columns(&self) -> impl Iterator<Item = &Column> {
         self.key.iter().chain(&self.values)
+    }
+
+    /// The column with this field, and its place among [`Self::columns`].
+    pub fn field(&self, field: &str) -> Option<(usize, &Column)> {
+        self.columns().enumerate().find(|(_, column)| column.field == field)
     }
 
     /// A field name for a new column: its own name where Avro and ClickHouse both allow it.

@@ -160,7 +160,14 @@ impl<'a> Plan<'a> {
         use tidemark_schemas::clickhouse::ddl::{create_bookkeeping, migrate};
         let names = &self.store.names;
         output::line("-- `tidemark init` and the sink run this in ClickHouse, as far as it is needed.");
-        let tables = self.streams.iter().flat_map(|(_, binding)| migrate(names, None, &binding.schema));
+        let tables = self.streams.iter().flat_map(|(_, Binding { schema, .. })| {
+            let mut statements = migrate(names, None, schema);
+            if schema.serving.pin_retention.is_some() {
+                let history = tidemark_schemas::clickhouse::history::History { names, schema };
+                statements.extend(history.create().into_iter().chain([history.create_view()]));
+            }
+            statements
+        });
         create_bookkeeping(names)
             .into_iter()
             .chain(tables)

@@ -156,6 +156,22 @@ impl ClickHouse {
         body[..].try_into().map(u64::from_le_bytes).map_err(|_| self.not_clickhouse())
     }
 
+    /// The whole `RowBinaryWithNamesAndTypes` result of a query whose `{pN:Type}` are bound to `parameters`.
+    pub async fn bound(&self, sql: &str, parameters: &[String], patience: Duration) -> Result<Bytes> {
+        let query =
+            self.client.query_raw(sql).with_setting("max_execution_time", patience.as_secs().to_string());
+        // Either of these would let a superseded version match, and a server's profile may have changed them.
+        let query = query
+            .with_setting("optimize_move_to_prewhere_if_final", "0")
+            .with_setting("use_skip_indexes_if_final", "0");
+        let query = parameters
+            .iter()
+            .enumerate()
+            .fold(query, |query, (n, value)| query.param(&format!("p{n}"), value));
+        self.answer(patience, async { query.fetch_bytes("RowBinaryWithNamesAndTypes")?.collect().await })
+            .await
+    }
+
     fn not_clickhouse(&self) -> Error {
         let cause = format!("the answer from {} is not the one that ClickHouse would give", self.shown);
         Error::new(

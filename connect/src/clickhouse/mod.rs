@@ -2,10 +2,12 @@
 
 mod books;
 mod client;
+mod history;
 mod parked;
 mod tables;
 
 pub use books::{Books, Hole, LedgerEntry, SERVED};
 pub use client::ClickHouse;
+pub use history::HistoryTables;
 pub use parked::{ParkedRecord, ParkedState};
 pub use tables::Table;

@@ -7,12 +7,13 @@ use serde::Deserialize;
 use tidemark_rules::verdict::Copied;
 use tidemark_schemas::CLICKHOUSE_FORMAT;
 use tidemark_schemas::clickhouse::ddl::{self, TableComment};
+use tidemark_schemas::clickhouse::history;
 use tidemark_schemas::clickhouse::rows::TableQueries;
 use tidemark_schemas::clickhouse::{ident, literal, rows_table};
 use tidemark_schemas::codec::{RowLayout, StoredRow};
 use tidemark_schemas::stream::StreamSchema;
 
-use super::ClickHouse;
+use super::{ClickHouse, HistoryTables};
 use crate::{Error, Result};
 
 /// The table that holds a stream's rows.
@@ -24,6 +25,7 @@ pub struct Table {
     /// The engine and its arguments, as the server has them.
     pub engine: String,
     has_column_ttl: bool,
+    pub history: Option<HistoryTables>,
 }
 
 impl Table {
@@ -61,16 +63,16 @@ impl Table {
 }
 
 #[derive(Deserialize)]
-struct Listed {
-    name: String,
-    uuid: String,
+pub(super) struct Listed {
+    pub name: String,
+    pub uuid: String,
     engine_full: String,
     has_column_ttl: u8,
-    comment: String,
+    pub comment: String,
 }
 
 impl ClickHouse {
-    async fn list(&self) -> Result<Vec<Listed>> {
+    pub(super) async fn list(&self) -> Result<Vec<Listed>> {
         let database = literal(self.names.pipeline());
         self.rows(&format!(
             "SELECT name, uuid, engine_full, comment, \
@@ -80,9 +82,9 @@ impl ClickHouse {
         .await
     }
 
-    fn recognise(&self, listed: &[Listed]) -> Result<Vec<Table>> {
+    fn recognise(&self, all: &[Listed]) -> Result<Vec<Table>> {
         let mut tables = Vec::new();
-        for listed in listed {
+        for listed in all {
             let Ok(comment) = serde_json::from_str::<TableComment>(&listed.comment) else { continue };
             if comment.tidemark > CLICKHOUSE_FORMAT {
                 let cause = format!(
@@ -93,12 +95,14 @@ impl ClickHouse {
             }
             // A copy that someone made of a table has its comment too.
             if let Some(schema) = comment.schema.filter(|schema| rows_table(schema) == listed.name) {
+                let history = HistoryTables::find(all, &schema);
                 let queries = TableQueries::new(&self.names, RowLayout::new(Arc::new(schema)));
                 tables.push(Table {
                     uuid: listed.uuid.clone(),
                     queries,
                     engine: listed.engine_full.clone(),
                     has_column_ttl: listed.has_column_ttl != 0,
+                    history,
                 });
             }
         }
@@ -115,7 +119,10 @@ impl ClickHouse {
     pub async fn check_names_are_free(&self, streams: &[&str]) -> Result<()> {
         let listed = self.list().await?;
         let is_foreign = |listed: &&Listed| {
-            streams.contains(&listed.name.as_str()) && !listed.comment.starts_with(ddl::VIEW_COMMENT_PREFIX)
+            streams.contains(&listed.name.as_str())
+                && ![ddl::VIEW_COMMENT_PREFIX, history::VIEW_COMMENT_PREFIX]
+                    .iter()
+                    .any(|ours| listed.comment.starts_with(ours))
         };
         match listed.iter().find(is_foreign) {
             Some(foreign) => Err(Error::refused(
@@ -148,6 +155,7 @@ impl ClickHouse {
                 }
                 existing => {
                     let same_table = existing.filter(|existing| existing.generation == schema.generation);
+                    statements.extend(self.history_migration(&listed, same_table, schema));
                     statements.extend(ddl::migrate(&self.names, same_table, schema));
                 }
             }
@@ -179,15 +187,25 @@ impl ClickHouse {
             }
             table.check_engine().map(|()| table)
         };
-        schemas.iter().map(ensured).collect()
+        let mut tables = schemas.iter().map(ensured).collect::<Result<Vec<_>>>()?;
+        for table in &mut tables {
+            self.ensure_history(table).await?;
+        }
+        Ok(tables)
     }
 
     /// Drops a stream's tables below `generation`, and its view if that is all of them.
     pub async fn drop_stream(&self, stream: &str, generation: Option<u32>) -> Result<()> {
-        let tables = self.tables().await?;
+        let listed = self.list().await?;
+        let tables = self.recognise(&listed)?;
         let doomed = tables.iter().filter(|table| {
             table.stream() == stream && generation.is_none_or(|kept| table.schema().generation < kept)
         });
+        for table in doomed.clone() {
+            for statement in self.history_removal(&listed, table.schema(), generation.is_none()) {
+                self.mutate(&statement).await?;
+            }
+        }
         let mut names: Vec<String> = doomed.map(|table| rows_table(table.schema())).collect();
         if generation.is_none() && !names.is_empty() {
             names.insert(0, stream.to_owned());
@@ -203,7 +221,7 @@ impl ClickHouse {
         for table in self.tables().await? {
             self.drop_stream(table.stream(), None).await?;
         }
-        for name in ddl::BOOKKEEPING {
+        for name in ddl::BOOKKEEPING.into_iter().chain([history::FLOORS]) {
             self.mutate(&ddl::drop_table(&self.names, name)).await?;
         }
         if self.list().await?.is_empty() {

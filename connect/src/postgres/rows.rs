@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tidemark_rules::Seq;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::codec::{CodecError, EventEncoder, Fields};
-use tidemark_schemas::postgres::rows::{Bounds, FIRST_KEY, PLACE, RowQueries, SIZE};
+use tidemark_schemas::postgres::rows::{Bounds, FIRST_KEY, MARKS, PLACE, RowQueries, SIZE};
 use tokio_postgres::Row;
 use tokio_postgres::types::{FromSql, Type};
 
@@ -72,6 +72,11 @@ impl SourceRow<'_> {
         self.size().is_some()
     }
 
+    /// From a [`RowReader::marked`] reader: whether the row is soft-deleted, expired and temporary.
+    pub fn marks(&self) -> [bool; 3] {
+        MARKS.map(|name| self.row.try_get(name).unwrap_or(false))
+    }
+
     /// The key of the Kafka record.
     pub fn put_record_key(&self, out: &mut Vec<u8>) -> Result<(), CodecError> {
         self.reader.encoder.record_key(self.fields(FIRST_KEY), out)
@@ -108,6 +113,11 @@ impl RowReader {
             binding: Arc::new(binding),
             max_row_bytes,
         }
+    }
+
+    /// Its [`Self::by_keys`] also finds rows that are soft-deleted or have expired.
+    pub fn marked(self) -> Self {
+        Self { by_keys: self.queries().marked().by_keys(self.max_row_bytes), ..self }
     }
 
     pub fn queries(&self) -> RowQueries<'_> {

@@ -2,14 +2,16 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{MARKS, ident, key_fields, list, literal, of_current_tables, qualified, rows_table};
+use super::{MARKS, ident, is_live, key_fields, list, literal, of_current_tables, qualified, rows_table};
 use crate::CLICKHOUSE_FORMAT;
 use crate::names::Names;
 use crate::postgres::render;
 use crate::stream::{Column, StreamSchema};
+use crate::types::ColumnType;
 
 /// The ledger must not outlive the rows that it vouches for, so parts are synced, merged ones too.
-const DURABLE: &str = "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1";
+pub(super) const DURABLE: &str =
+    "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1";
 
 /// The highest seq wins, and of two events with one seq, the first that was published.
 const RANK: &str = "bitShiftLeft(toUInt128(_seq), 64) + bitNot(_offset)";
@@ -52,49 +54,94 @@ fn definition(column: &Column) -> String {
     format!("{} {}", ident(&column.field), column.column_type.clickhouse())
 }
 
+fn alter(table: &str, changes: Vec<String>) -> Option<String> {
+    (!changes.is_empty()).then(|| format!("ALTER TABLE {table} {}", list(changes)))
+}
+
+/// Adds and widens columns.
+pub(super) fn widen(table: &str, existing: &StreamSchema, schema: &StreamSchema) -> Option<String> {
+    let change = |column: &Column| match existing.values.iter().find(|old| old.field == column.field) {
+        None => Some(format!("ADD COLUMN IF NOT EXISTS {}", definition(column))),
+        Some(old) if old.column_type.clickhouse() == column.column_type.clickhouse() => None,
+        Some(_) => Some(format!("MODIFY COLUMN {}", definition(column))),
+    };
+    alter(table, schema.values.iter().filter_map(change).collect())
+}
+
+/// Drops the columns that were retired.
+pub(super) fn narrow(table: &str, existing: &StreamSchema, schema: &StreamSchema) -> Option<String> {
+    let dropped = existing.values.iter().filter(|old| schema.retired.contains(&old.field));
+    alter(table, dropped.map(|old| format!("DROP COLUMN IF EXISTS {}", ident(&old.field))).collect())
+}
+
+const TOMBSTONE_CONSTRAINT: &str = "tombstone_has_no_content";
+
+/// Only where a row may be deleted and still have content, or is searched: it is checked on every insert.
+fn tombstone_check(schema: &StreamSchema) -> Option<String> {
+    let is_absent = |column: &Column| {
+        let field = ident(&column.field);
+        match column.column_type {
+            ColumnType::Nullable(_) => format!(" AND isNull({field})"),
+            ColumnType::Required(_) => format!(" AND {field} = defaultValueOfArgumentType({field})"),
+            ColumnType::Array(_) | ColumnType::Vector => format!(" AND empty({field})"),
+        }
+    };
+    let serving = &schema.serving;
+    (serving.soft_delete.is_some() || serving.expiry.is_some() || serving.search.is_some()).then(|| {
+        let absent: String = schema.values.iter().map(is_absent).collect();
+        format!("{TOMBSTONE_CONSTRAINT} CHECK NOT _deleted OR (1{absent})")
+    })
+}
+
 /// Brings a stream's table from `existing` to `schema`, while the view keeps answering.
 pub fn migrate(names: &Names, existing: Option<&StreamSchema>, schema: &StreamSchema) -> Vec<String> {
     let table = qualified(names, &rows_table(schema));
-    let alter = |changes: Vec<String>| {
-        (!changes.is_empty()).then(|| format!("ALTER TABLE {table} {}", list(changes)))
+    let change = |change: String| alter(&table, vec![change]);
+    let steps = match existing {
+        None => vec![Some(create_table(&table, schema)), Some(create_view(names, schema))],
+        Some(existing) => vec![
+            tombstone_check(existing)
+                .and_then(|_| change(format!("DROP CONSTRAINT IF EXISTS {TOMBSTONE_CONSTRAINT}"))),
+            widen(&table, existing, schema),
+            Some(create_view(names, schema)),
+            narrow(&table, existing, schema),
+            tombstone_check(schema).and_then(|check| change(format!("ADD CONSTRAINT IF NOT EXISTS {check}"))),
+        ],
     };
-    let mut statements = Vec::new();
-    match existing {
-        None => statements.push(create_table(&table, schema)),
-        Some(existing) => statements.extend(alter(
-            (schema.values.iter())
-                .filter_map(|column| match existing.values.iter().find(|old| old.field == column.field) {
-                    None => Some(format!("ADD COLUMN IF NOT EXISTS {}", definition(column))),
-                    Some(old) if old.column_type.clickhouse() == column.column_type.clickhouse() => None,
-                    Some(_) => Some(format!("MODIFY COLUMN {}", definition(column))),
-                })
-                .collect(),
-        )),
+    let ready = change(format!("MODIFY COMMENT {}", literal(&comment(Some(schema)))));
+    steps.into_iter().chain([ready]).flatten().collect()
+}
+
+pub(super) fn column_definitions(schema: &StreamSchema) -> String {
+    let marks = MARKS.map(|(name, kind)| format!("{name} {kind}"));
+    let rank = format!("_rank UInt128 MATERIALIZED {RANK}");
+    schema.columns().map(definition).chain(marks).chain([rank]).collect::<Vec<_>>().join(",\n    ")
+}
+
+/// A search reads one scope, and pays for the whole granules at both ends of it.
+pub(super) fn table_settings(schema: &StreamSchema) -> String {
+    match &schema.serving.search {
+        Some(search) => {
+            format!("{DURABLE}, index_granularity = {}", if search.vector.is_some() { 256 } else { 1024 })
+        }
+        None => DURABLE.to_owned(),
     }
-    statements.push(create_view(names, schema));
-    let dropped = existing
-        .iter()
-        .flat_map(|existing| &existing.values)
-        .filter(|old| schema.retired.contains(&old.field));
-    statements
-        .extend(alter(dropped.map(|old| format!("DROP COLUMN IF EXISTS {}", ident(&old.field))).collect()));
-    statements.extend(alter(vec![format!("MODIFY COMMENT {}", literal(&comment(Some(schema))))]));
-    statements
 }
 
 fn create_table(table: &str, schema: &StreamSchema) -> String {
-    let marks = MARKS.map(|(name, kind)| format!("{name} {kind}"));
-    let columns: Vec<_> = schema.columns().map(definition).chain(marks).collect();
     format!(
-        "CREATE TABLE IF NOT EXISTS {table} (\n    {},\n    _rank UInt128 MATERIALIZED {RANK}\n) \
-         ENGINE = ReplacingMergeTree(_rank) ORDER BY ({})\nSETTINGS {DURABLE} COMMENT {}",
-        columns.join(",\n    "),
+        "CREATE TABLE IF NOT EXISTS {table} (\n    {}{}\n) \
+         ENGINE = ReplacingMergeTree(_rank) ORDER BY ({})\nSETTINGS {} COMMENT {}",
+        column_definitions(schema),
+        tombstone_check(schema).map(|check| format!(",\n    CONSTRAINT {check}")).unwrap_or_default(),
         key_fields(schema),
+        table_settings(schema),
         literal(&comment(Some(schema)))
     )
 }
 
-pub fn create_view(names: &Names, schema: &StreamSchema) -> String {
+/// Selects the columns of `rows` under their PostgreSQL names, and in that order.
+pub(super) fn select_named(schema: &StreamSchema, rows: &str) -> String {
     let mut columns: Vec<_> = schema.columns().collect();
     columns.sort_by_key(|column| (column.attribute, column.is_shape));
     // If a column were named `live`, `live.size` would be read as a part of that column.
@@ -102,15 +149,16 @@ pub fn create_view(names: &Names, schema: &StreamSchema) -> String {
     while columns.iter().any(|column| column.name.starts_with(&live) || column.field == live) {
         live.push('_');
     }
+    let named = |column: &&Column| format!("{live}.{} AS {}", ident(&column.field), ident(&column.name));
+    format!("SELECT {}\nFROM ({rows}) AS {live}", list(columns.iter().map(named)))
+}
+
+pub fn create_view(names: &Names, schema: &StreamSchema) -> String {
+    let table = qualified(names, &rows_table(schema));
     format!(
-        "CREATE OR REPLACE VIEW {} AS (SELECT {}\nFROM (SELECT * FROM {} FINAL WHERE NOT _deleted) AS {live})\nCOMMENT {}",
+        "CREATE OR REPLACE VIEW {} AS ({})\nCOMMENT {}",
         qualified(names, &schema.stream),
-        list(columns.iter().map(|column| format!(
-            "{live}.{} AS {}",
-            ident(&column.field),
-            ident(&column.name)
-        ))),
-        qualified(names, &rows_table(schema)),
+        select_named(schema, &format!("SELECT * FROM {table} FINAL WHERE {}", is_live(schema))),
         literal(&view_comment(schema))
     )
 }

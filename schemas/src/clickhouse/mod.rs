@@ -1,6 +1,7 @@
 //! The SQL that Tidemark runs in ClickHouse.
 
 pub mod ddl;
+pub mod history;
 pub mod rows;
 
 use crate::names::Names;
@@ -37,10 +38,24 @@ pub fn qualified(names: &Names, table: &str) -> String {
 
 /// Each generation has its own table, so that a sink that is behind cannot write into the new one.
 pub fn rows_table(schema: &StreamSchema) -> String {
+    of_generation(schema, "rows")
+}
+
+fn of_generation(schema: &StreamSchema, part: &str) -> String {
     match schema.generation {
-        1 => format!("{}__rows", schema.stream),
-        generation => format!("{}__rows_{generation}", schema.stream),
+        1 => format!("{}__{part}", schema.stream),
+        generation => format!("{}__{part}_{generation}", schema.stream),
     }
+}
+
+/// A condition on a row, if the stream's rows can expire. It must be applied to a key's newest version only.
+pub fn is_expired(schema: &StreamSchema) -> Option<String> {
+    schema.serving.expiry.as_ref().map(|field| format!("ifNull({} <= now64(6), 0)", ident(field)))
+}
+
+/// A condition on a key's newest version: it is neither a tombstone nor expired.
+pub fn is_live(schema: &StreamSchema) -> String {
+    is_expired(schema).map_or("NOT _deleted".to_owned(), |expired| format!("NOT (_deleted OR {expired})"))
 }
 
 /// A condition on bookkeeping rows: the table that they speak of still exists.

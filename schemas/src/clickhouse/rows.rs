@@ -1,6 +1,6 @@
 //! Queries on a stream's table. Keys are RowBinary, and travel as hexadecimal so that no text needs quoting.
 
-use super::{MARKS, ident, key_fields, list, literal, qualified, rows_table};
+use super::{MARKS, ident, is_expired, is_live, key_fields, list, literal, qualified, rows_table};
 use crate::codec::{CodecError, RowLayout};
 use crate::names::Names;
 use crate::stream::Column;
@@ -41,7 +41,7 @@ impl TableQueries {
         key_fields(self.layout.schema())
     }
 
-    fn stored_columns(&self) -> String {
+    pub fn stored_columns(&self) -> String {
         let own = self.layout.schema().columns().map(|column| ident(&column.field));
         list(own.chain(MARKS.map(|(name, _)| name.to_owned())))
     }
@@ -83,9 +83,25 @@ impl TableQueries {
         format!("SELECT {} FROM {} FINAL WHERE {condition}", self.stored_columns(), self.table)
     }
 
-    /// The first `limit` of [`Self::newest`] in key order.
+    /// The first `limit` of [`Self::newest`] in key order. An expired row is marked as deleted.
     pub fn newest_page(&self, condition: &str, limit: usize) -> String {
-        format!("{} ORDER BY {} LIMIT {limit}", self.newest(condition), self.key())
+        let (schema, newest) = (self.layout.schema(), self.newest(condition));
+        let rows = match schema.serving.expiry {
+            Some(_) => {
+                format!("SELECT * REPLACE (toBool(NOT ({})) AS _deleted) FROM ({newest})", is_live(schema))
+            }
+            None => newest,
+        };
+        format!("{rows} ORDER BY {} LIMIT {limit}", self.key())
+    }
+
+    /// The keys whose newest version has expired. `None` if the stream's rows never do.
+    pub fn expired_keys(&self, condition: &str) -> Option<String> {
+        let (key, expired) = (self.key(), is_expired(self.layout.schema())?);
+        Some(format!(
+            "SELECT {key} FROM {} FINAL WHERE {condition} AND NOT _deleted AND {expired}",
+            self.table
+        ))
     }
 
     pub fn live_keys(&self, condition: &str) -> String {

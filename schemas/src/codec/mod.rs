@@ -3,12 +3,14 @@
 //! Decoders borrow from their input and allocate nothing on the word of a length field.
 
 mod avro;
+mod cells;
 mod encode;
 mod postgres;
 mod reader;
 mod rowbinary;
 mod transcode;
 
+pub use cells::cell_json;
 pub use encode::{EventEncoder, Fields, key_from_record, key_text};
 pub use rowbinary::{Liveness, RowLayout, StoredRow};
 pub use transcode::{Transcoded, Transcoder};

@@ -68,7 +68,7 @@ fn raw<'a>(reader: &mut Reader<'a>, kind: Kind) -> Result<&'a [u8]> {
     reader.take(length)
 }
 
-fn value<'a>(reader: &mut Reader<'a>, kind: Kind) -> Result<Value<'a>> {
+pub(super) fn value<'a>(reader: &mut Reader<'a>, kind: Kind) -> Result<Value<'a>> {
     let raw = raw(reader, kind)?;
     let signed = || {
         let mut whole = [if raw.last().is_some_and(|byte| *byte >= 0x80) { 0xff } else { 0 }; 32];
@@ -86,7 +86,7 @@ fn value<'a>(reader: &mut Reader<'a>, kind: Kind) -> Result<Value<'a>> {
     })
 }
 
-fn skip(reader: &mut Reader<'_>, column_type: ColumnType) -> Result<()> {
+pub(super) fn skip(reader: &mut Reader<'_>, column_type: ColumnType) -> Result<()> {
     match column_type {
         ColumnType::Nullable(_) if reader.flag()? => {}
         ColumnType::Required(kind) | ColumnType::Nullable(kind) => _ = raw(reader, kind)?,
@@ -138,8 +138,15 @@ impl RowLayout {
 
     /// Opens a `RowBinaryWithNamesAndTypes` body, so that ClickHouse refuses rows meant for other columns.
     pub fn header(&self) -> Vec<u8> {
+        self.header_with(&[])
+    }
+
+    /// The same for rows that go on with further columns, given by name and type.
+    pub fn header_with(&self, further: &[(&str, &str)]) -> Vec<u8> {
         let columns = self.schema.columns().map(|c| (c.field.as_str(), c.column_type.clickhouse()));
-        let columns: Vec<_> = columns.chain(MARKS.map(|(name, kind)| (name, kind.to_owned()))).collect();
+        let columns: Vec<_> = columns
+            .chain(MARKS.iter().chain(further).map(|(name, kind)| (*name, kind.to_string())))
+            .collect();
         let mut out = Vec::new();
         put_varint(&mut out, columns.len() as u64);
         columns.iter().for_each(|(name, _)| put_bytes(&mut out, name.as_bytes()));

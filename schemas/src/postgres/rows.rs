@@ -2,7 +2,7 @@
 //!
 //! Every query for rows gives the same columns: the key's place among those asked for, the row's size (NULL
 //! if there is no row), the key, and the values. Values are NULL when the size is above the limit, so that an
-//! oversized row never leaves the server.
+//! oversized row never leaves the server. A row that is soft-deleted or has expired counts as no row.
 
 use super::{ident, list, text_form};
 use crate::binding::Binding;
@@ -26,7 +26,21 @@ pub struct Bounds {
 pub struct RowQueries<'a> {
     binding: &'a Binding,
     relation: String,
+    absent: Absent,
 }
+
+/// What becomes of the rows that are soft-deleted or have expired.
+#[derive(Clone, Copy, Debug)]
+enum Absent {
+    Hidden,
+    /// They are read, and every row ends in the [`MARKS`].
+    Marked,
+    /// They are read like any other.
+    Unnoticed,
+}
+
+/// Whether the row is soft-deleted, expired and temporary.
+pub const MARKS: [&str; 3] = ["is_deleted", "is_expired", "is_temporary"];
 
 fn column_of(attribute: &Attribute) -> String {
     format!("r.{}", attribute.sql_name())
@@ -77,7 +91,32 @@ fn parse(text: &str, attribute: &Attribute) -> String {
 
 impl<'a> RowQueries<'a> {
     pub fn new(binding: &'a Binding) -> Self {
-        Self { binding, relation: binding.source.relation().sql_name() }
+        Self { binding, relation: binding.source.relation().sql_name(), absent: Absent::Hidden }
+    }
+
+    /// For the guard, which has to say why a row is absent.
+    pub fn marked(self) -> Self {
+        Self { absent: Absent::Marked, ..self }
+    }
+
+    /// A condition for each of [`MARKS`] that the stream has a column for.
+    fn marks(&self) -> [Option<String>; 3] {
+        let schema = &self.binding.schema;
+        let column = |field: Option<&String>| {
+            let (_, column) = schema.field(field?)?;
+            Some((column_of(self.binding.attribute(column)), column.kind()))
+        };
+        let is_set = |(value, kind)| match kind {
+            Kind::Bool => format!("{value} IS TRUE"),
+            _ => format!("num_nulls({value}) = 0"),
+        };
+        let serving = &schema.serving;
+        [
+            column(serving.soft_delete.as_ref()).map(is_set),
+            column(serving.expiry.as_ref())
+                .map(|(value, _)| format!("({value} <= statement_timestamp()) IS TRUE")),
+            column(serving.search.as_ref().and_then(|search| search.temporary.as_ref())).map(is_set),
+        ]
     }
 
     /// Reads one partition, given by its quoted name, instead of the whole table.
@@ -111,6 +150,22 @@ impl<'a> RowQueries<'a> {
             };
             sizes.push(format!("coalesce({measure}(v{place}), 0)"));
             outer += &format!(", CASE WHEN t.size <= {limit} THEN t.v{place} END");
+        }
+        let mut filter = filter.to_owned();
+        match self.absent {
+            Absent::Hidden => {
+                let [deleted, expired, _] = self.marks();
+                filter.extend(
+                    [deleted, expired].into_iter().flatten().map(|mark| format!(" AND NOT ({mark})")),
+                );
+            }
+            Absent::Marked => {
+                for (name, mark) in MARKS.into_iter().zip(self.marks()) {
+                    inner.push(format!("{} AS {name}", mark.as_deref().unwrap_or("false")));
+                    outer += &format!(", t.{name}");
+                }
+            }
+            Absent::Unnoticed => {}
         }
         let subquery = format!(
             "(SELECT *, {} AS size FROM (SELECT {} FROM {} r WHERE {filter} OFFSET 0) sent OFFSET 0) t",
@@ -212,7 +267,7 @@ impl<'a> RowQueries<'a> {
         // The role may have no right to the excluded columns.
         let key = list(self.key().map(|(_, attribute)| attribute.sql_name()));
         let sample = format!("(SELECT {key} FROM {} TABLESAMPLE SYSTEM ({percent}))", self.relation);
-        Self { relation: sample, ..self.clone() }.scan("true", false, 0)
+        Self { relation: sample, absent: Absent::Unnoticed, ..self.clone() }.scan("true", false, 0)
     }
 
     /// The keys in a range that meet an operator's `predicate`, for [`super::outbox::Outbox::queue`].

@@ -1,0 +1,54 @@
+//! A stored row's values one by one, for readers.
+
+use serde_json::Value as Json;
+
+use super::Result;
+use super::reader::Reader;
+use super::rowbinary::{RowLayout, put_value, skip, value};
+use crate::types::{ColumnType, Kind};
+use crate::value::Value;
+
+impl RowLayout {
+    /// The bytes of each column of a row's content.
+    pub fn cells<'a>(&self, content: &'a [u8]) -> Result<Vec<&'a [u8]>> {
+        let mut reader = Reader(content);
+        let mut cell = |column_type| {
+            let before = reader.0;
+            skip(&mut reader, column_type)?;
+            Ok(&before[..before.len() - reader.0.len()])
+        };
+        self.schema().columns().map(|column| cell(column.column_type)).collect()
+    }
+}
+
+impl Value<'_> {
+    pub fn to_row_binary(&self, kind: Kind) -> Vec<u8> {
+        let mut out = Vec::new();
+        put_value(&mut out, self, kind);
+        out
+    }
+}
+
+/// Booleans, integers and finite floats are JSON's own. Anything else is its text, which loses nothing.
+pub fn cell_json(cell: &[u8], column_type: ColumnType) -> Result<Json> {
+    read_json(&mut Reader(cell), column_type)
+}
+
+fn read_json(reader: &mut Reader<'_>, column_type: ColumnType) -> Result<Json> {
+    let element = match column_type {
+        ColumnType::Nullable(_) if reader.flag()? => return Ok(Json::Null),
+        ColumnType::Required(kind) | ColumnType::Nullable(kind) => {
+            return Ok(match value(reader, kind)? {
+                Value::Bool(value) => value.into(),
+                Value::Int(value) if kind.is_integer() => value.into(),
+                // By way of its text, so that 0.1 does not gain digits as it is widened.
+                Value::Float32(value) if value.is_finite() => value.to_string().parse::<f64>().ok().into(),
+                Value::Float64(value) if value.is_finite() => value.into(),
+                value => value.to_text(kind).into(),
+            });
+        }
+        ColumnType::Array(kind) => ColumnType::Nullable(kind),
+        ColumnType::Vector => ColumnType::Required(Kind::Float32),
+    };
+    (0..reader.varint()?).map(|_| read_json(reader, element)).collect()
+}

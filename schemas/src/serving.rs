@@ -1,0 +1,199 @@
+//! How a stream is read: its history, the columns that make a row absent, and those that are searched.
+//!
+//! This is part of the stream's schema, so the sink and a reader learn it without PostgreSQL. Columns are given
+//! by field, which a rename does not change.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::binding::{Binding, Problem};
+use crate::spec::SearchSpec;
+use crate::stream::Column;
+use crate::types::{ColumnType, Kind};
+use crate::value::Value;
+
+/// A query's vector is bound as text, and ClickHouse takes 128 KiB for a parameter.
+pub const MAX_DIMENSIONS: usize = 4096;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Serving {
+    #[serde(with = "humantime_serde")]
+    pub pin_retention: Option<Duration>,
+    pub soft_delete: Option<String>,
+    pub expiry: Option<String>,
+    pub search: Option<Search>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Search {
+    pub scope: Vec<ScopeField>,
+    pub wildcards: Vec<String>,
+    pub text: Vec<TextField>,
+    pub vector: Option<String>,
+    pub dimensions: Option<usize>,
+    pub space: Option<String>,
+    pub version: Option<String>,
+    pub temporary: Option<String>,
+    /// The labels of each enum column.
+    pub labels: BTreeMap<String, Vec<String>>,
+    pub guard: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ScopeField {
+    pub field: String,
+    pub default: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TextField {
+    pub field: String,
+    pub weight: f32,
+}
+
+/// A weight that is not finite is refused.
+impl Eq for TextField {}
+
+impl Serving {
+    pub fn is_plain(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// Ties the specification's column names to the binding's columns.
+    pub(crate) fn resolve(binding: &Binding) -> Result<Self, Problem> {
+        let (spec, columns) = (&binding.spec, Columns(binding));
+        if spec.pin_retention.is_some_and(|retention| retention < Duration::from_secs(1)) {
+            return Err(Problem::new("`pin_retention` is below a second", "raise it, or leave it out"));
+        }
+        let marks = |column: &Column| {
+            matches!(column.column_type, ColumnType::Nullable(_) | ColumnType::Required(Kind::Bool))
+        };
+        let is_moment = |column: &Column| {
+            column.is_scalar() && matches!(column.kind(), Kind::Timestamp | Kind::TimestampTz)
+        };
+        Ok(Self {
+            pin_retention: spec.pin_retention,
+            soft_delete: columns.optional("soft_delete", &spec.soft_delete, "boolean or nullable", marks)?,
+            expiry: columns.optional("expiry", &spec.expiry, "a timestamp", is_moment)?,
+            search: spec.search.as_ref().map(|search| columns.search(search)).transpose()?,
+        })
+    }
+}
+
+struct Columns<'a>(&'a Binding);
+
+impl Columns<'_> {
+    fn find(
+        &self,
+        setting: &str,
+        name: &str,
+        wanted: &str,
+        fits: impl Fn(&Column) -> bool,
+    ) -> Result<&Column, Problem> {
+        let carried = || self.0.schema.columns().filter(|column| !column.is_shape);
+        carried().find(|column| column.name == name && fits(column)).ok_or_else(|| {
+            let flaw = match carried().any(|column| column.name == name) {
+                true => format!("is not {wanted}"),
+                false => "the stream does not carry".to_owned(),
+            };
+            let fitting: Vec<_> = carried().filter(|column| fits(column)).map(|c| c.name.as_str()).collect();
+            Problem::new(
+                format!("`{setting}` names column {name:?}, which {flaw}"),
+                format!("remove it or choose among [{}], then run `tidemark init`", fitting.join(", ")),
+            )
+        })
+    }
+
+    fn optional(
+        &self,
+        setting: &str,
+        name: &Option<String>,
+        wanted: &str,
+        fits: impl Fn(&Column) -> bool,
+    ) -> Result<Option<String>, Problem> {
+        name.as_ref().map(|name| Ok(self.find(setting, name, wanted, fits)?.field.clone())).transpose()
+    }
+
+    fn search(&self, spec: &SearchSpec) -> Result<Search, Problem> {
+        check_references(spec)?;
+        let is_text = |column: &Column| column.kind() == Kind::Text;
+        let text = |name: &String| {
+            let field = self.find("search.text", name, "text", is_text)?.field.clone();
+            Ok(TextField { field, weight: spec.weights.get(name).copied().unwrap_or(1.0) })
+        };
+        let is_vector =
+            |column: &Column| !column.is_scalar() && matches!(column.kind(), Kind::Float32 | Kind::Float64);
+        let is_flag = |column: &Column| column.is_scalar() && column.kind() == Kind::Bool;
+        let labels = |column: &Column| {
+            let labels = self.0.attribute(column).enum_labels.clone().filter(|_| !column.is_shape)?;
+            Some((column.field.clone(), labels))
+        };
+        Ok(Search {
+            scope: spec.scope.iter().map(|name| self.scope(spec, name)).collect::<Result<_, _>>()?,
+            wildcards: spec.wildcards.clone(),
+            text: spec.text.iter().map(text).collect::<Result<_, Problem>>()?,
+            vector: self.optional("search.vector", &spec.vector, "a vector or a real[]", is_vector)?,
+            dimensions: spec.dimensions,
+            space: spec.space.clone(),
+            version: self.optional("search.version", &spec.version, "a single value", Column::is_scalar)?,
+            temporary: self.optional("search.temporary", &spec.temporary, "boolean", is_flag)?,
+            labels: self.0.schema.columns().filter_map(labels).collect(),
+            guard: spec.guard,
+        })
+    }
+
+    /// Only a key column will do: a row that changes owner then leaves a tombstone in its old scope.
+    fn scope(&self, spec: &SearchSpec, name: &str) -> Result<ScopeField, Problem> {
+        let is_key = |column: &Column| self.0.schema.key.contains(column);
+        let column = self.find("search.scope", name, "part of the key", is_key)?;
+        let default = spec.defaults.get(name).cloned();
+        let is_unfit = |text: &String| {
+            text.is_empty()
+                || spec.wildcards.contains(text)
+                || Value::from_text(text, column.kind()).is_none()
+        };
+        if default.as_ref().is_some_and(is_unfit) {
+            return Err(Problem::new(
+                format!("the default for scope column {name:?} is empty, a wildcard, or not of its type"),
+                "correct `search.defaults`",
+            ));
+        }
+        Ok(ScopeField { field: column.field.clone(), default })
+    }
+}
+
+fn check_references(spec: &SearchSpec) -> Result<(), Problem> {
+    let stray = |setting: &str, name: &String, list: &str| {
+        Problem::new(
+            format!("`search.{setting}` names column {name:?}, which is not in `search.{list}`"),
+            "add it there, or remove it",
+        )
+    };
+    if let Some(name) = spec.defaults.keys().find(|name| !spec.scope.contains(name)) {
+        return Err(stray("defaults", name, "scope"));
+    }
+    if let Some(name) = spec.guard_settings.values().find(|name| !spec.scope.contains(name)) {
+        return Err(stray("guard_settings", name, "scope"));
+    }
+    if let Some(name) = spec.weights.keys().find(|name| !spec.text.contains(name)) {
+        return Err(stray("weights", name, "text"));
+    }
+    // PostgreSQL's own settings have no dot, and a caller's scope must not reach one such as `role`.
+    if let Some(name) = spec.guard_settings.keys().find(|name| !name.contains('.')) {
+        return Err(Problem::new(
+            format!("`search.guard_settings` has {name:?}, which is not an application's own setting"),
+            "give it a prefix, as in \"app.tenant_id\"",
+        ));
+    }
+    if spec.weights.values().any(|weight| !(weight.is_finite() && *weight > 0.0)) {
+        return Err(Problem::new("a weight in `search.weights` is not a positive number", "correct it"));
+    }
+    if spec.dimensions.is_some_and(|dimensions| !(1..=MAX_DIMENSIONS).contains(&dimensions)) {
+        let mend = format!("choose between 1 and {MAX_DIMENSIONS}");
+        return Err(Problem::new("`search.dimensions` is out of range", mend));
+    }
+    Ok(())
+}

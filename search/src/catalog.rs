@@ -1,0 +1,84 @@
+//! The streams that can be searched, as ClickHouse alone describes them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tidemark_connect::clickhouse::{ClickHouse, Table};
+use tidemark_connect::{Error, Result};
+use tidemark_schemas::serving::Search;
+use tidemark_schemas::stream::{Column, StreamSchema};
+
+use crate::error::quoted;
+use crate::{Code, Failure};
+
+/// A stream that has a `[stream.search]`.
+#[derive(Debug)]
+pub struct Stream {
+    pub(crate) table: Table,
+    pub(crate) search: Search,
+}
+
+impl Stream {
+    pub(crate) fn new(table: Table) -> Option<Self> {
+        Some(Self { search: table.schema().serving.search.clone()?, table })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        self.table.stream()
+    }
+
+    pub(crate) fn schema(&self) -> &StreamSchema {
+        self.table.schema()
+    }
+
+    /// One of the columns that the schema's own settings name, with its place.
+    pub(crate) fn field(&self, field: &str) -> Result<(usize, &Column)> {
+        self.schema().field(field).ok_or_else(|| {
+            let mend = format!("run `tidemark init --rebuild {}`", self.name());
+            Error::refused(format!("the comment of table {} was altered", self.table.queries.table()), mend)
+        })
+    }
+}
+
+pub struct Catalog {
+    /// Only the streams that the file has: a table outlives its stream's removal.
+    configured: Vec<String>,
+    streams: Mutex<BTreeMap<String, Arc<Stream>>>,
+}
+
+impl Catalog {
+    pub fn new(configured: Vec<String>) -> Self {
+        Self { configured, streams: Mutex::default() }
+    }
+
+    pub async fn refresh(&self, clickhouse: &ClickHouse) -> Result<()> {
+        // Later generations come later, and replace the earlier ones.
+        let tables: BTreeMap<_, _> =
+            clickhouse.tables().await?.into_iter().map(|table| (table.stream().to_owned(), table)).collect();
+        let streams =
+            tables.into_iter().filter_map(|(name, table)| Some((name, Arc::new(Stream::new(table)?))));
+        *self.streams.lock().unwrap_or_else(PoisonError::into_inner) = streams.collect();
+        Ok(())
+    }
+
+    fn known(&self, name: &str) -> Option<Arc<Stream>> {
+        self.streams.lock().unwrap_or_else(PoisonError::into_inner).get(name).cloned()
+    }
+
+    pub async fn stream(&self, clickhouse: &ClickHouse, name: &str) -> Result<Arc<Stream>, Failure> {
+        if !self.configured.iter().any(|configured| configured == name) {
+            return Err(Failure::new(
+                Code::NotFound,
+                format!("no stream {} has a [stream.search]", quoted(name)),
+                format!("add one, or choose among [{}]", self.configured.join(", ")),
+            ));
+        }
+        if self.known(name).is_none() {
+            self.refresh(clickhouse).await?;
+        }
+        self.known(name).ok_or_else(|| {
+            let cause = format!("ClickHouse has no searchable table for stream {name}");
+            Failure::new(Code::Unavailable, cause, "run `tidemark init`")
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! Conditions on further columns. They are joined to the scope with AND, so they can only narrow it.
+
+use serde_json::Value as Json;
+use tidemark_schemas::clickhouse::ident;
+use tidemark_schemas::stream::Column;
+use tidemark_schemas::value::Value;
+
+use crate::error::quoted;
+use crate::parameters::{Parameters, value_of};
+use crate::{Code, Failure, Object, Result, Stream};
+
+const MAX_VALUES: usize = 200;
+const MAX_VALUE_BYTES: usize = 8 << 10;
+
+/// The column has one of the values, or holds one if it is an array. `None` is NULL.
+#[derive(Clone, Debug)]
+pub struct Filter {
+    pub column: Column,
+    values: Vec<Option<Value<'static>>>,
+}
+
+impl Filter {
+    pub fn parse_all(stream: &Stream, given: &Object) -> Result<Vec<Self>> {
+        let filters: Vec<_> =
+            given.iter().map(|(name, json)| Self::parse(stream, name, json)).collect::<Result<_>>()?;
+        if filters.iter().map(|filter| filter.values.len()).sum::<usize>() > MAX_VALUES {
+            let mend = format!("give at most {MAX_VALUES}");
+            return Err(Failure::new(Code::TooLarge, "the filters have too many values", mend));
+        }
+        Ok(filters)
+    }
+
+    fn parse(stream: &Stream, name: &str, json: &Json) -> Result<Self> {
+        let is_offered =
+            |column: &&Column| !column.is_shape && stream.search.vector.as_ref() != Some(&column.field);
+        let offered = || stream.schema().columns().filter(is_offered);
+        let column = offered().find(|column| column.name == name).ok_or_else(|| {
+            let names: Vec<_> = offered().map(|column| column.name.as_str()).collect();
+            let cause = format!("there is no column {} to filter on", quoted(name));
+            Failure::invalid(cause, format!("choose among: {}", names.join(", ")))
+        })?;
+        let labels = stream.search.labels.get(&column.field);
+        let value = |json: &Json| match (json.as_str(), labels) {
+            _ if json.is_null() && column.is_scalar() => Ok(None),
+            (Some(text), _) if text.len() > MAX_VALUE_BYTES => {
+                let mend = format!("keep it within {MAX_VALUE_BYTES} bytes");
+                Err(Failure::new(
+                    Code::TooLarge,
+                    format!("a value of the filter on {name:?} is too long"),
+                    mend,
+                ))
+            }
+            (text, Some(labels)) if !labels.iter().any(|label| Some(label.as_str()) == text) => {
+                Err(Failure::invalid(
+                    format!("the filter on {name:?} has a value that its enum does not"),
+                    format!("choose among: {}", labels.join(", ")),
+                ))
+            }
+            _ => value_of(json, column.kind()).map(Some).ok_or_else(|| {
+                let mend = format!("give a {}, or a list of them", column.kind().clickhouse());
+                Failure::invalid(format!("the filter on {name:?} has a value that is not of its type"), mend)
+            }),
+        };
+        let values = json.as_array().map_or(std::slice::from_ref(json), Vec::as_slice);
+        Ok(Self { column: column.clone(), values: values.iter().map(value).collect::<Result<_>>()? })
+    }
+
+    /// An empty list of values matches nothing.
+    pub fn predicate(&self, parameters: &mut Parameters) -> String {
+        let (field, kind) = (ident(&self.column.field), self.column.kind());
+        let matches = |value: &Option<Value<'_>>| match value {
+            None => format!(" OR isNull({field})"),
+            Some(value) if self.column.is_scalar() => {
+                format!(" OR {field} = {}", parameters.value(value, kind))
+            }
+            Some(value) => format!(" OR has({field}, {})", parameters.value(value, kind)),
+        };
+        format!("(0{})", self.values.iter().map(matches).collect::<String>())
+    }
+}

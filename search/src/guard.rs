@@ -1,0 +1,192 @@
+//! Checks candidates against PostgreSQL, in one batch and under the request's scope.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use tidemark_connect::config::Config;
+use tidemark_connect::postgres::{PostgresEndpoint, RowReader, SourceRow, Store};
+use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_rules::guard::Current;
+use tidemark_schemas::codec::Transcoder;
+use tidemark_schemas::names::Names;
+use tokio::sync::Semaphore;
+
+use crate::filter::Filter;
+use crate::query::Candidate;
+use crate::{Code, Failure, Scope, Stream};
+
+const CONNECTIONS: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a stream's binding is used before it is read again.
+const BINDING_LIFETIME: Duration = Duration::from_secs(1);
+const SET: &str = "SELECT set_config(name, value, true) FROM unnest($1, $2) AS settings (name, value)";
+
+pub struct Guard {
+    /// A stream that has its guard off needs no PostgreSQL, so a missing URL is reported only on use.
+    endpoint: Result<PostgresEndpoint>,
+    names: Names,
+    max_row_bytes: usize,
+    permits: Semaphore,
+    idle: Mutex<Vec<Store>>,
+    readers: Mutex<HashMap<String, (Instant, Arc<RowReader>)>>,
+}
+
+impl Guard {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            endpoint: PostgresEndpoint::from_environment(),
+            names: config.names(),
+            max_row_bytes: config.producer.max_row_bytes.as_u64() as usize,
+            permits: Semaphore::new(CONNECTIONS),
+            idle: Mutex::default(),
+            readers: Mutex::default(),
+        }
+    }
+
+    /// Each candidate's row as it is now, if there is one.
+    pub async fn look_up(
+        &self,
+        scope: &Scope,
+        filters: &[Filter],
+        candidates: &[Candidate],
+    ) -> Result<Vec<Option<Current>>, Failure> {
+        let work = async {
+            let _permit = self.permits.acquire().await;
+            let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
+            if let Some(store) = idle {
+                match self.on(store, scope, filters, candidates).await {
+                    // The server may have restarted while the connection lay idle.
+                    Err(error) if error.kind == ErrorKind::Unavailable => {}
+                    outcome => return outcome,
+                }
+            }
+            let store = Store::connect(self.endpoint.as_ref().map_err(Error::clone)?, &self.names).await?;
+            self.on(store, scope, filters, candidates).await
+        };
+        let late =
+            |_| Error::new(ErrorKind::Unavailable, "PostgreSQL did not answer in time", "check its load");
+        tokio::time::timeout(PATIENCE, work).await.map_err(late).flatten().map_err(|error| Failure {
+            code: Code::GuardUnavailable,
+            ..error.during("the guard cannot check the candidates, so none is admitted").into()
+        })
+    }
+
+    /// The connection is kept only after a clean commit, so no scope's settings reach another request.
+    async fn on(
+        &self,
+        store: Store,
+        scope: &Scope,
+        filters: &[Filter],
+        candidates: &[Candidate],
+    ) -> Result<Vec<Option<Current>>> {
+        let stream = scope.stream();
+        let reader = self.reader(&store, stream).await?;
+        let comparison = Comparison::new(stream, &reader, filters)?;
+        let mut keys = Vec::new();
+        for candidate in candidates {
+            keys.push(stream.table.layout().key_to_text(&candidate.key)?);
+        }
+        let unfit = outside(scope, &keys);
+        // PostgreSQL's text cannot hold NUL, so only damage can have put such a key into the copy.
+        keys.iter_mut().flatten().for_each(|part| part.retain(|c| c != '\0'));
+        let (names, values) = settings(scope, &reader)?;
+
+        let mut found = vec![None; candidates.len()];
+        store.begin().await?;
+        store.query(SET, &[&names, &values]).await?;
+        let each = |row: SourceRow<'_>| {
+            if row.exists() {
+                let [is_deleted, is_expired, is_temporary] = row.marks();
+                let has_changed = comparison.is_same(&row, &candidates[row.place()]) != Some(true);
+                found[row.place()] = Some(Current { is_deleted, is_expired, is_temporary, has_changed });
+            }
+            Ok(())
+        };
+        reader.by_keys(&store, &reader.columns_of(&keys), &unfit, each).await?;
+        store.commit().await?;
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(store);
+        Ok(found)
+    }
+
+    async fn reader(&self, store: &Store, stream: &Stream) -> Result<Arc<RowReader>> {
+        let readers = || self.readers.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = readers().get(stream.name()).cloned();
+        if let Some((_, reader)) = known.filter(|(read_at, reader)| {
+            read_at.elapsed() < BINDING_LIFETIME && reader.binding.schema.rank() == stream.schema().rank()
+        }) {
+            return Ok(reader);
+        }
+        let state = store.streams().await?.into_iter().find(|state| state.binding.name() == stream.name());
+        let removed =
+            || Error::refused(format!("stream {} is not installed", stream.name()), "run `tidemark init`");
+        let reader =
+            Arc::new(RowReader::new(state.ok_or_else(removed)?.binding, self.max_row_bytes).marked());
+        readers().insert(stream.name().to_owned(), (Instant::now(), reader.clone()));
+        Ok(reader)
+    }
+}
+
+/// The places of the keys that are not to be looked up. The queries give none: this is a second fence.
+fn outside(scope: &Scope, keys: &[Vec<String>]) -> Vec<usize> {
+    let columns = &scope.stream().schema().key;
+    let is_inside = |key: &Vec<String>| {
+        columns.iter().zip(key).all(|(column, part)| {
+            !part.contains('\0')
+                && scope.value(&column.field).is_none_or(|value| value.to_text(column.kind()) == *part)
+        })
+    };
+    (0..keys.len()).filter(|place| !is_inside(&keys[*place])).collect()
+}
+
+/// Unlike the pipeline, the guard wants row-level security to hide what it hides.
+fn settings(scope: &Scope, reader: &RowReader) -> Result<(Vec<String>, Vec<String>)> {
+    let changed = || Error::superseded("the stream's search settings are being changed");
+    let spec = reader.binding.spec.search.as_ref().ok_or_else(changed)?;
+    let mut settings = vec![
+        ("row_security".to_owned(), "on".to_owned()),
+        ("statement_timeout".to_owned(), PATIENCE.as_millis().to_string()),
+    ];
+    settings.extend(spec.guard_role.clone().map(|role| ("role".to_owned(), role)));
+    for (setting, name) in &spec.guard_settings {
+        let (column, value) =
+            scope.values().iter().find(|(column, _)| column.name == *name).ok_or_else(changed)?;
+        settings.push((setting.clone(), value.to_text(column.kind())));
+    }
+    Ok(settings.into_iter().unzip())
+}
+
+/// Takes a row through the pipeline's own codecs, so that it is equal to a candidate exactly if the copy would be.
+struct Comparison<'a> {
+    stream: &'a Stream,
+    transcoder: Transcoder,
+    /// The version column, or else those that a candidate is chosen by.
+    places: Vec<usize>,
+}
+
+impl<'a> Comparison<'a> {
+    fn new(stream: &'a Stream, reader: &RowReader, filters: &[Filter]) -> Result<Self> {
+        let (schema, search) = (&reader.binding.schema, &stream.search);
+        let transcoder = Transcoder::new(schema, stream.table.layout())
+            .filter(|_| schema.generation == stream.schema().generation)
+            .ok_or_else(|| Error::superseded("the copy has yet to follow a change to the table"))?;
+        let fields: Vec<&String> = match &search.version {
+            Some(version) => vec![version],
+            None => (search.text.iter().map(|text| &text.field))
+                .chain(&search.vector)
+                .chain(filters.iter().map(|filter| &filter.column.field))
+                .collect(),
+        };
+        let places = fields.into_iter().map(|field| Ok(stream.field(field)?.0)).collect::<Result<_>>()?;
+        Ok(Self { stream, transcoder, places })
+    }
+
+    /// `None` for a row that can no longer be carried.
+    fn is_same(&self, row: &SourceRow<'_>, candidate: &Candidate) -> Option<bool> {
+        let (layout, mut event, mut stored) = (self.stream.table.layout(), Vec::new(), Vec::new());
+        row.put_event(1, &mut event).ok()?;
+        self.transcoder.transcode(&event, 0, &mut stored).ok()?;
+        let (now, then) = (layout.cells(&stored).ok()?, layout.cells(&candidate.content).ok()?);
+        Some(self.places.iter().all(|place| now[*place] == then[*place]))
+    }
+}

@@ -1,0 +1,31 @@
+//! Reads the copy within a scope: search, get by keys, and listing, now or at a pin.
+//!
+//! ClickHouse is not the access fence: this crate is. Every query starts from a [`Scope`], and renders its
+//! predicate itself.
+
+mod answer;
+mod catalog;
+mod cursor;
+mod error;
+mod filter;
+mod guard;
+mod parameters;
+mod query;
+mod request;
+mod scope;
+mod searcher;
+mod server;
+mod standing;
+mod terms;
+mod vector;
+
+pub use answer::{Answer, Degradation, Hit};
+pub use catalog::Stream;
+pub use error::{Code, Failure};
+pub use request::{Object, Operation, Request};
+pub use scope::Scope;
+pub use searcher::Searcher;
+pub use server::Server;
+pub use tidemark_rules::fusion::merge;
+
+type Result<T, E = Failure> = std::result::Result<T, E>;

@@ -1,0 +1,244 @@
+//! Every query for rows. Each resolves the newest version of the scope's keys first, and matches second:
+//! the other way round, a version that has been replaced would still be found.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tidemark_connect::Error;
+use tidemark_connect::clickhouse::ClickHouse;
+use tidemark_rules::Seq;
+use tidemark_schemas::clickhouse::{ident, is_expired, is_live};
+use tidemark_schemas::codec::CodecError;
+use tidemark_schemas::stream::Column;
+use tidemark_schemas::types::ColumnType;
+
+use crate::error::quoted;
+use crate::filter::Filter;
+use crate::parameters::{MAX_BOUND_BYTES, Parameters, value_of};
+use crate::request::MAX_LIMIT;
+use crate::{Code, Failure, Object, Result, Scope};
+
+const PATIENCE: Duration = Duration::from_secs(20);
+/// What follows a stored row in every result.
+const EXTRAS: [(&str, &str); 2] = [("_x__score", "Float64"), ("_x__expired", "Bool")];
+
+/// A row of the copy, which has yet to pass the guard.
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub key: Vec<u8>,
+    /// The key and the values.
+    pub content: Vec<u8>,
+    pub seq: Seq,
+    /// Only at a pin, whose order must not depend on the time.
+    pub is_expired: bool,
+    pub score: Option<f64>,
+    pub ranks: BTreeMap<&'static str, usize>,
+}
+
+/// The rows that a request may see.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub clickhouse: &'a ClickHouse,
+    pub scope: &'a Scope,
+    pub filters: &'a [Filter],
+    pub at: Option<Seq>,
+}
+
+/// What an operation adds to [`Rows`].
+#[derive(Default)]
+struct Selection {
+    parameters: Parameters,
+    aliases: Vec<String>,
+    /// Applied before versions are resolved, which is safe only for the key.
+    on_key: Option<String>,
+    conditions: Vec<String>,
+    score: Option<String>,
+    limit: usize,
+}
+
+impl Rows<'_> {
+    /// The one place that names a table, so no query is without its scope.
+    fn render(&self, selection: &mut Selection) -> String {
+        let Selection { parameters, aliases, on_key, conditions, score, limit } = selection;
+        let stream = self.scope.stream();
+        let (schema, queries) = (stream.schema(), &stream.table.queries);
+        let keys = format!("{} AND {}", self.scope.predicate(parameters), on_key.as_deref().unwrap_or("1"));
+        let (versions, live, expired) = match self.at {
+            Some(pin) => {
+                let pin = parameters.bind("Int64", pin.to_string());
+                let versions = self.clickhouse.history(schema).versions_at(&pin, &keys);
+                (versions, "NOT _deleted".to_owned(), is_expired(schema))
+            }
+            None => (queries.newest(&keys), is_live(schema), None),
+        };
+        let mut all = vec![live];
+        all.extend(
+            stream.search.temporary.iter().map(|field| format!("NOT ifNull({}, false)", ident(field))),
+        );
+        all.extend(self.filters.iter().map(|filter| filter.predicate(parameters)));
+        all.append(conditions);
+        format!(
+            "{}SELECT {}, toFloat64({}) AS _x__score, toBool({}) AS _x__expired FROM ({versions}) WHERE {} \
+             ORDER BY {}{} LIMIT {limit}",
+            if aliases.is_empty() { String::new() } else { format!("WITH {} ", aliases.join(", ")) },
+            queries.stored_columns(),
+            score.as_deref().unwrap_or("0"),
+            expired.as_deref().unwrap_or("0"),
+            all.join(" AND "),
+            if score.is_some() { "_x__score DESC, " } else { "" },
+            queries.key()
+        )
+    }
+
+    async fn select(&self, mut selection: Selection) -> Result<Vec<Candidate>> {
+        let (sql, layout) = (self.render(&mut selection), self.scope.stream().table.layout());
+        // The text holds no caller's words or scope, which are all parameters.
+        tracing::debug!(sql, "querying");
+        let body = self.clickhouse.bound(&sql, &selection.parameters.0, PATIENCE).await?;
+        let changed = || Error::superseded("the stream's columns changed during the request");
+        let mut rest = body.strip_prefix(&layout.header_with(&EXTRAS)[..]).ok_or_else(changed)?;
+        let mut candidates = Vec::new();
+        while !rest.is_empty() {
+            let row = layout.read(rest)?;
+            let (score, after) = rest[row.bytes.len()..].split_first_chunk().ok_or(CodecError::Truncated)?;
+            let (expired, after) = after.split_first().ok_or(CodecError::Truncated)?;
+            candidates.push(Candidate {
+                key: row.key.to_vec(),
+                content: row.content.to_vec(),
+                seq: row.seq,
+                is_expired: *expired != 0,
+                score: selection.score.is_some().then(|| f64::from_le_bytes(*score)),
+                ranks: BTreeMap::new(),
+            });
+            rest = after;
+        }
+        Ok(candidates)
+    }
+
+    /// Every term must occur in some column. The score uses nothing but the row, so that it holds still at a pin
+    /// and says nothing of other scopes.
+    pub async fn matching(&self, terms: &[String], limit: usize) -> Result<Vec<Candidate>> {
+        let (stream, mut selection) = (self.scope.stream(), Selection { limit, ..Selection::default() });
+        let has_phrase = terms.iter().any(|term| term.contains(' '));
+        for (place, text) in stream.search.text.iter().enumerate() {
+            let folded = folded(stream.field(&text.field)?.1, has_phrase);
+            selection.aliases.push(format!("{folded} AS _x__text{place}"));
+        }
+        let mut shares = Vec::new();
+        for term in terms {
+            let term = format!("upperUTF8({})", selection.parameters.bytes(term.as_bytes()));
+            let mut occurs = Vec::new();
+            for (place, text) in stream.search.text.iter().enumerate() {
+                let count = format!("countSubstrings(_x__text{place}, {term})");
+                // As in BM25, repeats add less and less, and count for less in a long text.
+                shares.push(format!(
+                    "{} * {count} / ({count} + 1 + length(_x__text{place}) / 1000)",
+                    text.weight
+                ));
+                occurs.push(format!("position(_x__text{place}, {term}) > 0"));
+            }
+            selection.conditions.push(format!("({})", occurs.join(" OR ")));
+        }
+        self.select(Selection { score: Some(format!("arraySum([{}])", shares.join(", "))), ..selection })
+            .await
+    }
+
+    /// By exact cosine. A row whose vector is absent, of another length or without a direction is passed over.
+    pub async fn nearest(&self, column: &Column, vector: &[f32], limit: usize) -> Result<Vec<Candidate>> {
+        let (field, mut parameters) = (ident(&column.field), Parameters::default());
+        let numbers: Vec<_> = vector.iter().map(|number| format!("{number:e}")).collect();
+        let query = parameters.bind("Array(Float32)", format!("[{}]", numbers.join(",")));
+        let stored = match column.column_type {
+            ColumnType::Vector => field.clone(),
+            _ => format!("arrayMap(_x__number -> ifNull(_x__number, toFloat32(nan)), {field})"),
+        };
+        // Resized, because ClickHouse may measure a row before it has applied the condition on its length.
+        let score = format!("1 - cosineDistance(arrayResize({stored}, {}), {query})", vector.len());
+        let conditions =
+            vec![format!("length({field}) = {}", vector.len()), "isFinite(_x__score)".to_owned()];
+        self.select(Selection { parameters, conditions, score: Some(score), limit, ..Selection::default() })
+            .await
+    }
+
+    /// A row that has a vector, and one of this length if there is any.
+    pub async fn with_vector(&self, column: &Column, length: usize) -> Result<Option<Candidate>> {
+        let field = ident(&column.field);
+        let (conditions, score) =
+            (vec![format!("notEmpty({field})")], Some(format!("length({field}) = {length}")));
+        Ok(self.select(Selection { conditions, score, limit: 1, ..Selection::default() }).await?.pop())
+    }
+
+    /// In the order of `keys`, which may leave out the scope's columns.
+    pub async fn by_keys(&self, keys: &[Object]) -> Result<Vec<Candidate>> {
+        let too_large = || {
+            let mend = format!("ask for at most {MAX_LIMIT} keys, of {MAX_BOUND_BYTES} bytes in all");
+            Failure::new(Code::TooLarge, "there are too many keys", mend)
+        };
+        if keys.len() > MAX_LIMIT {
+            return Err(too_large());
+        }
+        let keys: Vec<_> = keys.iter().map(|key| self.stored_key(key)).collect::<Result<_>>()?;
+        let (table, mut parameters) = (&self.scope.stream().table, Parameters::default());
+        let on_key = match keys.concat() {
+            all if all.len() > MAX_BOUND_BYTES => return Err(too_large()),
+            all if all.is_empty() => return Ok(Vec::new()),
+            all => {
+                let given = parameters.rows(table.schema().key.iter().map(Column::kind), &all);
+                Some(format!("({}) IN {given}", table.queries.key()))
+            }
+        };
+        let mut found =
+            self.select(Selection { parameters, on_key, limit: MAX_LIMIT, ..Selection::default() }).await?;
+        found.sort_by_cached_key(|candidate| keys.iter().position(|key| *key == candidate.key));
+        Ok(found)
+    }
+
+    fn stored_key(&self, given: &Object) -> Result<Vec<u8>> {
+        let columns = &self.scope.stream().schema().key;
+        let refusal = |name: &str, flaw: &str| {
+            let names: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
+            let mend = format!("give [{}], of which the scope's may be left out", names.join(", "));
+            Failure::invalid(format!("column {} of a key {flaw}", quoted(name)), mend)
+        };
+        if let Some(unknown) = given.keys().find(|name| !columns.iter().any(|column| column.name == **name)) {
+            return Err(refusal(unknown, "is not a key column"));
+        }
+        let mut key = Vec::new();
+        for column in columns {
+            let value = match given.get(&column.name) {
+                Some(json) => {
+                    value_of(json, column.kind()).ok_or_else(|| refusal(&column.name, "is not of its type"))
+                }
+                None => self
+                    .scope
+                    .value(&column.field)
+                    .cloned()
+                    .ok_or_else(|| refusal(&column.name, "is missing")),
+            };
+            key.extend(value?.to_row_binary(column.kind()));
+        }
+        Ok(key)
+    }
+
+    /// In key order.
+    pub async fn page(&self, after: Option<&[u8]>, limit: usize) -> Result<Vec<Candidate>> {
+        let on_key = Some(self.scope.stream().table.queries.key_between(after, None)?);
+        self.select(Selection { on_key, limit, ..Selection::default() }).await
+    }
+}
+
+/// A column as terms are compared with it. Upper case also unites ß with ss, and the two forms of sigma.
+fn folded(column: &Column, has_phrase: bool) -> String {
+    let field = ident(&column.field);
+    // The separator is not white space, so a phrase does not run from one element into the next.
+    let text = if column.is_scalar() {
+        format!("ifNull({field}, '')")
+    } else {
+        format!("arrayStringConcat({field}, char(31))")
+    };
+    if has_phrase {
+        format!("upperUTF8(replaceRegexpAll({text}, '[\\\\s\\\\pZ]{{2,}}|[^\\\\S ]|[^\\\\PZ ]', ' '))")
+    } else {
+        format!("upperUTF8({text})")
+    }
+}

@@ -1,0 +1,170 @@
+//! The HTTP interface, which `openapi.json` describes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::to_bytes;
+use axum::extract::{Path, Request as HttpRequest, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::json;
+use tidemark_connect::config::{Config, Environment};
+use tidemark_connect::health::{StageHealth, pause};
+use tidemark_connect::{Error, ErrorKind, metrics};
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Answer, Code, Failure, Operation, Request, Result, Searcher};
+
+const TOKEN_VARIABLE: &str = "TIDEMARK_SEARCH_TOKEN";
+const ADDRESS_VARIABLE: &str = "TIDEMARK_SEARCH_LISTEN";
+const DEFAULT_ADDRESS: &str = "127.0.0.1:9465";
+const OPENAPI: &str = include_str!("../openapi.json");
+
+const MAX_BODY_BYTES: usize = 256 << 10;
+const BODY_PATIENCE: Duration = Duration::from_secs(10);
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+const PROBE_PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Server {
+    searcher: Searcher,
+    token: SecretString,
+}
+
+impl Server {
+    pub fn has_token() -> Result<bool, Error> {
+        Ok(Environment.optional(TOKEN_VARIABLE)?.is_some())
+    }
+
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        let token = Environment.required(TOKEN_VARIABLE, "the output of `openssl rand -hex 32`")?;
+        if token.expose_secret().is_empty()
+            || !token.expose_secret().bytes().all(|byte| byte.is_ascii_graphic())
+        {
+            let cause = format!("{TOKEN_VARIABLE} is empty, or cannot be sent in a header");
+            return Err(Error::refused(cause, "use printable ASCII without spaces"));
+        }
+        if config.streams.iter().all(|stream| stream.search.is_none()) {
+            return Err(Error::refused(
+                "no stream has a [stream.search]",
+                "add one, as docs/search.md shows",
+            ));
+        }
+        Ok(Self { searcher: Searcher::new(config)?, token })
+    }
+
+    /// Serves until `shutdown`, and then finishes the requests that it has.
+    pub async fn run(self, health: StageHealth, shutdown: CancellationToken) -> Result<(), Error> {
+        let cannot_listen = |error| {
+            let mend =
+                format!("set {ADDRESS_VARIABLE} to a free address, such as 0.0.0.0:9465 or 127.0.0.1:0");
+            Error::refused(format!("the search server cannot listen: {error}"), mend)
+        };
+        let listener = TcpListener::bind(address()).await.map_err(cannot_listen)?;
+        tracing::info!(search_address = %listener.local_addr().map_err(cannot_listen)?, "serving search");
+        let server = Arc::new(self);
+        let mut routes = Router::new()
+            .route("/openapi.json", get(async || ([(header::CONTENT_TYPE, "application/json")], OPENAPI)));
+        for operation in Operation::ALL {
+            let handler = move |State(server): State<Arc<Self>>, Path(stream): Path<String>, request| async move {
+                respond(operation, server.handle(&stream, operation, request).await)
+            };
+            routes = routes.route(&format!("/v1/streams/{{stream}}/{}", operation.name()), post(handler));
+        }
+        let unknown =
+            async || refusal(Failure::new(Code::NotFound, "there is no such route", "see /openapi.json"));
+        let routes = routes.fallback(unknown).with_state(server.clone());
+        let serving = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes)
+            .with_graceful_shutdown(shutdown.clone().cancelled_owned());
+        let (served, _) =
+            tokio::join!(serving, shutdown.run_until_cancelled(server.probe(&health, &shutdown)));
+        served.map_err(cannot_listen)
+    }
+
+    /// Readiness follows ClickHouse alone: without PostgreSQL no other replica could do better.
+    async fn probe(&self, health: &StageHealth, shutdown: &CancellationToken) {
+        let late =
+            |_| Error::new(ErrorKind::Unavailable, "ClickHouse did not answer in time", "check its load");
+        while !shutdown.is_cancelled() {
+            match tokio::time::timeout(PROBE_PATIENCE, self.searcher.refresh()).await.map_err(late).flatten()
+            {
+                Ok(()) => health.ready(),
+                Err(error) => _ = health.failed(&error),
+            }
+            pause(PROBE_INTERVAL, shutdown).await;
+        }
+    }
+
+    /// Takes the same time wherever a wrong token differs.
+    fn is_authorised(&self, headers: &HeaderMap) -> bool {
+        let credentials =
+            headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+        credentials.is_some_and(|(scheme, given)| {
+            let (given, token) = (given.trim_start().as_bytes(), self.token.expose_secret().as_bytes());
+            let difference =
+                given.iter().zip(token).fold(0, |all, (a, b)| std::hint::black_box(all | (a ^ b)));
+            scheme.eq_ignore_ascii_case("bearer") && given.len() == token.len() && difference == 0
+        })
+    }
+
+    async fn handle(&self, stream: &str, operation: Operation, request: HttpRequest) -> Result<Answer> {
+        if !self.is_authorised(request.headers()) {
+            let mend = format!("send `Authorization: Bearer` with the server's {TOKEN_VARIABLE}");
+            return Err(Failure::new(Code::Unauthorized, "the token is missing or wrong", mend));
+        }
+        let too_large = || {
+            Failure::new(Code::TooLarge, format!("the body is above {MAX_BODY_BYTES} bytes"), "ask for less")
+        };
+        let length =
+            request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
+        if length > Some(MAX_BODY_BYTES) {
+            return Err(too_large());
+        }
+        let body = tokio::time::timeout(BODY_PATIENCE, to_bytes(request.into_body(), MAX_BODY_BYTES)).await;
+        let body = body.map_err(|_| Failure::invalid("the body did not arrive in time", "send it again"))?;
+        let request: Request = serde_json::from_slice(&body.map_err(|_| too_large())?).map_err(|error| {
+            let error: String = error.to_string().chars().take(300).collect();
+            Failure::invalid(format!("the body is not a request: {error}"), "see /openapi.json")
+        })?;
+        self.searcher.answer(stream, operation, &request).await
+    }
+}
+
+/// Its own variable, else a free port if that is what TIDEMARK_LISTEN asks for.
+fn address() -> String {
+    let variable = |name| std::env::var(name).ok().filter(|address| !address.is_empty());
+    let free = || variable("TIDEMARK_LISTEN").filter(|address| address.ends_with(":0"));
+    variable(ADDRESS_VARIABLE).or_else(free).unwrap_or_else(|| DEFAULT_ADDRESS.to_owned())
+}
+
+fn respond(operation: Operation, outcome: Result<Answer>) -> Response {
+    let response = match outcome {
+        Ok(answer) => Json(answer).into_response(),
+        Err(failure) => refusal(failure),
+    };
+    metrics::SEARCH_REQUESTS.with_label_values(&[operation.name(), response.status().as_str()]).inc();
+    response
+}
+
+fn refusal(failure: Failure) -> Response {
+    let body = Json(json!({"error": failure}));
+    let status = match failure.code {
+        Code::Unauthorized => {
+            return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], body).into_response();
+        }
+        Code::InvalidRequest | Code::InvalidScope => StatusCode::BAD_REQUEST,
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::NotServed => StatusCode::CONFLICT,
+        Code::Unpinnable => StatusCode::GONE,
+        Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        Code::Unavailable | Code::GuardUnavailable => {
+            tracing::warn!("{failure}");
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+    };
+    (status, body).into_response()
+}
