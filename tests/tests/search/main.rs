@@ -1,0 +1,12 @@
+//! Reading the copy: scope, the two arms, the guard, pins, soft deletes and expiry.
+
+mod absence;
+mod chat;
+mod guard;
+mod history;
+mod leaks;
+mod pins;
+mod server;
+mod support;
+mod text;
+mod vector;

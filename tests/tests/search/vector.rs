@@ -1,0 +1,53 @@
+//! The vector arm, and its fusion with the text arm.
+
+use serde_json::json;
+use tidemark_tests::assert_mentions;
+
+use crate::support::{Client, hits, ids, notes};
+
+#[tokio::test]
+async fn the_nearest_live_vectors_of_the_scope_are_found_behind_any_number_of_others() {
+    let pipeline = notes("pin_retention = '1h'", "space = 'toy'\nguard = false").await;
+    pipeline.clickhouse("SYSTEM STOP MERGES {db}.notes__rows").await;
+    pipeline.clickhouse("SYSTEM STOP MERGES {db}.notes__history").await;
+    pipeline
+        .sql(
+            "INSERT INTO notes (owner, id, embedding) SELECT owner, n, '{1,0}' \
+             FROM generate_series(100, 199) n, unnest(ARRAY['ann', 'bob']) owner; \
+             INSERT INTO notes (owner, id, body, embedding) SELECT 'ann', n, 'n' || n || '.', ARRAY[1, 11 - n] \
+             FROM generate_series(1, 10) n; \
+             INSERT INTO notes (owner, id, embedding) VALUES ('ann', 20, '{0,0}'), ('ann', 21, '{NaN,1}'), \
+             ('ann', 22, '{1,NULL}'), ('ann', 23, '{1,0,0}'), ('ann', 24, NULL)",
+        )
+        .await;
+    let stage = pipeline.run();
+    pipeline.wait().await;
+    pipeline
+        .sql(
+            "DELETE FROM notes WHERE owner = 'ann' AND id >= 160; \
+             UPDATE notes SET embedding = CASE WHEN id < 130 THEN '{-1,0}'::real[] END WHERE owner = 'ann' AND id >= 100",
+        )
+        .await;
+    let (pin, client) = (pipeline.wait().await, Client::of(&stage, "notes").await);
+    for at in [None, Some(pin)] {
+        let answer =
+            client.ask("search", json!({"vector": [3e38, 0], "space": "toy", "limit": 10, "at": at})).await;
+        assert_eq!(ids(&answer), [10, 9, 8, 7, 6, 5, 4, 3, 2, 1]);
+        assert!((hits(&answer)[0]["score"].as_f64().unwrap() - 0.5f64.sqrt()).abs() < 1e-6);
+    }
+    assert_eq!(client.find(json!({"vector": [1, 0], "limit": 200})).await.len(), 40);
+
+    let fused = client.ask("search", json!({"vector": [1, 0], "text": "n8.", "limit": 3})).await;
+    assert_eq!(ids(&fused), [8, 10, 9]);
+    assert_eq!(hits(&fused)[0]["ranks"], json!({"text": 1, "vector": 3}));
+
+    for (request, flaw) in [
+        (json!({"vector": [1, 0, 0, 0], "text": "n8."}), "4 dimensions"),
+        (json!({"vector": [1, 0], "space": "other"}), "embedding space"),
+        (json!({"vector": [0, 0]}), "all zeros"),
+    ] {
+        assert_mentions(&client.refused("search", request, 400).await, &[flaw]);
+    }
+    let not_a_number = ["search", "notes", "--scope", "owner=ann", "--vector", "[NaN,1]"];
+    assert_mentions(&pipeline.refused(&not_a_number).await, &["NaN"]);
+}
