@@ -67,12 +67,21 @@ impl Pipeline {
     pub fn configure(&self, tables: &[&str]) -> Result<String> {
         let stream = |table| format!("[[stream]]\nname = \"{table}\"\ntable = \"{table}\"\n");
         let text = format!("name = \"{}\"\n{}", self.name, tables.iter().map(stream).collect::<String>());
-        std::fs::write(self.folder.path().join("tidemark.toml"), &text)?;
+        self.write_file(&text)?;
         Ok(text)
     }
 
+    pub fn write_file(&self, text: &str) -> Result<()> {
+        Ok(std::fs::write(self.folder.path().join("tidemark.toml"), text)?)
+    }
+
     pub fn start(&self, arguments: &str) -> Result<Process> {
+        self.start_with(arguments, &[])
+    }
+
+    pub fn start_with(&self, arguments: &str, environment: &[(&str, &str)]) -> Result<Process> {
         let mut command = Command::new(&self.binary);
+        command.envs(environment.iter().copied());
         command.args(arguments.split(' ')).current_dir(self.folder.path());
         command.env("TIDEMARK_POSTGRES_URL", &self.postgres_url).env("TIDEMARK_LISTEN", "127.0.0.1:0");
         Process::spawn(format!("tidemark {arguments}"), command.env_remove("TIDEMARK_CONFIG"))

@@ -43,6 +43,10 @@ impl Process {
         self.child.id()
     }
 
+    pub fn log(&self) -> Result<String> {
+        read(&self.stderr)
+    }
+
     /// Does not reap it, so its CPU time can still be read.
     pub fn has_ended(&self) -> bool {
         usage::is_zombie(self.id())

@@ -1,5 +1,6 @@
 //! The demo: pgbench's tables are copied through crashes and compared, then damaged and mended.
 
+mod chat;
 mod crashes;
 mod pgbench;
 
@@ -22,6 +23,9 @@ pub struct Options {
     /// How long pgbench's load runs
     #[arg(long, default_value_t = 30, value_parser = value_parser!(u64).range(10..=86_400))]
     seconds: u64,
+    /// Embed the chat example with all-MiniLM-L6-v2, which needs `pip install sentence-transformers`
+    #[arg(long)]
+    meaning: bool,
 }
 
 pub async fn run(options: &Options) -> Result<()> {
@@ -57,6 +61,9 @@ pub async fn run(options: &Options) -> Result<()> {
     heading("9. The demo reads every row again");
     let rows = compare(pipeline).await?;
     stages.stop().await?;
+
+    heading("10. examples/chat: scoped search and pinned reads, from an application's own outbox");
+    chat::run(options.meaning).await?;
 
     heading(format_args!("EQUAL: all {} rows, after 2 kills and 5 repairs", count(rows)));
     indented(format_args!("first load  {} rows/s", count(output::rate(loaded, took))));

@@ -8,6 +8,7 @@ mod meter;
 mod reconcile;
 mod repair;
 mod results;
+mod search;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
@@ -21,7 +22,10 @@ pub struct Options {
     /// Rows in the table, of 300 bytes each
     #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1000..=1_000_000_000))]
     rows: u64,
-    /// [default: all]
+    /// Rows for `search`, of 2 kB each and 400 to a user
+    #[arg(long, default_value_t = 2_000_000, value_parser = value_parser!(u64).range(10_000..=1_000_000_000))]
+    search_rows: u64,
+    /// [default: all but `search`]
     workloads: Vec<Workload>,
 }
 
@@ -39,12 +43,16 @@ enum Workload {
     Repair,
     /// Make a full pass over a table with a uuid key
     ReconcileUuid,
+    /// Time text and vector search, now and at a pin, beside PostgreSQL
+    Search,
 }
 
 pub async fn run(options: &Options) -> Result<()> {
     let wanted = |workload| options.workloads.is_empty() || options.workloads.contains(&workload);
     let results = &mut Results::default();
-    heading(format_args!("Measuring with {} rows of 300 bytes", count(options.rows)));
+    if options.workloads != [Workload::Search] {
+        heading(format_args!("Measuring with {} rows of 300 bytes", count(options.rows)));
+    }
 
     // Loading is most of the work of setting up, so these share a table.
     use Workload::*;
@@ -71,6 +79,10 @@ pub async fn run(options: &Options) -> Result<()> {
         let dataset = &Dataset::create(KeyType::Uuid, options.rows).await?;
         first_load::run(dataset).await?;
         results.add("reconcile-uuid", reconcile::run(dataset).await?, Some(reconcile::TARGET_RATE));
+    }
+    // Only when it is named: its rows are stored four times over, which takes some 15 GB.
+    if options.workloads.contains(&Search) {
+        search::run(options.search_rows, results).await?;
     }
     Ok(())
 }

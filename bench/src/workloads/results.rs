@@ -35,13 +35,15 @@ impl Results {
     }
 
     fn print(&mut self) {
-        self.print_throughput();
-        self.print_cpu();
-        self.print_latencies();
-        let stages = self.measurements.iter().flat_map(|(_, measured)| measured.stages).flatten();
-        let peak = stages.map(|usage| usage.peak_megabytes()).max().unwrap_or(0);
-        let memory = format!("memory: {peak} MB in the largest stage (under {TARGET_MEGABYTES})");
-        self.target(peak < TARGET_MEGABYTES, memory);
+        if !self.measurements.is_empty() || !self.latencies.is_empty() {
+            self.print_throughput();
+            self.print_cpu();
+            self.print_latencies();
+            let stages = self.measurements.iter().flat_map(|(_, measured)| measured.stages).flatten();
+            let peak = stages.map(|usage| usage.peak_megabytes()).max().unwrap_or(0);
+            let memory = format!("memory: {peak} MB in the largest stage (under {TARGET_MEGABYTES})");
+            self.target(peak < TARGET_MEGABYTES, memory);
+        }
         heading("Targets");
         indented(self.targets.join("\n"));
     }
@@ -90,7 +92,7 @@ impl Results {
 /// A run that fails or is interrupted still shows the figures that it had checked.
 impl Drop for Results {
     fn drop(&mut self) {
-        if !self.measurements.is_empty() {
+        if !self.measurements.is_empty() || !self.targets.is_empty() {
             self.print();
         }
     }
