@@ -33,8 +33,8 @@ pub async fn run(context: &Context, command: Parked) -> Result<ExitCode> {
                 )
                 .await?;
             output::line(format_args!(
-                "dropped {} records; a dropped row stays out of the copy until it changes again",
-                records.len()
+                "dropped {}; a dropped row stays out of the copy until a change or a backfill queues it",
+                output::counted(records.len() as u64, "record")
             ));
         }
         Parked::Retry { ids, timeout, .. } => {

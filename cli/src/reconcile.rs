@@ -8,7 +8,7 @@ use tidemark_rules::verdict::Difference;
 
 use crate::arguments::Reconcile;
 use crate::context::Context;
-use crate::output::{self, or_dash};
+use crate::output::{self, counted, or_dash};
 use crate::progress::Progress;
 
 pub async fn once(context: &Context, arguments: &Reconcile) -> Result<ExitCode> {
@@ -76,6 +76,12 @@ fn print(report: &Report, options: Options) {
             let keys: Vec<String> = keys.iter().map(ToString::to_string).collect();
             output::line(format_args!("{} {}: {}", stream.stream, kind.replace('_', " "), keys.join(" ")));
         }
+        if stream.dropped > 0 {
+            let (name, rows) = (&stream.stream, counted(stream.dropped, "row"));
+            output::line(format_args!(
+                "{name}: {rows} left out by `parked drop`; `tidemark backfill {name}` tries them again"
+            ));
+        }
         for trouble in stream.braked.iter().chain(&stream.error) {
             output::line(format_args!("! {}: {trouble}", stream.stream));
         }
@@ -86,12 +92,21 @@ fn print(report: &Report, options: Options) {
     let scope = if options.depth == Depth::Summary { "the sample is " } else { "" };
     output::line(match report.outcome {
         Outcome::Equal => format!("{scope}equal at watermark {}", or_dash(report.watermark)),
-        Outcome::CouldNotTell => format!(
-            "could not tell: no difference was found, but {} keys or more went unchecked",
-            total(|stream| stream.unchecked)
-        ),
-        Outcome::Differs if found == 0 => format!("{parked} rows are parked; see `tidemark parked list`"),
-        Outcome::Differs if options.repair => format!("{found} rows differed, and {left} still do"),
-        Outcome::Differs => format!("{found} rows differ; add --repair to mend them"),
+        Outcome::CouldNotTell if report.streams.iter().any(|stream| stream.error.is_some()) => {
+            "could not tell: a pass did not finish".to_owned()
+        }
+        Outcome::CouldNotTell => {
+            format!(
+                "could not tell: no difference, but {} unchecked",
+                counted(total(|stream| stream.unchecked), "key")
+            )
+        }
+        Outcome::Differs if found == 0 => {
+            format!("{} parked; see `tidemark parked list`", counted(parked, "row"))
+        }
+        Outcome::Differs if options.repair => {
+            format!("{} differed, and {left} still do", counted(found, "row"))
+        }
+        Outcome::Differs => format!("{} differed; add --repair to mend the copy", counted(found, "row")),
     });
 }

@@ -62,7 +62,7 @@ pub fn describe_load(load: &Load) -> String {
     let Load { stream, reason, scanned, .. } = load;
     match &load.error {
         Some(error) => format!("the load of stream {stream} ({reason}) has failed: {error}"),
-        None => format!("stream {stream} is loading ({reason}), with {scanned} rows queued"),
+        None => format!("stream {stream} is loading ({reason}), with {scanned} rows scanned"),
     }
 }
 
@@ -172,7 +172,7 @@ impl Status {
             status.served = books.served(&stream.binding().schema);
             for table in tables.iter().filter(|table| table.stream() == status.name) {
                 (status.holes, status.parked) = (books.open_holes(table), books.parked_waiting(table));
-                self.problems.extend(table.check_engine().err().map(|error| error.problem));
+                self.problems.extend(table.check_intact().err().map(|error| error.problem));
             }
         }
         self.holes = clickhouse.open_holes(&tables).await?.into_iter().take(MAX_LISTED).collect();

@@ -154,6 +154,9 @@ impl Waiter<'_> {
             return Ok(Look::Pending(status::describe_resync(resync)));
         }
         let tables = current_tables(&self.clickhouse, survey).await?;
+        if let Some(damage) = tables.iter().find_map(|table| table.check_intact().err()) {
+            return Ok(Look::Pending(damage.problem.cause));
+        }
         if let Some(hole) = self.clickhouse.open_holes(&tables).await?.first() {
             return Ok(if pipeline.has_reconciler {
                 Look::Pending(hole.to_string())

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use tidemark_connect::clickhouse::ParkedState;
+use tidemark_connect::clickhouse::{ParkedRecord, ParkedState};
 use tidemark_connect::{ErrorKind, Result, failpoint, metrics};
 use tidemark_rules::batching::PageSize;
 use tidemark_rules::verdict::brakes;
@@ -256,13 +256,13 @@ impl<'a> Pass<'a> {
     }
 
     async fn count_parked(&mut self) -> Result<()> {
-        let mut rows = 0;
-        self.subject
-            .each_parked_page(ParkedState::Waiting, |page| {
-                rows += page.iter().filter(|record| record.seq > 0).count()
-            })
-            .await?;
-        self.report.parked = rows as u64;
+        let mut rows = [0; 2];
+        for (rows, state) in rows.iter_mut().zip([ParkedState::Waiting, ParkedState::Dropped]) {
+            let count =
+                |page: &[ParkedRecord]| *rows += page.iter().filter(|record| record.seq > 0).count() as u64;
+            self.subject.each_parked_page(state, count).await?;
+        }
+        (self.report.parked, self.report.dropped) = (rows[0], rows[1].saturating_sub(rows[0]));
         Ok(())
     }
 }

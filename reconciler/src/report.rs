@@ -46,6 +46,8 @@ pub struct StreamReport {
     pub unchecked: u64,
     /// Rows that are absent because they are parked and waiting.
     pub parked: u64,
+    /// Rows that are absent because an operator dropped their parked records. They are no difference.
+    pub dropped: u64,
     /// Why the brake stopped the pass.
     pub braked: Option<String>,
     /// Why the pass did not finish.
@@ -67,6 +69,7 @@ impl StreamReport {
             repaired: 0,
             unchecked: 0,
             parked: 0,
+            dropped: 0,
             braked: None,
             error: None,
             seconds: 0.0,

@@ -133,7 +133,7 @@ impl<'a> Subject<'a> {
 
         let table = clickhouse.tables().await?.into_iter().find(|table| **table.schema() == *schema);
         let table = table.ok_or_else(|| Error::superseded("the stream's table in ClickHouse has changed"))?;
-        table.check_engine()?;
+        table.check_intact()?;
         let transcoder = Transcoder::new(schema, table.layout()).expect("a schema fits its own table");
         Ok(Self { store, clickhouse, config, survey, rows, table, transcoder })
     }

@@ -21,6 +21,9 @@ SELECT wanted.place, jsonb_build_object(
             'type_name', t.typname,
             'type_modifier', base.modifier,
             'enum_labels', (SELECT jsonb_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = t.oid),
+            'composite', CASE WHEN t.typrelid <> 0 THEN jsonb_build_object('oid', t.typrelid::int8, 'fields', (
+                SELECT coalesce(jsonb_agg(attnum ORDER BY attnum), '[]') FROM pg_attribute
+                WHERE attrelid = t.typrelid AND attnum > 0 AND NOT attisdropped)) END,
             'sorts_by_bytes', a.attcollation = 0 OR (current_setting('server_encoding') = 'UTF8' AND (
                 SELECT CASE WHEN collname = 'default' THEN (
                     SELECT datcollate IN ('C', 'POSIX') AND coalesce(to_jsonb(d) ->> 'datlocprovider', 'c') = 'c'

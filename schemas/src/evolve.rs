@@ -185,8 +185,8 @@ fn owed_to_values(before: &Attribute, after: &Attribute) -> Option<Owed> {
         (Some(before), Some(after)) => !after.iter().filter(|label| before.contains(label)).eq(before),
         _ => false,
     };
-    relabelled.then(|| Owed::Resync {
-        reason: format!("a label of column {:?} was renamed", after.name),
-        explained: false,
-    })
+    let reshaped =
+        before.composite.iter().zip(&after.composite).any(|(before, after)| before.fields != after.fields);
+    let reason = || format!("the labels or fields of the type of column {:?} changed", after.name);
+    (relabelled || reshaped).then(|| Owed::Resync { reason: reason(), explained: false })
 }

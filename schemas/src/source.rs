@@ -41,8 +41,16 @@ pub struct Attribute {
     pub type_name: String,
     pub type_modifier: i32,
     pub enum_labels: Option<Vec<String>>,
+    pub composite: Option<Composite>,
     /// It has no collation, or one that sorts by bytes.
     pub sorts_by_bytes: bool,
+}
+
+/// A composite type. Its values print differently once it gains or loses a field.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Composite {
+    pub oid: u32,
+    pub fields: Vec<i16>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

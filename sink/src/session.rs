@@ -1,6 +1,7 @@
 //! One session: a thread that follows the manifests, one that reads the group's partitions, and the writer.
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -44,13 +45,27 @@ pub async fn run(sink: &Sink) -> Result<()> {
         result.unwrap_or_else(|_| Err(Error::superseded("a thread of the sink ended")))
     };
     let written = tokio::select! {
-        written = write(Writer::new(sink, targets), &group, batches, manifests, lanes) => written,
+        written = write(Writer::new(sink, targets.clone()), &group, batches, manifests, lanes) => written,
+        Err(damage) = watch_tables(sink, &targets) => Err(damage),
         followed = following => joined(followed),
     };
     let polled = joined(polling.await);
     // Leaving the group waits for the last commit, and hands the partitions on without a timeout.
     _ = tokio::task::spawn_blocking(move || drop(group)).await;
     written.and(polled)
+}
+
+/// Ends the session when a table or a view has been tampered with, so that the next one puts it right.
+async fn watch_tables(sink: &Sink, targets: &Targets) -> Result<Infallible> {
+    loop {
+        tokio::time::sleep(IDLE_CHECK * 2).await;
+        // The writer reports a server that is away.
+        for table in sink.clickhouse.tables().await.unwrap_or_default() {
+            if targets.streams.iter().any(|target| target.table.uuid == table.uuid) {
+                table.check_intact()?;
+            }
+        }
+    }
 }
 
 /// Returns when the poller has gone and its last batch is stored.

@@ -162,7 +162,7 @@ async fn clickhouse(list: &mut Checklist, context: &Context, survey: Option<&Sur
             return Err(Error::refused("a stream has no table", "run `tidemark init`"));
         }
         for table in &tables {
-            table.check_engine()?;
+            table.check_intact()?;
             clickhouse.insert(&table.queries.insert(), [table.layout().header().into()]).await?;
         }
         clickhouse.books().await

@@ -11,10 +11,10 @@ use tidemark_schemas::clickhouse::history;
 use tidemark_schemas::clickhouse::rows::TableQueries;
 use tidemark_schemas::clickhouse::{ident, literal, rows_table};
 use tidemark_schemas::codec::{RowLayout, StoredRow};
-use tidemark_schemas::stream::StreamSchema;
+use tidemark_schemas::stream::{Column, StreamSchema};
 
 use super::{ClickHouse, HistoryTables};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The table that holds a stream's rows.
 #[derive(Clone, Debug)]
@@ -25,6 +25,9 @@ pub struct Table {
     /// The engine and its arguments, as the server has them.
     pub engine: String,
     has_column_ttl: bool,
+    /// The name and type of each column, as the server has them.
+    columns: Vec<(String, String)>,
+    has_view: bool,
     pub history: Option<HistoryTables>,
 }
 
@@ -39,6 +42,36 @@ impl Table {
 
     pub fn stream(&self) -> &str {
         &self.schema().stream
+    }
+
+    fn type_of(&self, column: &Column) -> Option<&str> {
+        self.columns.iter().find(|(name, _)| *name == column.field).map(|(_, kind)| kind.as_str())
+    }
+
+    fn lost_columns(&self) -> impl Iterator<Item = &Column> {
+        self.schema().values.iter().filter(|column| self.type_of(column).is_none())
+    }
+
+    /// Refuses a table or a view that is not as Tidemark left it. It is also so for a moment during a migration.
+    pub fn check_intact(&self) -> Result<()> {
+        self.check_engine()?;
+        let (table, stream) = (self.queries.table(), self.stream());
+        let is_retyped = |column: &&Column| {
+            self.type_of(column).is_some_and(|kind| kind != column.column_type.clickhouse())
+        };
+        let cause = if let Some(column) = self.schema().columns().find(is_retyped) {
+            let cause = format!("column {:?} of table {table} was given another type", column.field);
+            return Err(Error::refused(cause, format!("run `tidemark init --rebuild {stream}`")));
+        } else if let Some(column) = self.lost_columns().next() {
+            format!("table {table} has lost column {:?}", column.field)
+        } else if !self.has_view {
+            format!("the view of stream {stream} is missing, or is not Tidemark's")
+        } else {
+            return Ok(());
+        };
+        let mend =
+            "a running sink puts it back, and so does `tidemark init`; the reconciler restores any values";
+        Err(Error::new(ErrorKind::Superseded, cause, mend))
     }
 
     /// Refuses a table that someone has given the means to drop a tombstone.
@@ -68,6 +101,7 @@ pub(super) struct Listed {
     pub uuid: String,
     engine_full: String,
     has_column_ttl: u8,
+    columns: Vec<(String, String)>,
     pub comment: String,
 }
 
@@ -75,9 +109,11 @@ impl ClickHouse {
     pub(super) async fn list(&self) -> Result<Vec<Listed>> {
         let database = literal(self.names.pipeline());
         self.rows(&format!(
-            "SELECT name, uuid, engine_full, comment, \
+            "SELECT name, uuid, engine_full, comment, columns, \
              create_table_query LIKE '% TTL % ENGINE = %' AS has_column_ttl \
-             FROM system.tables WHERE database = {database}"
+             FROM system.tables \
+             LEFT JOIN (SELECT table AS owner, groupArray([name, type]) AS columns FROM system.columns \
+             WHERE database = {database} GROUP BY table) described ON owner = name WHERE database = {database}"
         ))
         .await
     }
@@ -96,12 +132,17 @@ impl ClickHouse {
             // A copy that someone made of a table has its comment too.
             if let Some(schema) = comment.schema.filter(|schema| rows_table(schema) == listed.name) {
                 let history = HistoryTables::find(all, &schema);
+                let view_comment = ddl::view_comment(&schema);
+                let has_view =
+                    all.iter().any(|view| view.name == schema.stream && view.comment == view_comment);
                 let queries = TableQueries::new(&self.names, RowLayout::new(Arc::new(schema)));
                 tables.push(Table {
                     uuid: listed.uuid.clone(),
                     queries,
                     engine: listed.engine_full.clone(),
                     has_column_ttl: listed.has_column_ttl != 0,
+                    columns: listed.columns.clone(),
+                    has_view,
                     history,
                 });
             }
@@ -146,10 +187,13 @@ impl ClickHouse {
         let latest =
             |tables: &[Table], stream: &str| tables.iter().rfind(|table| table.stream() == stream).cloned();
         for schema in schemas {
-            let existing = latest(&tables, &schema.stream).map(|table| table.schema().clone());
-            match existing.as_deref() {
+            let table = latest(&tables, &schema.stream);
+            statements.extend(table.iter().flat_map(|table| {
+                table.lost_columns().map(|column| ddl::restore_column(&self.names, table.schema(), column))
+            }));
+            match table.as_ref().map(|table| &**table.schema()) {
                 Some(existing) if existing.rank() >= schema.rank() => {
-                    if !listed.iter().any(|listed| listed.comment == ddl::view_comment(existing)) {
+                    if table.as_ref().is_some_and(|table| !table.has_view) {
                         statements.push(ddl::create_view(&self.names, existing));
                     }
                 }
@@ -185,7 +229,7 @@ impl ClickHouse {
                     "use the Atomic database engine",
                 ));
             }
-            table.check_engine().map(|()| table)
+            table.check_intact().map(|()| table)
         };
         let mut tables = schemas.iter().map(ensured).collect::<Result<Vec<_>>>()?;
         for table in &mut tables {

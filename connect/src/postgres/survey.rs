@@ -92,8 +92,10 @@ impl Store {
             let relations: Vec<_> = relations.chain([&outbox.relation]).collect();
             let members: BTreeSet<u32> =
                 relations.iter().flat_map(|relation| relation.members.keys().copied()).collect();
+            let columns = relations.iter().flat_map(|relation| &relation.columns);
+            let composites = columns.filter_map(|column| Some(column.composite.as_ref()?.oid));
             let found = Watched {
-                relations: relations.iter().map(|relation| relation.oid).collect(),
+                relations: relations.iter().map(|relation| relation.oid).chain(composites).collect(),
                 members: members.into_iter().collect(),
             };
             if found != watched {

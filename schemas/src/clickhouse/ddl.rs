@@ -93,6 +93,15 @@ fn tombstone_check(schema: &StreamSchema) -> Option<String> {
     })
 }
 
+/// Puts back, empty, a column that was dropped by hand.
+pub fn restore_column(names: &Names, schema: &StreamSchema, column: &Column) -> String {
+    format!(
+        "ALTER TABLE {} ADD COLUMN IF NOT EXISTS {}",
+        qualified(names, &rows_table(schema)),
+        definition(column)
+    )
+}
+
 /// Brings a stream's table from `existing` to `schema`, while the view keeps answering.
 pub fn migrate(names: &Names, existing: Option<&StreamSchema>, schema: &StreamSchema) -> Vec<String> {
     let table = qualified(names, &rows_table(schema));

@@ -1,7 +1,7 @@
 //! Every way of changing a table reaches the copy, and none of them is made to fail.
 
 use futures_util::SinkExt;
-use tidemark_tests::{Pipeline, assert_mentions};
+use tidemark_tests::{Pipeline, assert_mentions, eventually};
 
 #[tokio::test]
 async fn every_kind_of_write_is_captured() {
@@ -74,6 +74,7 @@ async fn a_change_that_fires_no_trigger_is_noticed_and_wait_does_not_return_over
     let pipeline = Pipeline::new().await;
     let changes = [
         ("truncated", "TRUNCATE truncated_0", "truncated or rewritten"),
+        ("reshaped", "ALTER TYPE pair ADD ATTRIBUTE c int", "fields of the type"),
         ("detached", "ALTER TABLE detached DETACH PARTITION detached_0", "detached or dropped"),
         ("rewritten", "ALTER TABLE rewritten ALTER v TYPE text USING upper(v)", "truncated or rewritten"),
         (
@@ -82,6 +83,7 @@ async fn a_change_that_fires_no_trigger_is_noticed_and_wait_does_not_return_over
             "was altered",
         ),
     ];
+    pipeline.sql("CREATE TYPE pair AS (a int, b int)").await;
     let mut file = String::new();
     for (table, ..) in changes {
         let create = "CREATE TABLE T (id int PRIMARY KEY, v text) PARTITION BY LIST (id); CREATE TABLE T_0 PARTITION OF T DEFAULT";
@@ -93,6 +95,7 @@ async fn a_change_that_fires_no_trigger_is_noticed_and_wait_does_not_return_over
             .await;
         file += &format!("[[stream]]\nname = '{table}'\ntable = '{table}'\n");
     }
+    pipeline.sql("ALTER TABLE reshaped ADD p pair").await;
     pipeline.init(&file).await;
     let _stage = pipeline.run();
     pipeline.wait().await;
@@ -100,15 +103,10 @@ async fn a_change_that_fires_no_trigger_is_noticed_and_wait_does_not_return_over
         pipeline.sql(change).await;
         // At once, before the producer can have seen it.
         pipeline.refused(&["wait", "--timeout", "0s"]).await;
-        assert_mentions(
-            &pipeline
-                .problem(&format!(
-                    "{table} is owed a resync, because {}",
-                    if table == "muted" { "the capture" } else { "public" }
-                ))
-                .await,
-            &[reason, "reconcile"],
-        );
+        assert_mentions(&pipeline.problem(&format!("{table} is owed a resync")).await, &["reconcile"]);
+        let recorded = format!("SELECT reason FROM {{schema}}.resyncs WHERE stream = '{table}'");
+        eventually("the producer has recorded why", async || pipeline.sql(&recorded).await.contains(reason))
+            .await;
     }
     assert_mentions(&pipeline.refused(&["wait", "--timeout", "1s"]).await, &["is owed a resync"]);
 }

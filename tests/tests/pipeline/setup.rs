@@ -127,7 +127,7 @@ async fn a_first_load_runs_beside_writes_shows_progress_and_resumes_after_a_kill
     assert!(0 < done && done < 3000);
     assert_mentions(
         &pipeline.refused(&["wait", "--timeout", "3s"]).await,
-        &["items (first load): ", &format!("with {done} rows queued")],
+        &["items (first load): ", &format!("with {done} rows scanned")],
     );
 
     pipeline.sql("UPDATE items SET v = 'new' WHERE id IN (1, 2999); DELETE FROM items WHERE id = 2; INSERT INTO items VALUES (0, 'behind the cursor')").await;

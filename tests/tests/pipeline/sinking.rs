@@ -125,6 +125,32 @@ async fn a_huge_transaction_passes_through_an_outage_and_restarts_in_bounded_mem
 }
 
 #[tokio::test]
+async fn a_view_or_a_column_that_was_dropped_by_hand_is_reported_and_put_back() {
+    let pipeline = Pipeline::with_items().await;
+    let _producer = pipeline.start(&["produce"]);
+    let sink = pipeline.start(&["sink"]);
+    pipeline.sql(&set_all("a")).await;
+    pipeline.wait().await;
+    pipeline.clickhouse("DROP VIEW {db}.items").await;
+    pipeline.assert_items_arrive().await;
+    sink.stop().await;
+
+    pipeline.clickhouse("ALTER TABLE {db}.items__rows DROP COLUMN v").await;
+    assert_mentions(&pipeline.problem("has lost column").await, &["\"v\"", "tidemark init"]);
+    pipeline.refused(&["wait", "--timeout", "0s"]).await;
+    let _sink = pipeline.start(&["sink"]);
+    pipeline.sql(&set_all("b")).await;
+    pipeline.assert_items_arrive().await;
+
+    pipeline
+        .clickhouse("ALTER TABLE {db}.items__rows MODIFY COLUMN v LowCardinality(Nullable(String))")
+        .await;
+    assert_mentions(&pipeline.problem("another type").await, &["--rebuild items"]);
+    pipeline.ok(&["init", "--rebuild", "items"]).await;
+    pipeline.assert_items_arrive().await;
+}
+
+#[tokio::test]
 async fn the_ledger_never_outlives_its_table_and_lost_events_are_reported() {
     let pipeline = Pipeline::new().await;
     pipeline.install_items("[kafka]\npartitions = 1").await;

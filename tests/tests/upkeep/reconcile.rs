@@ -35,7 +35,10 @@ async fn one_fault_of_each_kind_is_found_and_repaired_under_live_writes() {
     assert!(report["watermark"].as_i64() >= Some(before));
     pipeline.problem("left 5 rows that differ").await;
     let table = pipeline.refused(&["reconcile", "--once"]).await;
-    assert_mentions(&table, &["WRONGLY ALIVE", r#"items stale: {"id":"22"}"#, "5 rows differ; add --repair"]);
+    assert_mentions(
+        &table,
+        &["WRONGLY ALIVE", r#"items stale: {"id":"22"}"#, "5 rows differed; add --repair"],
+    );
     assert!(!table.contains("tampered"));
 
     let stream = &reconcile(&pipeline, &["--repair"]).await["streams"][0];
