@@ -74,7 +74,16 @@ pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<O
         return Ok(None);
     }
 
-    let mut manifest = Manifest { epoch: lease.epoch, watermark, queued_at: 0, streams: BTreeMap::new() };
+    let progress_topic = producer.kafka.names().progress_topic();
+    let topic_id = plan.topics.info[&progress_topic].id.clone();
+    if last.epoch > 0 && last.topic_id != topic_id {
+        let what = format!(
+            "Kafka lost manifests: topic {progress_topic} was made again, and a later one replaces them"
+        );
+        record_incident(store, &what).await?;
+    }
+    let mut manifest =
+        Manifest { epoch: lease.epoch, watermark, queued_at: 0, topic_id, streams: BTreeMap::new() };
     let mut streams = Vec::new();
     for schema in schemas(&plan.survey) {
         let topic = producer.kafka.names().topic(&schema.stream);

@@ -27,6 +27,8 @@ pub struct Manifest {
     pub watermark: Seq,
     /// When the batch's oldest change was queued, in milliseconds since 1970.
     pub queued_at: i64,
+    /// The id that the progress topic had when the term began. A term can write on into one that was made again.
+    pub topic_id: String,
     pub streams: BTreeMap<String, StreamProgress>,
 }
 

@@ -58,7 +58,11 @@ async fn control_topics_that_are_made_again_converge() {
         pipeline.sql("DELETE FROM items WHERE id = (SELECT min(id) FROM items)").await;
         pipeline.assert_items_arrive().await;
     }
-    assert_mentions(&pipeline.status().await["last_incident"].to_string(), &["Kafka lost manifests"]);
+    // A producer that was quick enough to write into the new topic says so when its next term begins.
+    eventually("the loss is reported", async || {
+        pipeline.status().await["last_incident"].to_string().contains("Kafka lost manifests")
+    })
+    .await;
     // Events of every earlier schema still decode.
     pipeline.clickhouse("TRUNCATE {db}.items__rows").await;
     pipeline.ok(&["replay", "--from", "earliest"]).await;
