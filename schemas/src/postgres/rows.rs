@@ -262,11 +262,19 @@ impl<'a> RowQueries<'a> {
         self.scan(&self.range(bounds), false, 0)
     }
 
-    /// The keys of about `percent` of a table's pages.
+    /// The keys of about `percent` of a table's rows.
     pub fn sampled_keys(&self, percent: f64) -> String {
+        // PostgreSQL draws whole pages. A small sample of narrow rows would be one or two of them, or none,
+        // so more pages are drawn and their rows are thinned.
+        const SPREAD: f64 = 16.0;
+        let pages = (percent * SPREAD).min(100.0);
         // The role may have no right to the excluded columns.
         let key = list(self.key().map(|(_, attribute)| attribute.sql_name()));
-        let sample = format!("(SELECT {key} FROM {} TABLESAMPLE SYSTEM ({percent}))", self.relation);
+        let sample = format!(
+            "(SELECT {key} FROM {} TABLESAMPLE SYSTEM ({pages}) WHERE random() < {})",
+            self.relation,
+            percent / pages
+        );
         Self { relation: sample, absent: Absent::Unnoticed, ..self.clone() }.scan("true", false, 0)
     }
 
