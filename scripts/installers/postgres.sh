@@ -35,11 +35,6 @@ cache_open_to_postgres() {
 
 conda_prefix() { echo "$(cache_open_to_postgres)/postgres-$(fingerprint <<<"${CONDA_PINS[*]}")"; }
 
-make_conda_prefix() {
-    micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${CONDA_PINS[@]}" ||
-        die "micromamba could not install ${CONDA_PINS[*]}; its messages are above"
-}
-
 # Debian's package would also create and start a cluster of its own, which nobody asked for.
 apt_install_postgres() {
     can_apt || apt_install "$@"
@@ -95,7 +90,7 @@ install_pgvector() {
         apt_install_postgres "$package"
         find_system has_pgvector || die "$package is installed, but no PostgreSQL has it"
     elif have micromamba; then
-        prefix=$(cached "$(conda_prefix)" make_conda_prefix)
+        prefix=$(cached "$(conda_prefix)" make_conda_prefix "${CONDA_PINS[@]}")
         echo "$prefix/bin"
     else
         die "the tests need pgvector. Install ${package:-it for your PostgreSQL}, or put micromamba on PATH" \

@@ -1,0 +1,22 @@
+# Programs from conda-forge. Each installer prints their bin folder.
+
+# install_conda NAME PINS...
+install_conda() {
+    local prefix
+    prefix=$(cached "$CACHE/$1-$(fingerprint <<<"${*:2}")" make_conda_prefix "${@:2}")
+    echo "$prefix/bin"
+}
+
+make_conda_prefix() {
+    have micromamba || die "${*:2} comes from conda-forge. Put micromamba on PATH, then try again."
+    micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}" ||
+        die "micromamba could not install ${*:2}; its messages are above"
+}
+
+install_helm() { install_conda helm kubernetes-helm=4.2.0; }
+
+install_helm3() { install_conda helm3 kubernetes-helm=3.19.0; }
+
+install_kubernetes() { install_conda kubernetes kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16; }
+
+install_cargo_deny() { install_conda cargo-deny cargo-deny=0.19.0; }
