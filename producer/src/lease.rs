@@ -58,6 +58,8 @@ impl Lease {
                 return Ok(Self { store, duration, epoch: row.get(0), intent, published, problem });
             }
             if !std::mem::replace(&mut announced, true) {
+                // A rolling update ends the leader once a new standby is ready, so that must prove more than PostgreSQL.
+                producer.kafka.blocking(|kafka| kafka.describe(&kafka.control_topics())).await?;
                 tracing::info!("standing by: another producer has the lease");
                 producer.health.ready();
             }
