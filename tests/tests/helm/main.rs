@@ -1,0 +1,11 @@
+//! The Helm chart, on a real Kubernetes control plane, and what else a release ships.
+
+mod cluster;
+mod examples;
+mod kubelet;
+mod lifecycle;
+mod packaging;
+mod release;
+mod standby;
+mod tools;
+mod values;
