@@ -15,10 +15,13 @@ boot() {
     cd "$DIR" || exit
     sed "s/@PORT@/$port/g; s/@CONTROLLER_PORT@/$controller_port/g" \
         "$SCRIPTS/servers/kafka.properties" >server.properties
+    # A caller that wants a cluster, or a proxy's address advertised, leaves these two files here.
+    [[ ! -e overrides.properties ]] || cat overrides.properties >>server.properties
+    [[ -s cluster-id ]] || head -c 16 /dev/urandom | base64 | tr '+/' 'AB' | tr -d = >cluster-id
     if [[ ! -e formatted ]]; then
         rm -rf data
         java "${QUICK_JVM[@]}" -cp "$jars/*" kafka.tools.StorageTool format --config server.properties \
-            --cluster-id="$(head -c 16 /dev/urandom | base64 | tr '+/' 'AB' | tr -d =)" >log 2>&1 ||
+            --cluster-id="$(<cluster-id)" >log 2>&1 ||
             die_with_log "formatting Kafka's storage failed"
         touch formatted
     fi
