@@ -79,8 +79,12 @@ impl StageHealth {
             {
                 state.logged = Some(Instant::now());
                 match error.kind {
-                    ErrorKind::Superseded => tracing::info!(stage, "{}", error.problem.cause),
-                    ErrorKind::Unavailable | ErrorKind::Busy => tracing::warn!(stage, "{text}"),
+                    ErrorKind::Superseded if error.cleanup.is_none() => {
+                        tracing::info!(stage, "{}", error.problem.cause)
+                    }
+                    ErrorKind::Superseded | ErrorKind::Unavailable | ErrorKind::Busy => {
+                        tracing::warn!(stage, "{text}")
+                    }
                     _ => tracing::error!(stage, "{text}"),
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use tidemark_tests::{Pipeline, eventually};
+use tidemark_tests::{Pipeline, Proxy, assert_mentions, eventually};
 
 const CHANGE: &str = "INSERT INTO items SELECT n, md5(random()::text) FROM generate_series(1, 20) n ON CONFLICT (id) DO UPDATE SET v = excluded.v; \
      DELETE FROM items WHERE id = (SELECT id FROM items WHERE id <= 20 ORDER BY random() LIMIT 1); \
@@ -71,6 +71,31 @@ async fn a_paused_producer_that_wakes_after_a_takeover_publishes_nothing() {
         sleeper.stop().await;
     }
     pipeline.topic("items").assert_ordered();
+}
+
+#[tokio::test]
+async fn a_fencing_conflict_is_what_is_reported_when_the_clean_up_fails_too() {
+    let mut pipeline = Pipeline::with_items().await;
+    let proxy = Proxy::to(&pipeline.direct.postgres).await;
+    pipeline.servers.postgres = proxy.url.clone();
+    let pauses = "before_kafka_commit=1*return(SIGSTOP);before_release=1*return(SIGSTOP)";
+    let sleeper = pipeline.start_failing(&["produce"], pauses);
+    sleeper.paused().await;
+    pipeline.servers = pipeline.direct.clone();
+    let successor = pipeline.start(&["produce"]);
+    successor.logs("leading").await;
+
+    sleeper.resume();
+    sleeper.paused().await;
+    proxy.set_up(false);
+    sleeper.resume();
+    sleeper.logs("cleaning up also failed").await;
+    let log = sleeper.log();
+    let (conflict, cleanup) =
+        log.lines().find_map(|line| line.split_once("cleaning up also failed")).unwrap();
+    // Kafka's fence and PostgreSQL's epoch both tell of the successor, and either may be first.
+    assert!(conflict.contains("has fenced this one") || conflict.contains("no longer leads"), "{log}");
+    assert_mentions(cleanup, &["PostgreSQL"]);
 }
 
 #[tokio::test]
