@@ -47,6 +47,7 @@ impl Intake {
     /// `books` must have been read after `next_offset` was chosen, or they could be behind it and show a hole.
     pub fn open_lane(&mut self, lane: Lane, next_offset: i64, books: &Books, holes: &[Hole]) {
         let target = &self.targets.streams[lane.stream];
+        target.note_served(books);
         let open_holes = holes
             .iter()
             .filter(|hole| (&hole.table_uuid, hole.partition) == (&target.table.uuid, lane.partition));
@@ -82,6 +83,12 @@ impl Intake {
     /// Kafka has nothing more to give for this lane up to `last`.
     pub fn end_lane(&mut self, lane: Lane, last: Seq) {
         if let Some(span) = self.lanes.get_mut(&lane).and_then(|state| state.chain.end_at(last)) {
+            self.record_break(lane, span);
+        }
+    }
+
+    fn record_break(&mut self, lane: Lane, span: Span) {
+        if let Some(span) = self.targets.streams[lane.stream].unserved(span) {
             self.record_hole(lane, span);
         }
     }
@@ -126,7 +133,7 @@ impl Intake {
         let is_genuine = headers.seq > state.last_seq;
         state.last_seq = state.last_seq.max(headers.seq);
         if let Link::AfterHole(span) = state.chain.follow(headers.previous, headers.seq) {
-            self.record_hole(lane, span);
+            self.record_break(lane, span);
         }
         if headers.seq <= self.targets.streams[stream].table.schema().since {
             return Ok(());

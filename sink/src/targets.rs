@@ -1,11 +1,13 @@
 //! The streams that a session stores: each one's topic, table, and the decoders for its events.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicI64, Ordering};
 
-use tidemark_connect::clickhouse::{Books, ClickHouse, Table};
+use tidemark_connect::clickhouse::{Books, ClickHouse, SERVED, Table};
 use tidemark_connect::kafka::{ControlRecords, Kafka, PartitionReader, Reach, TopicInfo};
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::Seq;
+use tidemark_rules::ledger::Span;
 use tidemark_schemas::codec::Transcoder;
 use tidemark_schemas::records::Manifest;
 
@@ -22,6 +24,8 @@ pub struct Target {
     pub table: Table,
     /// By frame. `None` is a schema of an earlier generation, whose events are passed over.
     decoders: Vec<(Vec<u8>, Option<Transcoder>)>,
+    /// The highest served watermark that this session has seen.
+    served: AtomicI64,
 }
 
 impl Target {
@@ -33,6 +37,17 @@ impl Target {
     /// How far the partition is accounted for. Nothing up to `since` belongs in this table.
     pub fn through(&self, books: &Books, partition: i32) -> Seq {
         books.through(&self.table, partition).unwrap_or(0).max(self.table.schema().since)
+    }
+
+    pub fn note_served(&self, books: &Books) {
+        self.served.fetch_max(books.through(&self.table, SERVED).unwrap_or(0), Ordering::Relaxed);
+    }
+
+    /// What a break in a chain can have lost. The break starts at its partition's last event, which may lie far
+    /// below the served watermark, and a hole from there would void pins that are whole.
+    pub fn unserved(&self, span: Span) -> Option<Span> {
+        let after = span.after.max(self.served.load(Ordering::Relaxed));
+        (after < span.through).then_some(Span { after, ..span })
     }
 }
 
@@ -59,7 +74,13 @@ impl Targets {
         for table in clickhouse.ensure_tables(&schemas).await? {
             let topic = kafka.names().topic(table.stream());
             let info = topics.remove(&topic).expect("every stream's topic was required");
-            streams.push(Target { decoders: decoders(&control, &table)?, topic, info, table });
+            streams.push(Target {
+                decoders: decoders(&control, &table)?,
+                topic,
+                info,
+                table,
+                served: 0.into(),
+            });
         }
         Ok(Self { streams, manifest, known_schemas: control.schemas.len() })
     }

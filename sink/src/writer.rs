@@ -78,6 +78,7 @@ impl Writer {
 
         self.books = Self::patiently(sink, || sink.clickhouse.books()).await?;
         self.check_books()?;
+        targets.streams.iter().for_each(|target| target.note_served(&self.books));
         for table in written
             .iter()
             .map(|stream| &targets.streams[*stream].table)
