@@ -1,14 +1,16 @@
 //! The streams that can be searched, as ClickHouse alone describes them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::{Error, Result};
+use tidemark_schemas::clickhouse::literal;
 use tidemark_schemas::serving::Search;
 use tidemark_schemas::stream::{Column, StreamSchema};
 
 use crate::error::quoted;
+use crate::standing::Sighting;
 use crate::{Code, Failure};
 
 /// A stream that has a `[stream.search]`.
@@ -16,11 +18,17 @@ use crate::{Code, Failure};
 pub struct Stream {
     pub(crate) table: Table,
     pub(crate) search: Search,
+    sighting: Mutex<Option<Sighting>>,
 }
 
 impl Stream {
     pub(crate) fn new(table: Table) -> Option<Self> {
-        Some(Self { search: table.schema().serving.search.clone()?, table })
+        Some(Self { search: table.schema().serving.search.clone()?, table, sighting: Mutex::default() })
+    }
+
+    /// A watermark that was served stays so, which saves a pinned read from asking again.
+    pub(crate) fn last_sighting(&self) -> MutexGuard<'_, Option<Sighting>> {
+        self.sighting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -43,26 +51,46 @@ impl Stream {
 pub struct Catalog {
     /// Only the streams that the file has: a table outlives its stream's removal.
     configured: Vec<String>,
-    streams: Mutex<BTreeMap<String, Arc<Stream>>>,
+    listing: Mutex<Listing>,
+}
+
+#[derive(Default)]
+struct Listing {
+    /// A digest of the database's tables, taken before they were listed.
+    stamp: Option<u64>,
+    streams: BTreeMap<String, Arc<Stream>>,
 }
 
 impl Catalog {
     pub fn new(configured: Vec<String>) -> Self {
-        Self { configured, streams: Mutex::default() }
+        Self { configured, listing: Mutex::default() }
     }
 
+    fn listing(&self) -> MutexGuard<'_, Listing> {
+        self.listing.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Listing the tables costs ClickHouse as much as a search does, so it waits until one has changed.
     pub async fn refresh(&self, clickhouse: &ClickHouse) -> Result<()> {
+        let sql = format!(
+            "SELECT sum(cityHash64(name, toString(uuid), comment)) FROM system.tables WHERE database = {}",
+            literal(clickhouse.names.pipeline())
+        );
+        let stamp = Some(clickhouse.count(&sql).await?);
+        if self.listing().stamp == stamp {
+            return Ok(());
+        }
         // Later generations come later, and replace the earlier ones.
         let tables: BTreeMap<_, _> =
             clickhouse.tables().await?.into_iter().map(|table| (table.stream().to_owned(), table)).collect();
         let streams =
             tables.into_iter().filter_map(|(name, table)| Some((name, Arc::new(Stream::new(table)?))));
-        *self.streams.lock().unwrap_or_else(PoisonError::into_inner) = streams.collect();
+        *self.listing() = Listing { stamp, streams: streams.collect() };
         Ok(())
     }
 
     fn known(&self, name: &str) -> Option<Arc<Stream>> {
-        self.streams.lock().unwrap_or_else(PoisonError::into_inner).get(name).cloned()
+        self.listing().streams.get(name).cloned()
     }
 
     pub async fn stream(&self, clickhouse: &ClickHouse, name: &str) -> Result<Arc<Stream>, Failure> {

@@ -1,4 +1,4 @@
-//! Answers a request: the watermark, then the rows, then the books again and the guard.
+//! Answers a request: the watermark, then the rows and the gaps, then the floor and the guard.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,6 @@ use futures_util::future::OptionFuture;
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::config::Config;
 use tidemark_connect::{failpoint, metrics};
-use tidemark_rules::Seq;
 use tidemark_rules::fusion::fuse;
 use tidemark_rules::guard::{Reason, withholds};
 use tidemark_schemas::codec::cell_json;
@@ -16,6 +15,7 @@ use crate::cursor::Cursor;
 use crate::filter::Filter;
 use crate::guard::Guard;
 use crate::query::{Candidate, Rows};
+use crate::standing::Sighting;
 use crate::{
     Answer, Code, Degradation, Failure, Hit, Operation, Request, Result, Scope, standing, terms, vector,
 };
@@ -92,11 +92,16 @@ impl Searcher {
             Operation::List => Question::List { after: cursor.map(|(_, after)| after) },
         };
 
-        let served = standing::served(&self.clickhouse, stream, request.at_least, request.wait()).await?;
+        let suffices = |seen: &Sighting| at.is_some() && Some(seen.served) >= at.max(request.at_least);
+        let known = stream.last_sighting().filter(suffices);
+        let seen = match known {
+            Some(seen) => seen,
+            None => standing::served(&self.clickhouse, stream, request.at_least, request.wait()).await?,
+        };
         let rows = Rows { clickhouse: &self.clickhouse, scope, filters, at };
         let unpinned = match (&question, at) {
             (Question::List { after: None }, None) => {
-                match self.read(Rows { at: Some(served), ..rows }, &question, request, served).await {
+                match self.read(Rows { at: Some(seen.served), ..rows }, &question, request, seen).await {
                     Err(failure) if failure.code == Code::Unpinnable => Some(failure.cause),
                     outcome => return outcome,
                 }
@@ -104,7 +109,7 @@ impl Searcher {
             (Question::List { .. }, None) => Some("the listing began without a pin".to_owned()),
             _ => None,
         };
-        let mut answer = self.read(rows, &question, request, served).await?;
+        let mut answer = self.read(rows, &question, request, seen).await?;
         answer.degraded.extend(unpinned.map(|reason| Degradation { missing: "pin", reason }));
         for degradation in &answer.degraded {
             metrics::SEARCH_DEGRADED.with_label_values(&[stream.name(), degradation.missing]).inc();
@@ -117,30 +122,29 @@ impl Searcher {
         rows: Rows<'_>,
         question: &Question,
         request: &Request,
-        served: Seq,
+        seen: Sighting,
     ) -> Result<Answer> {
-        let stream = rows.scope.stream();
+        let (stream, watermark) = (rows.scope.stream(), rows.at.unwrap_or(seen.served));
         if let Some(pin) = rows.at {
-            standing::check_before(stream, pin, served)?;
+            standing::check_before(stream, pin, seen.served)?;
         }
         failpoint("before_read");
-        let found = match question {
-            Question::Search { terms, vector } => {
-                search(rows, terms.as_deref(), vector.as_deref(), request.limit()).await?
-            }
-            Question::Get => {
-                let candidates = rows.by_keys(request.keys.as_deref().unwrap_or_default()).await?;
-                Found { candidates, ..Found::default() }
-            }
-            Question::List { after } => list(rows, after.as_deref(), request).await?,
+        let reading = async {
+            let found = find(rows, question, request).await?;
+            let (floor, verdicts) = tokio::join!(
+                standing::floor_after(&self.clickhouse, stream, rows.at.is_some()),
+                self.judge(rows, &found.candidates)
+            );
+            Ok::<_, Failure>((found, floor?, verdicts))
         };
-        let (whole, verdicts) = tokio::join!(
-            standing::check_after(&self.clickhouse, stream, rows.at, served),
-            self.judge(rows, &found.candidates)
-        );
-        let (whole, verdicts) = (whole?, verdicts?);
+        let (read, is_in_gap) =
+            tokio::join!(reading, standing::is_in_gap(&self.clickhouse, stream, watermark, seen));
+        let ((found, floor, verdicts), is_in_gap) = (read?, is_in_gap?);
+        if let Some(pin) = rows.at {
+            standing::check_after(stream, pin, seen.served, floor, is_in_gap)?;
+        }
         let (mut hits, mut dropped) = (Vec::new(), BTreeMap::new());
-        for (candidate, verdict) in found.candidates.into_iter().zip(verdicts) {
+        for (candidate, verdict) in found.candidates.into_iter().zip(verdicts?) {
             match verdict {
                 None => hits.push(Hit::new(stream, candidate)?),
                 Some(reason) => {
@@ -151,9 +155,9 @@ impl Searcher {
         }
         Ok(Answer {
             stream: stream.name().to_owned(),
-            watermark: rows.at.unwrap_or(served),
+            watermark,
             pinned: rows.at.is_some(),
-            whole,
+            whole: !is_in_gap,
             guarded: stream.search.guard,
             hits,
             dropped,
@@ -172,6 +176,19 @@ impl Searcher {
         }
         let current = self.guard.look_up(rows.scope, rows.filters, candidates).await?;
         Ok(current.into_iter().map(|row| withholds(row, rows.at.is_some())).collect())
+    }
+}
+
+async fn find(rows: Rows<'_>, question: &Question, request: &Request) -> Result<Found> {
+    match question {
+        Question::Search { terms, vector } => {
+            search(rows, terms.as_deref(), vector.as_deref(), request.limit()).await
+        }
+        Question::Get => {
+            let candidates = rows.by_keys(request.keys.as_deref().unwrap_or_default()).await?;
+            Ok(Found { candidates, ..Found::default() })
+        }
+        Question::List { after } => list(rows, after.as_deref(), request).await,
     }
 }
 

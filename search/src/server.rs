@@ -26,6 +26,8 @@ const DEFAULT_ADDRESS: &str = "127.0.0.1:9465";
 const OPENAPI: &str = include_str!("../openapi.json");
 
 const MAX_BODY_BYTES: usize = 256 << 10;
+/// A body up to this size is read even though it is refused, so that its sender gets to hear why.
+const MAX_DRAINED_BYTES: usize = 1 << 20;
 const BODY_PATIENCE: Duration = Duration::from_secs(10);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_PATIENCE: Duration = Duration::from_secs(5);
@@ -121,12 +123,14 @@ impl Server {
         };
         let length =
             request.headers().get(header::CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse().ok());
-        if length > Some(MAX_BODY_BYTES) {
+        if length > Some(MAX_DRAINED_BYTES) {
             return Err(too_large());
         }
-        let body = tokio::time::timeout(BODY_PATIENCE, to_bytes(request.into_body(), MAX_BODY_BYTES)).await;
+        let body =
+            tokio::time::timeout(BODY_PATIENCE, to_bytes(request.into_body(), MAX_DRAINED_BYTES)).await;
         let body = body.map_err(|_| Failure::invalid("the body did not arrive in time", "send it again"))?;
-        let request: Request = serde_json::from_slice(&body.map_err(|_| too_large())?).map_err(|error| {
+        let body = body.ok().filter(|body| body.len() <= MAX_BODY_BYTES).ok_or_else(too_large)?;
+        let request: Request = serde_json::from_slice(&body).map_err(|error| {
             let error: String = error.to_string().chars().take(300).collect();
             Failure::invalid(format!("the body is not a request: {error}"), "see /openapi.json")
         })?;
@@ -152,15 +156,18 @@ fn respond(operation: Operation, outcome: Result<Answer>) -> Response {
 
 fn refusal(failure: Failure) -> Response {
     let body = Json(json!({"error": failure}));
+    // After a body that was left unread the connection is closed, and a client must not try to use it again.
+    let close = (header::CONNECTION, "close");
     let status = match failure.code {
         Code::Unauthorized => {
-            return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], body).into_response();
+            return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer"), close], body)
+                .into_response();
         }
         Code::InvalidRequest | Code::InvalidScope => StatusCode::BAD_REQUEST,
-        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::NotFound => return (StatusCode::NOT_FOUND, [close], body).into_response(),
         Code::NotServed => StatusCode::CONFLICT,
         Code::Unpinnable => StatusCode::GONE,
-        Code::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+        Code::TooLarge => return (StatusCode::PAYLOAD_TOO_LARGE, [close], body).into_response(),
         Code::Unavailable | Code::GuardUnavailable => {
             tracing::warn!("{failure}");
             StatusCode::SERVICE_UNAVAILABLE

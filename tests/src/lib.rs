@@ -2,6 +2,7 @@
 
 mod kafka;
 mod pipeline;
+mod progress;
 mod proxy;
 mod server;
 mod stage;
@@ -10,7 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use kafka::{Record, Topic};
 pub use pipeline::{Output, Pipeline, Servers, Session};
-pub use proxy::Proxy;
+pub use proxy::{Proxy, Trap};
 pub use server::Server;
 pub use stage::Stage;
 

@@ -37,6 +37,8 @@ pub struct Standing {
     pub floor: String,
     /// Whether the watermark lies between an event that was lost or parked and its repair.
     pub is_in_gap: String,
+    /// When a hole was last closed, in microseconds by the server's clock.
+    pub last_mended: String,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -138,12 +140,16 @@ impl History<'_> {
                 table("_tidemark_holes"),
                 table("_tidemark_parked")
             ),
+            last_mended: format!(
+                "(SELECT max(toUnixTimestamp64Micro(changed_at)) FROM {} WHERE table_uuid IN {rows} AND mended_at > 0)",
+                table("_tidemark_holes")
+            ),
         }
     }
 
     pub fn create_view(&self) -> String {
         let (database, watermark) = (literal(self.names.pipeline()), "{watermark:Int64}");
-        let Standing { served, floor, is_in_gap } = self.standing(watermark, |name| {
+        let Standing { served, floor, is_in_gap, .. } = self.standing(watermark, |name| {
             format!(
                 "(SELECT toString(uuid) FROM system.tables WHERE database = {database} AND name = {})",
                 literal(&name)

@@ -1,7 +1,7 @@
 //! A pinned read never changes, and a pin that cannot be answered in full is an error.
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Pipeline, assert_mentions};
+use tidemark_tests::{Pipeline, Proxy, Trap, assert_mentions, eventually};
 
 use crate::support::{Client, NONE, hits, ids, notes, notes_file};
 
@@ -137,4 +137,42 @@ async fn watermarks_between_a_parked_row_and_its_repair_stay_unpinnable() {
     pipeline.clickhouse(&hole(parked + 1)).await;
     client.refused("list", json!({"at": before}), 410).await;
     client.ask("list", json!({"at": parked + 1})).await;
+}
+
+#[tokio::test]
+async fn a_pin_over_a_hole_is_refused_until_a_replay_has_filled_it_and_is_never_short() {
+    let mut pipeline = notes("pin_retention = '1h'", "guard = false").await;
+    let (_producer, sink) = (pipeline.start(&["produce"]), pipeline.start(&["sink"]));
+    pipeline.sql("INSERT INTO notes (owner, id) SELECT 'ann', n FROM generate_series(1, 20) n").await;
+    let before = pipeline.wait().await;
+    sink.stop().await;
+    pipeline.sql("DELETE FROM notes WHERE id > 2").await;
+    pipeline.published().await;
+    pipeline.reset_offsets("notes", "--to-latest").await;
+    let _sink = pipeline.start(&["sink"]);
+    pipeline.served().await;
+
+    let proxy = Proxy::to(&pipeline.direct.clickhouse).await;
+    pipeline.servers.clickhouse = proxy.url.clone();
+    let server = pipeline.start(&["serve"]);
+    pipeline.servers = pipeline.direct.clone();
+    let client = Client::of(&server, "notes").await;
+    let live = client.ask("list", json!({})).await;
+    assert_eq!((hits(&live).len(), &live["whole"], &live["pinned"]), (20, &json!(false), &json!(false)));
+    let over = json!({"at": live["watermark"]});
+    assert_mentions(&client.refused("list", over.clone(), 410).await, &["lost or parked"]);
+    assert_eq!(hits(&client.ask("list", json!({"at": before})).await).len(), 20);
+
+    // The rows are read while the hole is open, and the books once it is closed.
+    proxy.set_trap(Some(Trap::Hold("last_mended")));
+    let fill = async {
+        eventually("the rows have been read", async || proxy.has_passed("AS lowest")).await;
+        pipeline.ok(&["replay", "--from", "earliest"]).await;
+        pipeline.wait().await;
+        proxy.set_trap(None);
+    };
+    let (raced, ()) = tokio::join!(client.send("list", over.clone()), fill);
+    // On a slow machine the held request may have timed out, which is no wrong answer.
+    assert!(raced.0 == 503 || ids(&raced.1) == [1, 2], "{raced:?}");
+    assert_eq!(ids(&client.ask("list", over).await), [1, 2]);
 }

@@ -1,7 +1,7 @@
 //! The search server: its token, its limits, its readiness and its description.
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Proxy, assert_mentions, eventually};
+use tidemark_tests::{Proxy, Trap, assert_mentions, eventually};
 
 use crate::support::{Client, TOKEN, ids, notes};
 
@@ -53,6 +53,18 @@ async fn the_server_wants_its_token_refuses_excess_and_says_what_it_lacks() {
     for (name, given) in [("Answer", &answer), ("Hit", &answer["hits"][0])] {
         assert_eq!(fields(&described["components"]["schemas"][name]["properties"]), fields(given));
     }
+
+    for (lost, kept, function) in
+        [("vector", "text", "cosineDistance"), ("text", "vector", "countSubstrings")]
+    {
+        proxy.set_trap(Some(Trap::Cut(function)));
+        let degraded = client.ask("search", both.clone()).await;
+        assert_eq!((ids(&degraded), &degraded["hits"][0]["ranks"]), (vec![1], &json!({kept: 1})));
+        assert_eq!(degraded["degraded"][0]["missing"], lost);
+        assert_mentions(degraded["degraded"][0]["reason"].as_str().unwrap(), &["ClickHouse"]);
+        client.refused("search", json!({lost: both[lost]}), 503).await;
+    }
+    proxy.set_trap(None);
 
     server.ready().await;
     proxy.set_up(false);

@@ -3,7 +3,7 @@
 use serde_json::json;
 use tidemark_tests::assert_mentions;
 
-use crate::support::{Client, hits, ids, notes};
+use crate::support::{Client, NOTES, hits, ids, notes, notes_file, with_token};
 
 #[tokio::test]
 async fn the_nearest_live_vectors_of_the_scope_are_found_behind_any_number_of_others() {
@@ -50,4 +50,30 @@ async fn the_nearest_live_vectors_of_the_scope_are_found_behind_any_number_of_ot
     }
     let not_a_number = ["search", "notes", "--scope", "owner=ann", "--vector", "[NaN,1]"];
     assert_mentions(&pipeline.refused(&not_a_number).await, &["NaN"]);
+}
+
+#[tokio::test]
+async fn a_pgvector_column_ranks_as_pgvector_does_and_is_guarded() {
+    let pipeline = with_token().await;
+    pipeline.sql(&format!("CREATE EXTENSION vector; {}", NOTES.replace("real[]", "vector(3)"))).await;
+    pipeline
+        .sql(
+            "INSERT INTO notes (owner, id, embedding) SELECT 'ann', n, ARRAY[sin(n), cos(n * 3), 0.5] \
+             FROM generate_series(1, 30) n; INSERT INTO notes (owner, id) VALUES ('ann', 31)",
+        )
+        .await;
+    pipeline.init(&notes_file("pin_retention = '1h'", "")).await;
+    let (stage, server) = (pipeline.run(), pipeline.start(&["serve"]));
+    let (pin, client) = (pipeline.wait().await, Client::of(&server, "notes").await);
+    let nearest = pipeline.sql("SELECT id FROM notes WHERE id <= 30 ORDER BY embedding <=> '[1,2,3]'").await;
+    let nearest: Vec<i64> = nearest.lines().map(|id| id.parse().unwrap()).collect();
+    for at in [None, Some(pin)] {
+        assert_eq!(client.find(json!({"vector": [1, 2, 3], "at": at})).await, nearest);
+    }
+    assert_mentions(&client.refused("search", json!({"vector": [1, 2]}), 400).await, &["2 dimensions"]);
+
+    stage.stop().await;
+    pipeline.sql(&format!("UPDATE notes SET embedding = '[0,0,-1]' WHERE id = {}", nearest[0])).await;
+    let guarded = client.ask("search", json!({"vector": [1, 2, 3]})).await;
+    assert_eq!((&ids(&guarded)[..], &guarded["dropped"]), (&nearest[1..], &json!({"superseded": 1})));
 }

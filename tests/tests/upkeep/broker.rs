@@ -5,7 +5,7 @@ use rdkafka::client::DefaultClientContext;
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{Offset, TopicPartitionList};
-use tidemark_tests::{PATIENCE, Pipeline, Record, Server, Topic, eventually};
+use tidemark_tests::{PATIENCE, Record, Topic, eventually};
 
 fn admin(topic: &Topic) -> AdminClient<DefaultClientContext> {
     topic.client().create().expect("the settings are valid")
@@ -59,18 +59,4 @@ pub async fn limit_message_bytes(topic: &Topic, bytes: usize) {
             == Some(&bytes)
     })
     .await;
-}
-
-/// Resets the sinks' offsets in `items` with Kafka's own tool. `to` is like `--to-earliest`.
-pub async fn reset_offsets(pipeline: &Pipeline, to: &str) {
-    let (topic, group) = (pipeline.topic("items"), format!("{}.sink", pipeline.name));
-    let before = topic.committed(&group);
-    let target = ["--bootstrap-server", &topic.brokers, "--group", &group, "--topic", &topic.name];
-    let printed = Server::kafka_tool(
-        "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand",
-        &[&target[..], &["--reset-offsets", to, "--execute"]].concat(),
-    )
-    .await;
-    // The tool exits with 0 even when it refuses.
-    assert_ne!(topic.committed(&group), before, "{printed}");
 }

@@ -43,7 +43,7 @@ async fn poison_is_set_aside_with_its_bytes_and_every_good_record_lands() {
         }
         insert_items(&pipeline, id, id).await;
     }
-    served(&pipeline).await;
+    pipeline.served().await;
     pipeline.assert_equal("items", "id, v").await;
     let kept = "SELECT offset, payload_hex, reason != '' FROM {db}._tidemark_parked FINAL ORDER BY offset";
     assert_eq!(pipeline.clickhouse(kept).await, expected.join("\n"));
@@ -133,7 +133,7 @@ async fn a_topics_size_limit_parks_only_the_rows_above_it() {
     broker::limit_message_bytes(&topic, 20_000).await;
     let row = "(SELECT string_agg(md5(n || '/' || m), '') FROM generate_series(1, 30) m)";
     pipeline.sql(&format!("INSERT INTO items SELECT n, {row} FROM generate_series(101, 1100) n")).await;
-    served(&pipeline).await;
+    pipeline.served().await;
     assert_eq!(pipeline.clickhouse("SELECT count() FROM {db}.items").await, "1003");
     assert_eq!(parked(&pipeline).await.len(), 1);
 

@@ -18,7 +18,7 @@ async fn kafkas_own_reset_changes_nothing_backward_and_leaves_a_reported_hole_fo
     let (watermark, before) = (pipeline.wait().await, versions(&pipeline).await);
     run.stop().await;
 
-    broker::reset_offsets(&pipeline, "--to-earliest").await;
+    pipeline.reset_offsets("items", "--to-earliest").await;
     let (events, sink) = (pipeline.topic("items").records().len() as f64, pipeline.start(&["sink"]));
     eventually("all is stored again", async || sink.metric("tidemark_stored_rows_total").await == events)
         .await;
@@ -27,10 +27,10 @@ async fn kafkas_own_reset_changes_nothing_backward_and_leaves_a_reported_hole_fo
 
     let _producer = pipeline.start(&["produce"]);
     pipeline.sql("UPDATE items SET v = 'skipped'; DELETE FROM items WHERE id = 1").await;
-    published(&pipeline).await;
-    broker::reset_offsets(&pipeline, "--to-latest").await;
+    pipeline.published().await;
+    pipeline.reset_offsets("items", "--to-latest").await;
     let _sink = pipeline.start(&["sink"]);
-    served(&pipeline).await;
+    pipeline.served().await;
     assert_mentions(&pipeline.refused(&["wait"]).await, &["has a hole"]);
     assert_mentions(&pipeline.refused(&["reclaim"]).await, &["has a hole"]);
 
@@ -40,14 +40,6 @@ async fn kafkas_own_reset_changes_nothing_backward_and_leaves_a_reported_hole_fo
     assert_clean(&pipeline).await;
 }
 
-async fn published(pipeline: &Pipeline) {
-    eventually("the head is published", async || {
-        let status = pipeline.status().await;
-        status["published"] == status["head"]
-    })
-    .await;
-}
-
 #[tokio::test]
 async fn events_that_expired_unread_are_a_hole_that_repair_closes() {
     let (pipeline, run) = serving(3, ONE_PARTITION).await;
@@ -55,12 +47,12 @@ async fn events_that_expired_unread_are_a_hole_that_repair_closes() {
     let (topic, _producer) = (pipeline.topic("items"), pipeline.start(&["produce"]));
     pipeline.sql("DELETE FROM items WHERE id = 1").await;
     insert_items(&pipeline, 101, 119).await;
-    published(&pipeline).await;
+    pipeline.published().await;
     let records = topic.records();
     broker::expire(&topic, Offset::Offset(records[records.len() - 10].offset)).await;
 
     let _sink = pipeline.start(&["sink"]);
-    served(&pipeline).await;
+    pipeline.served().await;
     assert_eq!(
         pipeline.clickhouse("SELECT min(id), count() FROM {db}.items WHERE id > 100").await,
         "110\t10"

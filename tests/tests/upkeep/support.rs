@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Pipeline, Stage, eventually};
+use tidemark_tests::{Pipeline, Stage};
 use tokio::task::JoinHandle;
 
 pub const ITEMS: &str = "[[stream]]\nname = 'items'\ntable = 'items'\n";
@@ -83,15 +83,6 @@ pub async fn assert_proven_equal(pipeline: &Pipeline) {
 
 pub async fn assert_clean(pipeline: &Pipeline) {
     assert_eq!(pipeline.status().await["problems"], json!([]));
-}
-
-/// Waits until all that has committed is served, whatever is missing below it.
-pub async fn served(pipeline: &Pipeline) {
-    eventually("the head is served", async || {
-        let status = pipeline.status().await;
-        status["served"] == status["head"]
-    })
-    .await;
 }
 
 /// Runs one statement over and over.
