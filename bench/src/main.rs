@@ -1,5 +1,6 @@
-//! The demo and the benchmarks. They drive the `tidemark` binary as a user would, and link none of its code.
+//! The demo, the benchmarks and the chaos run. They drive the `tidemark` binary as a user would, and link none of its code.
 
+mod chaos;
 mod compare;
 mod demo;
 mod faults;
@@ -15,7 +16,7 @@ use anyhow::{Result, bail};
 use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// Run this through `./dev demo` or `./dev bench`, which build the product and start fresh servers.
+/// Run this through `./dev`, which builds the product and starts fresh servers.
 #[derive(Parser)]
 #[command(bin_name = "./dev")]
 enum Command {
@@ -23,6 +24,8 @@ enum Command {
     Demo(demo::Options),
     /// Measure the pipeline with its default settings
     Bench(workloads::Options),
+    /// Injure the stages and their servers, and check the promises
+    Chaos(chaos::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -45,6 +48,7 @@ async fn run(command: Command) -> Result<()> {
         match command {
             Command::Demo(options) => demo::run(&options).await,
             Command::Bench(options) => workloads::run(&options).await,
+            Command::Chaos(options) => chaos::run(&options).await,
         }
     };
     tokio::select! {

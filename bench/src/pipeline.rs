@@ -15,6 +15,8 @@ pub struct Pipeline {
     pub name: String,
     pub postgres: Client,
     pub postgres_url: String,
+    /// For the binary, over what it inherits.
+    pub environment: Vec<(&'static str, String)>,
     binary: PathBuf,
     clickhouse_url: String,
     http: reqwest::Client,
@@ -35,7 +37,7 @@ impl Stages {
 }
 
 pub fn variable(name: &str) -> Result<String> {
-    std::env::var(name).ok().with_context(|| format!("{name} is not set; use ./dev demo or ./dev bench"))
+    std::env::var(name).ok().with_context(|| format!("{name} is not set; run this through ./dev"))
 }
 
 async fn connect(url: &str) -> Result<Client> {
@@ -48,16 +50,21 @@ impl Pipeline {
     pub async fn create(name: &str) -> Result<Self> {
         // Says that the servers are disposable, which is why nothing here drops what it made.
         variable("TIDEMARK_TEST_SERVERS")?;
+        Self::on(name, &variable("TIDEMARK_POSTGRES_URL")?, variable("TIDEMARK_CLICKHOUSE_URL")?).await
+    }
+
+    pub async fn on(name: &str, postgres_url: &str, clickhouse_url: String) -> Result<Self> {
         let binary = std::path::absolute(variable("TIDEMARK_BIN")?)?;
-        let mut url = Url::parse(&variable("TIDEMARK_POSTGRES_URL")?)?;
+        let mut url = Url::parse(postgres_url)?;
         connect(url.as_str()).await?.batch_execute(&format!("CREATE DATABASE {name}")).await?;
         url.set_path(name);
         Ok(Self {
             name: name.to_owned(),
             postgres: connect(url.as_str()).await?,
+            environment: vec![("TIDEMARK_POSTGRES_URL", url.to_string())],
             postgres_url: url.into(),
             binary,
-            clickhouse_url: variable("TIDEMARK_CLICKHOUSE_URL")?,
+            clickhouse_url,
             http: reqwest::Client::builder().no_proxy().build()?,
             folder: TempDir::new()?,
         })
@@ -83,7 +90,7 @@ impl Pipeline {
         let mut command = Command::new(&self.binary);
         command.envs(environment.iter().copied());
         command.args(arguments.split(' ')).current_dir(self.folder.path());
-        command.env("TIDEMARK_POSTGRES_URL", &self.postgres_url).env("TIDEMARK_LISTEN", "127.0.0.1:0");
+        command.envs(self.environment.iter().cloned()).env("TIDEMARK_LISTEN", "127.0.0.1:0");
         Process::spawn(format!("tidemark {arguments}"), command.env_remove("TIDEMARK_CONFIG"))
     }
 

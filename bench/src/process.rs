@@ -70,9 +70,13 @@ impl Process {
         Ok(Finished { name: self.name.clone(), code, stdout, stderr, usage })
     }
 
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.id().try_into()?), signal)?)
+    }
+
     /// Sends SIGTERM, and requires a clean exit.
     pub async fn stop(self) -> Result<()> {
-        kill(Pid::from_raw(self.id().try_into()?), Signal::SIGTERM)?;
+        self.signal(Signal::SIGTERM)?;
         let late = format!("`{}` did not stop on SIGTERM", self.name);
         tokio::time::timeout(STOP_PATIENCE, self.finish()).await.context(late)??.with_code(&[0]).map(drop)
     }

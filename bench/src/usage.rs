@@ -59,13 +59,15 @@ pub fn is_zombie(pid: u32) -> bool {
     Stat::of(pid).is_none_or(|stat| stat.is_zombie)
 }
 
-/// The CPU time of a process and of its children, living or reaped.
-pub fn family_cpu_seconds(parent: u32) -> f64 {
+pub fn children(parent: u32) -> impl Iterator<Item = u32> {
     let pids = read_dir("/proc").into_iter().flatten();
     pids.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-        .filter_map(|pid| Stat::of(pid).filter(|stat| pid == parent || stat.parent == parent))
-        .map(|stat| stat.cpu_seconds)
-        .sum()
+        .filter(move |pid| Stat::of(*pid).is_some_and(|stat| stat.parent == parent))
+}
+
+/// The CPU time of a process and of its children, living or reaped.
+pub fn family_cpu_seconds(parent: u32) -> f64 {
+    children(parent).chain([parent]).filter_map(Stat::of).map(|stat| stat.cpu_seconds).sum()
 }
 
 /// The time that all CPUs have spent on anything but waiting.

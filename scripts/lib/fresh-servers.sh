@@ -48,3 +48,11 @@ enter_checkout() {
     fi
     cd "$ROOT" || exit
 }
+
+# The user's settings are for the user's own pipeline.
+forget_users_settings() {
+    local name
+    for name in "${!TIDEMARK_@}"; do
+        [[ $name == TIDEMARK_DEV_* ]] || unset "$name"
+    done
+}

@@ -1,0 +1,293 @@
+//! Judges a history by the first six promises. It knows the stored formats from the documentation alone.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use super::history::{Claim, Event, History, Key, Read, Rows, Seq, Write, WriteId, digest};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Breach {
+    Loss,
+    Disorder,
+    DuplicateSeq,
+    FalseWatermark,
+    EarlyWait,
+    Regression,
+    FlippedPin,
+    Resurrection,
+    Phantom,
+    ManualRestart,
+}
+
+impl Breach {
+    pub const ALL: [(Self, &str); 10] = [
+        (Self::Loss, "writes lost"),
+        (Self::Disorder, "events or manifests out of order"),
+        (Self::DuplicateSeq, "seqs published twice"),
+        (Self::FalseWatermark, "false served watermarks"),
+        (Self::EarlyWait, "early returns of `wait`"),
+        (Self::Regression, "rows that went back"),
+        (Self::FlippedPin, "flipped pins"),
+        (Self::Resurrection, "resurrections"),
+        (Self::Phantom, "values that never committed"),
+        (Self::ManualRestart, "faults that needed a manual restart"),
+    ];
+}
+
+pub type Violation = (Breach, String);
+
+/// Each key's writes in commit order, which is seq order, since a write holds its row's lock as it draws.
+struct Journal(HashMap<Key, Vec<Write>>);
+
+impl Journal {
+    fn of(&self, key: Key) -> &[Write] {
+        self.0.get(&key).map_or(&[], Vec::as_slice)
+    }
+
+    /// A key's *version* is how many of its writes have taken effect.
+    fn version_at(&self, key: Key, watermark: Seq) -> usize {
+        self.of(key).partition_point(|write| write.seq <= watermark)
+    }
+
+    /// The first version from `least` on in which the key has this value, among the writes up to `last_begun`.
+    fn version_with(
+        &self,
+        key: Key,
+        value: Option<WriteId>,
+        least: usize,
+        last_begun: WriteId,
+    ) -> Option<usize> {
+        let writes = self.of(key);
+        (least..=writes.len()).find(|version| match version.checked_sub(1).map(|place| writes[place]) {
+            None => value.is_none(),
+            Some(write) => write.id <= last_begun && value == (!write.deletes).then_some(write.id),
+        })
+    }
+}
+
+pub fn check(history: &History) -> Vec<Violation> {
+    let mut journal = Journal(HashMap::new());
+    history.journal.iter().for_each(|write| journal.0.entry(write.key).or_default().push(*write));
+    // Of two events with one seq, the first counts.
+    let published: BTreeMap<Seq, Event> =
+        history.events.iter().rev().map(|event| (event.seq, *event)).collect();
+
+    let mut found = Vec::new();
+    check_nothing_is_skipped(history, &journal, &published, &mut found);
+    check_order(history, &mut found);
+    check_contents(&journal, &published, &mut found);
+    check_claims(history, &mut found);
+    let mut seen = HashMap::new();
+    history.reads.iter().for_each(|read| check_read(read, &journal, &mut seen, &mut found));
+    check_pins(history, &published, &mut found);
+    found
+}
+
+fn check_nothing_is_skipped(
+    history: &History,
+    journal: &Journal,
+    published: &BTreeMap<Seq, Event>,
+    found: &mut Vec<Violation>,
+) {
+    let committed: HashSet<_> = history.journal.iter().map(|write| write.id).collect();
+    for id in history.acknowledged.iter().filter(|id| !committed.contains(id)) {
+        found.push((Breach::Loss, format!("write {id} was acknowledged, and PostgreSQL does not have it")));
+    }
+    // Only a later write to the key in the same batch may stand in for a write.
+    let batch = |seq| history.manifests.partition_point(|manifest| manifest.watermark < seq);
+    for write in history.journal.iter().filter(|write| !published.contains_key(&write.seq)) {
+        let next = journal.of(write.key).get(journal.version_at(write.key, write.seq));
+        if next.is_none_or(|next| batch(next.seq) != batch(write.seq)) {
+            found.push((Breach::Loss, format!("{write:?} committed and was never published")));
+        }
+    }
+}
+
+fn check_order(history: &History, found: &mut Vec<Violation>) {
+    let (mut seqs, mut lasts, mut homes) = (HashSet::new(), HashMap::new(), HashMap::new());
+    let end = history.manifests.last().map_or(0, |manifest| manifest.watermark);
+    for event in &history.events {
+        let last = lasts.insert(event.partition, event.seq).unwrap_or(0);
+        if !seqs.insert(event.seq) {
+            found.push((Breach::DuplicateSeq, format!("{event:?} repeats a seq")));
+        } else if event.seq < last || event.previous != last {
+            found.push((Breach::Disorder, format!("{event:?} follows seq {last}")));
+        } else if *homes.entry(event.key).or_insert(event.partition) != event.partition || event.seq > end {
+            found.push((Breach::Disorder, format!("{event:?} is in a second partition, or has no manifest")));
+        }
+    }
+    for pair in history.manifests.windows(2) {
+        if pair[1].watermark < pair[0].watermark || pair[1].epoch < pair[0].epoch {
+            found.push((Breach::Disorder, format!("{:?} follows {:?}", pair[1], pair[0])));
+        }
+    }
+}
+
+/// An event may be newer than its seq. It is never older, nor older than the key's previous event.
+fn check_contents(journal: &Journal, published: &BTreeMap<Seq, Event>, found: &mut Vec<Violation>) {
+    let mut versions = HashMap::new();
+    for event in published.values() {
+        let own = journal.version_at(event.key, event.seq);
+        if own.checked_sub(1).is_none_or(|place| journal.of(event.key)[place].seq != event.seq) {
+            found.push((Breach::Phantom, format!("{event:?} has a seq that no write to its key committed")));
+        } else if event.is_tombstone != event.value.is_none() {
+            found.push((
+                Breach::Resurrection,
+                format!("{event:?} is a tombstone with content, or a row without"),
+            ));
+        } else {
+            let version = versions.entry(event.key).or_insert(0);
+            match journal.version_with(event.key, event.value, own.max(*version), WriteId::MAX) {
+                Some(newer) => *version = newer,
+                None => {
+                    found.push((Breach::Disorder, format!("{event:?} is older than its seq, or never was")))
+                }
+            }
+        }
+    }
+}
+
+fn check_claims(history: &History, found: &mut Vec<Violation>) {
+    let watermarks: HashSet<_> = history.manifests.iter().map(|manifest| manifest.watermark).collect();
+    let mut highest = 0;
+    for &Read { watermark, claim, .. } in &history.reads {
+        match claim {
+            Claim::Wait { acknowledged } if watermark < acknowledged => found
+                .push((Breach::EarlyWait, format!("it gave {watermark} after {acknowledged} had committed"))),
+            Claim::View { whole: false } => found
+                .push((Breach::FalseWatermark, format!("{watermark} has a hole, though Kafka lost nothing"))),
+            Claim::View { .. } if watermark < highest => {
+                found.push((Breach::FalseWatermark, format!("it fell from {highest} to {watermark}")))
+            }
+            _ if !watermarks.contains(&watermark) => {
+                found.push((Breach::FalseWatermark, format!("{watermark} was served and never published")))
+            }
+            _ => {}
+        }
+        highest = highest.max(watermark);
+    }
+}
+
+/// `seen` has the version of each key that earlier reads have shown.
+fn check_read(read: &Read, journal: &Journal, seen: &mut HashMap<Key, usize>, found: &mut Vec<Violation>) {
+    let rows: HashMap<_, _> = read.rows.iter().copied().collect();
+    if rows.len() != read.rows.len() {
+        found.push((Breach::Phantom, format!("the read at {} has a key twice", read.watermark)));
+    }
+    for &key in journal.0.keys().chain(rows.keys().filter(|key| !journal.0.contains_key(key))) {
+        let (value, seen) = (rows.get(&key).copied(), seen.entry(key).or_default());
+        let (served, from) = (journal.version_at(key, read.watermark), |least| {
+            journal.version_with(key, value, least, read.last_begun)
+        });
+        let least = served.max(*seen);
+        if let Some(version) = from(least) {
+            *seen = version;
+            continue;
+        }
+        let is_deleted_since = |shown: usize| journal.of(key)[shown..*seen].iter().any(|write| write.deletes);
+        let breach = match (from(0), from(*seen), read.claim) {
+            (None, ..) => Breach::Phantom,
+            (Some(shown), None, _) if value.is_some() && is_deleted_since(shown) => Breach::Resurrection,
+            (_, None, _) => Breach::Regression,
+            (_, Some(_), Claim::Wait { .. }) => Breach::EarlyWait,
+            (_, Some(_), Claim::View { .. }) => Breach::FalseWatermark,
+        };
+        let due = least.checked_sub(1).map(|place| journal.of(key)[place]);
+        found.push((
+            breach,
+            format!("at {}, key {key} has {value:?}, though {due:?} was due", read.watermark),
+        ));
+    }
+}
+
+/// Every reading of a pin must be what Kafka holds up to it, and so the same as every other.
+fn check_pins(history: &History, published: &BTreeMap<Seq, Event>, found: &mut Vec<Violation>) {
+    let mut pins: Vec<_> = history.pins.iter().collect();
+    pins.sort_by_key(|read| read.pin);
+    let (mut rows, mut events) = (Rows::new(), published.values().peekable());
+    for read in pins {
+        while let Some(event) = events.next_if(|event| event.seq <= read.pin) {
+            match event.value {
+                Some(value) => rows.insert(event.key, value),
+                None => rows.remove(&event.key),
+            };
+        }
+        if read.answer != Ok(digest(&rows)) {
+            found.push((Breach::FlippedPin, format!("{read:?} is not what Kafka holds up to there")));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::history::{Manifest, PinRead};
+    use super::*;
+
+    /// Key 1 is written twice in one batch and then deleted. Key 2 is written once.
+    fn sound() -> History {
+        let write = |seq, key, deletes| Write { id: seq * 10, seq, key, deletes };
+        let event = |previous, seq, key, value: Option<WriteId>| Event {
+            partition: 0,
+            seq,
+            previous,
+            key,
+            is_tombstone: value.is_none(),
+            value,
+        };
+        let read =
+            |watermark, claim, rows: &[_]| Read { watermark, claim, rows: rows.to_vec(), last_begun: 50 };
+        History {
+            journal: vec![write(1, 1, false), write(2, 1, false), write(4, 2, false), write(5, 1, true)],
+            acknowledged: vec![10, 20, 50],
+            events: vec![event(0, 2, 1, Some(20)), event(2, 4, 2, Some(40)), event(4, 5, 1, None)],
+            manifests: [2, 4, 5].map(|watermark| Manifest { epoch: 1, watermark, sent_at: 0 }).to_vec(),
+            reads: vec![
+                read(2, Claim::View { whole: true }, &[(1, 20)]),
+                read(4, Claim::Wait { acknowledged: 4 }, &[(2, 40)]),
+                read(5, Claim::View { whole: true }, &[(2, 40)]),
+            ],
+            pins: vec![PinRead { pin: 4, answer: Ok(digest(&[(1, 20), (2, 40)].into())) }],
+        }
+    }
+
+    #[test]
+    fn each_broken_promise_is_found_and_named() {
+        assert_eq!(check(&sound()), []);
+        type Damage = fn(&mut History);
+        let cases: [(Breach, Damage); 19] = [
+            (Breach::Loss, |history| history.acknowledged.push(30)),
+            (Breach::Loss, |history| history.journal.push(Write { id: 60, seq: 6, key: 3, deletes: false })),
+            (Breach::Loss, |history| {
+                history.manifests.insert(0, Manifest { epoch: 1, watermark: 1, sent_at: 0 })
+            }),
+            (Breach::DuplicateSeq, |history| history.events.push(history.events[2])),
+            (Breach::Disorder, |history| history.events[1].previous = 3),
+            (Breach::Disorder, |history| history.manifests[2].epoch = 0),
+            (Breach::Disorder, |history| history.events[0].value = Some(10)),
+            (Breach::Phantom, |history| history.events[2].key = 2),
+            (Breach::Phantom, |history| history.reads[2].rows.push((3, 30))),
+            (Breach::Resurrection, |history| history.events[1].is_tombstone = true),
+            (Breach::Resurrection, |history| history.reads[2].rows.push((1, 20))),
+            (Breach::Regression, |history| history.reads[2].rows.clear()),
+            (Breach::FalseWatermark, |history| history.reads[0].rows[0].1 = 10),
+            (Breach::FalseWatermark, |history| history.reads[2].watermark = 2),
+            (Breach::FalseWatermark, |history| history.reads[0].watermark = 3),
+            (Breach::EarlyWait, |history| history.reads[1].claim = Claim::Wait { acknowledged: 5 }),
+            (Breach::EarlyWait, |history| history.reads[1].rows.clear()),
+            (Breach::FlippedPin, |history| history.pins[0].pin = 5),
+            (Breach::FlippedPin, |history| history.pins[0].answer = Err("refused".to_owned())),
+        ];
+        for (place, (breach, damage)) in cases.into_iter().enumerate() {
+            let mut history = sound();
+            damage(&mut history);
+            let found = check(&history);
+            assert_eq!(found.first().map(|violation| violation.0), Some(breach), "case {place}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn an_absent_row_is_not_excused_by_a_delete_that_had_not_begun() {
+        let mut history = sound();
+        history.reads[1].last_begun = 40;
+        assert_eq!(check(&history)[0].0, Breach::Regression);
+    }
+}

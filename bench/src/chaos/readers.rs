@@ -1,0 +1,95 @@
+//! Reads the copy all through a round: live, at pins old and new, and after `tidemark wait`.
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use tokio::sync::Mutex;
+use tokio::time::sleep;
+
+use super::history::{Claim, Key, PinRead, Read, Seq, WriteId, digest};
+use super::writers::Writers;
+use crate::pipeline::Pipeline;
+
+pub struct Readers<'a> {
+    pipeline: &'a Pipeline,
+    writers: &'a Writers,
+    /// Locked during a read, so that their order here is their order in time.
+    pub reads: Mutex<Vec<Read>>,
+    pub pins: RefCell<Vec<PinRead>>,
+    /// The highest watermark that a read has followed.
+    pub served: Cell<Seq>,
+}
+
+impl<'a> Readers<'a> {
+    pub fn new(pipeline: &'a Pipeline, writers: &'a Writers) -> Self {
+        Self { pipeline, writers, reads: Mutex::default(), pins: RefCell::default(), served: Cell::default() }
+    }
+
+    /// A request that fails because a server is away records nothing.
+    pub async fn run(&self, mut random: Rng) -> Infallible {
+        let watching = async {
+            loop {
+                _ = self.look(&mut random).await;
+                sleep(Duration::from_millis(300)).await;
+            }
+        };
+        let waiting = async {
+            loop {
+                _ = self.wait("20s").await;
+                sleep(Duration::from_secs(1)).await;
+            }
+        };
+        tokio::select! { never = watching => never, never = waiting => never }
+    }
+
+    async fn rows(&self, view: &str) -> Result<Vec<(Key, WriteId)>> {
+        let text =
+            self.pipeline.clickhouse(&format!("SELECT id, value FROM {}.{view}", self.pipeline.name)).await?;
+        let row = |line: &str| {
+            let (key, value) = line.split_once('\t').context("a row has two columns")?;
+            Ok((key.parse()?, value.parse()?))
+        };
+        text.lines().map(row).collect()
+    }
+
+    async fn read(&self, reads: &mut Vec<Read>, watermark: Seq, claim: Claim) -> Result<()> {
+        let rows = self.rows("items").await?;
+        reads.push(Read { watermark, claim, rows, last_begun: self.writers.last_begun.get() });
+        self.served.set(self.served.get().max(watermark));
+        Ok(())
+    }
+
+    async fn look(&self, random: &mut Rng) -> Result<()> {
+        let mut reads = self.reads.lock().await;
+        let served = format!("SELECT watermark, whole FROM {}._tidemark_served", self.pipeline.name);
+        let served = self.pipeline.clickhouse(&served).await?;
+        let (watermark, whole) = served.trim().split_once('\t').context("nothing is served")?;
+        self.read(&mut reads, watermark.parse()?, Claim::View { whole: whole == "1" }).await?;
+        drop(reads);
+        let earlier = random.choice(self.pins.borrow().iter().map(|read| read.pin));
+        match (random.u8(..4), earlier) {
+            (0, _) => self.read_pin(watermark.parse()?).await,
+            (1, Some(pin)) => self.read_pin(pin).await,
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn read_pin(&self, pin: Seq) -> Result<()> {
+        let answer = match self.rows(&format!("items_at(watermark = {pin})")).await {
+            Ok(rows) => Ok(digest(&rows.into_iter().collect())),
+            Err(refusal) if refusal.to_string().contains("this pin") => Err(refusal.to_string()),
+            Err(error) => return Err(error),
+        };
+        self.pins.borrow_mut().push(PinRead { pin, answer });
+        Ok(())
+    }
+
+    pub async fn wait(&self, timeout: &str) -> Result<()> {
+        let claim = Claim::Wait { acknowledged: self.writers.highest.get() };
+        let watermark = self.pipeline.run(&format!("wait --timeout {timeout}"), &[0]).await?.stdout;
+        self.read(&mut *self.reads.lock().await, watermark.trim().parse()?, claim).await
+    }
+}
