@@ -100,7 +100,7 @@ impl From<CodecError> for Error {
 }
 
 /// An error's message with those of its sources, which is where libraries keep the real cause.
-pub(crate) fn with_sources(error: &dyn std::error::Error) -> String {
+pub fn with_sources(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();
     let mut source = error.source();
     while let Some(cause) = source {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use reqwest::{Method, StatusCode};
 use secrecy::ExposeSecret;
 use serde_json::{Value as Json, json};
-use tidemark_connect::config::{Environment, HttpEndpoint};
-use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_connect::config::{Environment, HttpEndpoint, tls_failure};
+use tidemark_connect::{Error, ErrorKind, Result, with_sources};
 
 const PREFIX: &str = "TIDEMARK_SCHEMA_REGISTRY";
 const CONTENT_TYPE: &str = "application/vnd.schemaregistry.v1+json";
@@ -24,14 +24,17 @@ impl Registry {
         if Environment.optional(&format!("{PREFIX}_URL"))?.is_none() {
             return Ok(None);
         }
-        let client = reqwest::Client::builder()
+        let endpoint = Environment.http_endpoint(PREFIX, "http://host:8081")?;
+        let mut client = reqwest::Client::builder()
             .timeout(Duration::from_secs(10))
-            .redirect(reqwest::redirect::Policy::none())
-            .build();
-        let client = client.map_err(|error| {
+            .redirect(reqwest::redirect::Policy::none());
+        if let Some(tls) = &endpoint.tls {
+            client = client.tls_backend_preconfigured(tls.connector()?);
+        }
+        let client = client.build().map_err(|error| {
             Error::refused(format!("cannot make an HTTP client: {error}"), "check the system's TLS setup")
         })?;
-        Ok(Some(Self { endpoint: Environment.http_endpoint(PREFIX, "http://host:8081")?, client }))
+        Ok(Some(Self { endpoint, client }))
     }
 
     pub fn shown(&self) -> String {
@@ -56,7 +59,13 @@ impl Registry {
             request =
                 request.basic_auth(user, self.endpoint.password.as_ref().map(ExposeSecret::expose_secret));
         }
-        let mut response = request.send().await.map_err(|error| self.away(error.without_url()))?;
+        let mut response = request.send().await.map_err(|error| {
+            let why = with_sources(&error.without_url());
+            match tls_failure(&why, PREFIX) {
+                Some(Error { kind, problem, .. }) => self.failure(kind, problem.cause, &problem.mend),
+                None => self.away(why),
+            }
+        })?;
         let mut body = Vec::new();
         while let Some(chunk) = response
             .chunk()

@@ -1,6 +1,5 @@
 """What a request means to a ClickHouse server."""
 
-import base64
 import json
 import re
 import traceback
@@ -9,6 +8,7 @@ import zlib
 from urllib.parse import parse_qsl
 
 from . import compression
+from .access import Access
 from .engine import Context, Engine
 from .errors import ServerError, refusal
 from .wire import Request, Response
@@ -21,7 +21,7 @@ _NOT_SETTINGS = frozenset(
 )
 
 
-def answer(engine: Engine, request: Request) -> Response:
+def answer(engine: Engine, access: Access, request: Request) -> Response:
     path, _, query_string = request.target.partition("?")
     if request.method not in ("GET", "HEAD", "POST"):
         return Response(501, b"")
@@ -30,7 +30,7 @@ def answer(engine: Engine, request: Request) -> Response:
     if path != "/":
         return Response(404, f"There is no handle {path}\n".encode(errors="replace"))
     try:
-        return _run_query(engine, request, query_string)
+        return _run_query(engine, access, request, query_string)
     except ServerError as error:
         failure = error
     except Exception as error:
@@ -40,7 +40,7 @@ def answer(engine: Engine, request: Request) -> Response:
     return Response(failure.status, failure.text + b"\n", headers)
 
 
-def _run_query(engine: Engine, request: Request, query_string: str) -> Response:
+def _run_query(engine: Engine, access: Access, request: Request, query_string: str) -> Response:
     headers = request.headers
     fields = dict(parse_qsl(query_string, keep_blank_values=True, errors="surrogateescape"))
     body = _decode_content(request)
@@ -49,7 +49,7 @@ def _run_query(engine: Engine, request: Request, query_string: str) -> Response:
         body = b""
     if any(len(_bytes(value)) > _MAX_FIELD for value in fields.values()):
         raise refusal(1000, "POCO_EXCEPTION", "HTML Form Exception: Field value too long")
-    _authenticate(headers, fields)
+    access.authenticate(headers, fields)
     if fields.get("decompress") == "1":
         body = compression.decompress(body)
     text = _bytes(fields["query"]) + b"\n" + body if fields.get("query") else body
@@ -110,15 +110,3 @@ def _form_fields(content_type: str, body: bytes) -> dict[str, str]:
             raise refusal(48, "NOT_IMPLEMENTED", "The front does not take external tables")
         fields[name[1].decode(errors="replace")] = value.decode(errors="surrogateescape")
     return fields
-
-
-def _authenticate(headers: dict[str, str], fields: dict[str, str]) -> None:
-    """Like a new server, the front knows one user: `default`, without a password."""
-    user = headers.get("x-clickhouse-user") or fields.get("user")
-    password = headers.get("x-clickhouse-key") or fields.get("password")
-    scheme, _, credentials = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "basic":
-        user, _, password = base64.b64decode(credentials).decode(errors="replace").partition(":")
-    if password or user not in (None, "", "default"):
-        reason = "Authentication failed: password is incorrect, or there is no user with such name"
-        raise refusal(516, "AUTHENTICATION_FAILED", f"{user or 'default'}: {reason}")

@@ -3,11 +3,12 @@
 STOP_SIGNAL=TERM
 
 boot() {
-    local venv port
+    local venv ports
     venv=$("$SCRIPTS/install" clickhouse)
-    port=$(keep_port "$DIR/port")
+    ports=("$(keep_port "$DIR/port")")
+    [[ ! -d $DIR/tls ]] || ports+=("$(keep_port "$DIR/https-port")")
     cd "$DIR" || exit
-    launch env PYTHONPATH="$SCRIPTS" "$venv/bin/python" -B -u -m clickhouse_front "$port"
+    launch env PYTHONPATH="$SCRIPTS" "$venv/bin/python" -B -u -m clickhouse_front "${ports[@]}"
 }
 
 is_ready() { grep -q '^Ready for connections' "$DIR/log"; }

@@ -6,21 +6,38 @@ STOP_SIGNAL=TERM
 QUICK_JVM=(-Xmx512m -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData
     -Dorg.slf4j.simpleLogger.defaultLogLevel=warn)
 
+# Prints the settings of a secure broker. Each further listener's port is kept in DIR/NAME-port.
+secure_properties() {
+    local name password listeners='' users=''
+    for name in SSL MUTUAL SASL_SSL SASL_PLAINTEXT; do
+        listeners+=,$name://127.0.0.1:$(keep_port "$DIR/$name-port")
+    done
+    while read -r name password; do users+=" user_$name=\"$password\""; done <tls/users
+    cat tls/server.key tls/server.crt >tls/keystore.pem
+    sed "s|@LISTENERS@|${listeners#,}|; s|@USERS@|$users|" "$SCRIPTS/servers/kafka.secure.properties"
+}
+
 boot() {
-    local jars port controller_port
+    local jars port controller_port properties name password scram=()
     jars=$("$SCRIPTS/install" kafka)
     port=$(keep_port "$DIR/port")
     controller_port=$(keep_port "$DIR/controller-port")
     # Relative paths need no escaping in a properties file.
     cd "$DIR" || exit
-    sed "s/@PORT@/$port/g; s/@CONTROLLER_PORT@/$controller_port/g" \
-        "$SCRIPTS/servers/kafka.properties" >server.properties
+    properties=$(<"$SCRIPTS/servers/kafka.properties")
+    if [[ -d tls ]]; then
+        properties+=$(secure_properties)
+        while read -r name password; do
+            scram+=(--add-scram="SCRAM-SHA-"{256,512}"=[name=$name,password=$password]")
+        done <tls/users
+    fi
+    sed "s/@PORT@/$port/g; s/@CONTROLLER_PORT@/$controller_port/g" <<<"$properties" >server.properties
     # A caller that wants a cluster, or a proxy's address advertised, leaves these two files here.
     [[ ! -e overrides.properties ]] || cat overrides.properties >>server.properties
     [[ -s cluster-id ]] || head -c 16 /dev/urandom | base64 | tr '+/' 'AB' | tr -d = >cluster-id
     if [[ ! -e formatted ]]; then
         rm -rf data
-        java "${QUICK_JVM[@]}" -cp "$jars/*" kafka.tools.StorageTool format --config server.properties \
+        java "${QUICK_JVM[@]}" -cp "$jars/*" kafka.tools.StorageTool format --config server.properties "${scram[@]}" \
             --cluster-id="$(<cluster-id)" >log 2>&1 ||
             die_with_log "formatting Kafka's storage failed"
         touch formatted

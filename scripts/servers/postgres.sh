@@ -25,7 +25,15 @@ create_cluster() {
     run "${@:2}" --no-sync --pgdata "$DATA.new" >"$DIR/log" 2>&1 || die_with_log "$2 failed"
     # A standby has its primary's settings already.
     [[ $2 != initdb ]] || cat "$SCRIPTS/servers/postgresql.conf" >>"$DATA.new/postgresql.conf"
+    [[ ! -d $DIR/tls ]] || require_tls "$DATA.new"
     mv -T "$DATA.new" "$DATA"
+}
+
+# The files go into the data folder, so that a standby gets them too.
+require_tls() {
+    install -m 600 -o "$(postgres_user)" "$DIR"/tls/{ca.crt,server.crt,server.key} "$1"
+    printf '%s\n' "ssl = on" "ssl_ca_file = 'ca.crt'" >>"$1/postgresql.conf"
+    cat "$SCRIPTS/servers/pg_hba.secure.conf" >"$1/pg_hba.conf"
 }
 
 clone_primary() {

@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Instant;
 
+use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
+use rdkafka::client::DefaultClientContext;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::message::Headers;
@@ -53,6 +55,17 @@ impl Topic {
             .set("fetch.wait.max.ms", "10")
             .set("fetch.queue.backoff.ms", "1");
         config.create().expect("the settings are valid")
+    }
+
+    /// Creates it as an administrator would, and waits until the broker has it.
+    pub async fn create(&self, partitions: i32, settings: &[(&str, &str)]) {
+        let admin: AdminClient<DefaultClientContext> =
+            self.client().create().expect("the settings are valid");
+        let new = NewTopic::new(&self.name, partitions, TopicReplication::Fixed(1));
+        let new = settings.iter().fold(new, |new, (name, value)| new.set(name, value));
+        let created = admin.create_topics([&new], &AdminOptions::new()).await.expect("Kafka answers");
+        assert!(created[0].is_ok(), "{created:?}");
+        crate::eventually("the broker has the topic", async || self.partitions() == partitions).await;
     }
 
     /// Zero if the topic does not exist.

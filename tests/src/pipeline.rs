@@ -9,6 +9,9 @@ use tokio_postgres::{Client, NoTls, SimpleQueryMessage};
 
 use crate::{Stage, Topic};
 
+/// A file that is valid whatever a test has left behind.
+const ANY_STREAM: &str = "[[stream]]\nname = 'any'\ntable = 'any'";
+
 #[derive(Clone, Debug)]
 pub struct Servers {
     pub postgres: String,
@@ -83,7 +86,12 @@ pub struct Pipeline {
     folder: TempDir,
 }
 
+/// `TIDEMARK_BIN`, or the one that was built with the tests.
 fn binary() -> PathBuf {
+    if let Some(path) = std::env::var_os("TIDEMARK_BIN").filter(|path| !path.is_empty()) {
+        // Cargo runs tests in their package's folder, and a relative path is meant from the checkout.
+        return Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path);
+    }
     let test = std::env::current_exe().expect("the test knows its path");
     test.ancestors().nth(2).expect("tests are built under target/PROFILE/deps").join("tidemark")
 }
@@ -286,6 +294,14 @@ impl Pipeline {
         self.assert_equal("items", "id, v").await;
     }
 
+    /// Cleans up after a pipeline of which only some servers are shared. They must all still be running.
+    pub async fn remove(mut self) {
+        (self.servers, self.environment) = (self.direct.clone(), Vec::new());
+        self.configure(ANY_STREAM);
+        self.ok(&["uninstall", "--drop-data"]).await;
+        Session::open(&self.server_url).await.sql(&format!("DROP DATABASE {} WITH (FORCE)", self.name)).await;
+    }
+
     /// The topic `NAME.suffix`.
     pub fn topic(&self, suffix: &str) -> Topic {
         Topic { brokers: self.direct.kafka.clone(), name: format!("{}.{suffix}", self.name) }
@@ -304,7 +320,7 @@ impl Drop for Pipeline {
         let (url, drop_database) =
             (self.server_url.clone(), format!("DROP DATABASE {} WITH (FORCE)", self.name));
         (self.servers, self.environment) = (self.direct.clone(), Vec::new());
-        self.configure("[[stream]]\nname = 'any'\ntable = 'any'");
+        self.configure(ANY_STREAM);
         _ = self.command(&["uninstall", "--drop-data", "--timeout", "0s"]).output();
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()

@@ -41,6 +41,19 @@ impl Server {
         server
     }
 
+    /// One that also takes TLS and passwords, from a folder as `scripts/server` describes it. Its `address` stays open.
+    pub async fn secure(kind: &'static str, credentials: &Path) -> Self {
+        let mut server = Self::unstarted(kind);
+        server.address = server.control("secure", &[&credentials.to_string_lossy()]).await;
+        server
+    }
+
+    /// The port that is kept in a file of its folder, such as `port`.
+    pub fn port(&self, file: &str) -> u16 {
+        let text = std::fs::read_to_string(self.folder().join(file)).expect("the server has that port");
+        text.trim().parse().expect("a port is a number")
+    }
+
     /// A streaming standby of this PostgreSQL.
     pub async fn standby(&self) -> Self {
         let mut standby = Self::unstarted(self.kind);

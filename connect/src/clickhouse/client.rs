@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::{Buf, Bytes, BytesMut};
 use clickhouse::query::Query;
 use clickhouse::{Client, Compression};
+use hyper_tls::HttpsConnector;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use secrecy::ExposeSecret;
@@ -14,10 +15,11 @@ use tidemark_schemas::clickhouse::qualified;
 use tidemark_schemas::codec::CodecError;
 use tidemark_schemas::names::Names;
 
-use crate::config::Environment;
+use crate::config::{Environment, tls_failure};
 use crate::error::with_sources;
 use crate::{Error, ErrorKind, Result};
 
+const PREFIX: &str = "TIDEMARK_CLICKHOUSE";
 /// How long the server may stay silent.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// For statements that rewrite parts.
@@ -41,23 +43,28 @@ pub struct ClickHouse {
 
 impl ClickHouse {
     pub fn from_environment(names: &Names) -> Result<Self> {
-        let endpoint = Environment.http_endpoint("TIDEMARK_CLICKHOUSE", "http://user@host:8123")?;
+        let endpoint = Environment.http_endpoint(PREFIX, "http://user@host:8123")?;
         let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
         tcp.set_connect_timeout(Some(Duration::from_secs(10)));
         tcp.enforce_http(false);
-        let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-            // Below the server's keep-alive timeout, so that no request meets a closing connection.
-            .pool_idle_timeout(Duration::from_secs(2))
-            .build(hyper_tls::HttpsConnector::new_with_connector(tcp));
-        let mut client = Client::with_http_client(http)
-            .with_url(endpoint.url.as_str())
-            .with_compression(Compression::None);
+        let mut http = hyper_util::client::legacy::Client::builder(TokioExecutor::new());
+        // Below the server's keep-alive timeout, so that no request meets a closing connection.
+        http.pool_idle_timeout(Duration::from_secs(2));
+        let client = match &endpoint.tls {
+            Some(tls) => {
+                Client::with_http_client(http.build(HttpsConnector::from((tcp, tls.connector()?.into()))))
+            }
+            None => Client::with_http_client(http.build(tcp)),
+        };
+        let mut client = client.with_url(endpoint.url.as_str()).with_compression(Compression::None);
         if let Some(user) = &endpoint.user {
             client = client.with_user(user);
         }
         if let Some(password) = &endpoint.password {
             client = client.with_password(password.expose_secret());
+        } else if endpoint.user.is_some() && endpoint.tls.as_ref().is_some_and(|tls| tls.identity.is_some()) {
+            client = client.with_header("X-ClickHouse-SSL-Certificate-Auth", "on");
         }
         Ok(Self { client, shown: endpoint.shown(), names: names.clone() })
     }
@@ -83,6 +90,9 @@ impl ClickHouse {
 
     fn classify(&self, error: &clickhouse::error::Error) -> Error {
         let text = with_sources(error);
+        if let Some(failure) = tls_failure(&text, PREFIX).filter(|_| !text.contains("Code: ")) {
+            return failure.during(format!("ClickHouse at {}", self.shown));
+        }
         let number =
             |(_, rest): (&str, &str)| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
         let (kind, mend) = match text.split_once("Code: ").and_then(number) {
@@ -98,12 +108,14 @@ impl ClickHouse {
                 ErrorKind::Refused,
                 "check TIDEMARK_CLICKHOUSE_USER and TIDEMARK_CLICKHOUSE_PASSWORD, or those in the URL",
             ),
-            Some(164 | 497) => (ErrorKind::Refused, "grant that to the pipeline's ClickHouse user"),
+            Some(164 | 497) => {
+                (ErrorKind::Refused, "grant that to this stage's ClickHouse user, as docs/security.md lists")
+            }
             Some(252) => (ErrorKind::Unavailable, "inserts resume when merges have caught up"),
             Some(_) => (ErrorKind::Unavailable, "see the server's log"),
             None => (
                 ErrorKind::Unavailable,
-                "check that it is running, and that TIDEMARK_CLICKHOUSE_URL has its host and its HTTP port",
+                "check that it is running, and that TIDEMARK_CLICKHOUSE_URL has its host and its HTTP port, with https:// if that port has TLS",
             ),
         };
         // The server goes on to quote the row or the query, either of which can hold a user's data.

@@ -4,6 +4,7 @@ use percent_encoding::percent_decode_str;
 use secrecy::{ExposeSecret, SecretString};
 use url::Url;
 
+use super::Tls;
 use crate::{Error, Result};
 
 /// Reads `NAME`, or the file that `NAME_FILE` points to.
@@ -11,11 +12,13 @@ use crate::{Error, Result};
 pub struct Environment;
 
 /// An HTTP server, with its credentials kept out of the URL.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct HttpEndpoint {
     pub url: Url,
     pub user: Option<String>,
     pub password: Option<SecretString>,
+    /// `None` for `http://`.
+    pub tls: Option<Tls>,
 }
 
 impl HttpEndpoint {
@@ -69,6 +72,20 @@ impl Environment {
         if !matches!(url.scheme(), "http" | "https") {
             return Err(invalid("it does not start with http:// or https://".to_owned()));
         }
+        // With a `/`, `?` or `#` in the password, its start would be shown as the port.
+        if url.path().contains('@')
+            || url.fragment().is_some()
+            || url.query_pairs().any(|(name, _)| name.contains('@'))
+        {
+            return Err(invalid("it has an `@` or a `#` after its host".to_owned()));
+        }
+        let (tls, is_https) = (Tls::from_environment(prefix)?, url.scheme() == "https");
+        if tls.is_set() && !is_https {
+            return Err(Error::refused(
+                format!("{prefix}_CA or {prefix}_CERT is set, but {name} is not encrypted"),
+                "start it with https://, and give it the server's HTTPS port",
+            ));
+        }
         let decoded = |part: &str| percent_decode_str(part).decode_utf8_lossy().into_owned();
         let in_query =
             |key: &str| url.query_pairs().find(|(name, _)| name == key).map(|(_, value)| value.into_owned());
@@ -80,6 +97,7 @@ impl Environment {
             .map_err(|()| invalid("it has no host".to_owned()))?;
         Ok(HttpEndpoint {
             url,
+            tls: is_https.then_some(tls),
             user: self
                 .optional(&format!("{prefix}_USER"))?
                 .map(|user| user.expose_secret().to_owned())

@@ -2,6 +2,7 @@
 
 mod environment;
 mod file;
+mod tls;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -12,6 +13,8 @@ pub use environment::{Environment, HttpEndpoint};
 use serde::Deserialize;
 use tidemark_schemas::names::Names;
 use tidemark_schemas::spec::{OutboxSpec, StreamSpec};
+pub(crate) use tls::{Pem, TlsSources};
+pub use tls::{Tls, tls_failure};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -1,25 +1,25 @@
-//! Where Kafka is, the settings that every client shares, and how its errors are worded.
+//! Where Kafka is, and the settings that every client shares.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
+use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
-use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::producer::{DeliveryResult, ProducerContext};
-use rdkafka::{ClientConfig, ClientContext};
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use secrecy::ExposeSecret;
 use tidemark_schemas::names::Names;
 
+use super::Reporter;
+use super::security::Security;
 use crate::config::{Config, Environment, KafkaConfig};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
-const VARIABLE: &str = "TIDEMARK_KAFKA_BROKERS";
+pub(super) const VARIABLE: &str = "TIDEMARK_KAFKA_BROKERS";
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Properties that a promise rests on, with their aliases.
-const FIXED_PROPERTIES: [&str; 17] = [
+const FIXED_PROPERTIES: [&str; 19] = [
     "acks",
     "request.required.acks",
     "allow.auto.create.topics",
@@ -27,6 +27,8 @@ const FIXED_PROPERTIES: [&str; 17] = [
     "auto.offset.reset",
     "bootstrap.servers",
     "metadata.broker.list",
+    // A follower that lags would end a scan short of the last manifest.
+    "client.rack",
     "delivery.report.only.error",
     "enable.auto.commit",
     "enable.auto.offset.store",
@@ -36,7 +38,15 @@ const FIXED_PROPERTIES: [&str; 17] = [
     "group.protocol",
     "isolation.level",
     "partition.assignment.strategy",
+    "test.mock.num.brokers",
     "transactional.id",
+];
+
+/// The file is shared more widely than secrets are.
+const SECRET_PROPERTIES: [(&str, &str); 3] = [
+    ("sasl.password", "TIDEMARK_KAFKA_PASSWORD"),
+    ("ssl.key.password", "TIDEMARK_KAFKA_KEY_PASSWORD"),
+    ("ssl.key.pem", "TIDEMARK_KAFKA_KEY"),
 ];
 
 pub(crate) fn check_settings(config: &KafkaConfig) -> Result<()> {
@@ -44,6 +54,10 @@ pub(crate) fn check_settings(config: &KafkaConfig) -> Result<()> {
         if FIXED_PROPERTIES.contains(&name.trim_start_matches("topic.")) {
             let cause = format!("Kafka property `{name}` is one that Tidemark's promises rest on");
             return Err(Error::refused(cause, "remove it from [kafka.properties]"));
+        }
+        if let Some((_, variable)) = SECRET_PROPERTIES.iter().find(|(secret, _)| secret == name) {
+            let mend = format!("remove it from [kafka.properties], and set {variable} or {variable}_FILE");
+            return Err(Error::refused(format!("Kafka property `{name}` is a secret"), mend));
         }
         if ClientConfig::new().set(name, value).create_native_config().is_err() {
             let cause = format!("librdkafka does not accept property `{name}`, or not with that value");
@@ -63,6 +77,7 @@ pub(crate) fn check_settings(config: &KafkaConfig) -> Result<()> {
 pub struct KafkaEndpoint {
     brokers: String,
     properties: BTreeMap<String, String>,
+    security: Arc<Security>,
     pub names: Names,
 }
 
@@ -78,7 +93,11 @@ impl KafkaEndpoint {
             let mend = format!("write it like {example}, with no scheme and no credentials");
             return Err(Error::refused(format!("{VARIABLE} is not a list of brokers"), mend));
         }
-        Ok(Self { brokers, properties: config.kafka.properties.clone(), names: config.names() })
+        let mut properties = config.kafka.properties.clone();
+        let security = Arc::new(Security::from_environment(&properties)?);
+        // An alias, which would race with the name that `security` uses.
+        properties.remove("sasl.mechanisms");
+        Ok(Self { brokers, properties, security, names: config.names() })
     }
 
     pub fn shown(&self) -> &str {
@@ -98,10 +117,11 @@ impl KafkaEndpoint {
         ];
         let mut config = ClientConfig::new();
         let users = self.properties.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        for (name, value) in shared.into_iter().chain(tuning.iter().copied()).chain(users) {
+        let security = self.security.properties.iter().map(|(name, value)| (*name, value.expose_secret()));
+        for (name, value) in shared.into_iter().chain(tuning.iter().copied()).chain(users).chain(security) {
             config.set(name, value);
         }
-        config.set_log_level(RDKafkaLogLevel::Warning);
+        config.set_log_level(RDKafkaLogLevel::Info);
         config
     }
 
@@ -124,95 +144,7 @@ impl KafkaEndpoint {
     }
 
     pub fn reporter(&self) -> Reporter {
-        Reporter { brokers: self.brokers.clone(), last: Arc::default() }
-    }
-}
-
-/// Remembers what librdkafka reports on the side. A failed call often says only "transport failure" or "timed
-/// out", while the reason went to a callback.
-#[derive(Clone, Debug)]
-pub struct Reporter {
-    brokers: String,
-    last: Arc<Mutex<Option<(Instant, String)>>>,
-}
-
-impl Reporter {
-    fn remember(&self, reason: String) {
-        *self.last.lock().unwrap_or_else(PoisonError::into_inner) = Some((Instant::now(), reason));
-    }
-
-    pub fn explain(&self, error: &KafkaError) -> Error {
-        let code = match error {
-            KafkaError::Transaction(error) => Some(error.code()),
-            KafkaError::AdminOp(code) => Some(*code),
-            KafkaError::ClientConfig(_, _, name, _) => {
-                return Error::refused(
-                    format!("librdkafka does not accept property `{name}`"),
-                    "correct it under [kafka.properties]",
-                );
-            }
-            error => error.rdkafka_error_code(),
-        };
-        self.explain_code(code, &error.to_string())
-    }
-
-    pub fn explain_code(&self, code: Option<RDKafkaErrorCode>, message: &str) -> Error {
-        use RDKafkaErrorCode as Code;
-        let last = self.last.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        let reason = last
-            .filter(|(at, _)| at.elapsed() < REQUEST_TIMEOUT * 3)
-            .map(|(_, reason)| format!(" ({reason})"));
-        let cause = format!("Kafka at {}: {message}{}", self.brokers, reason.unwrap_or_default());
-        match code {
-            Some(Code::Fenced | Code::ProducerFenced | Code::InvalidProducerEpoch) => {
-                Error::superseded(format!("another producer has fenced this one: {cause}"))
-            }
-            Some(
-                Code::TopicAuthorizationFailed
-                | Code::GroupAuthorizationFailed
-                | Code::ClusterAuthorizationFailed
-                | Code::TransactionalIdAuthorizationFailed,
-            ) => Error::refused(cause, "grant that to the pipeline's Kafka user"),
-            Some(
-                Code::InvalidReplicationFactor
-                | Code::InvalidPartitions
-                | Code::InvalidConfig
-                | Code::PolicyViolation,
-            ) => Error::refused(cause, "adjust the settings under [kafka]"),
-            _ => Error::new(
-                ErrorKind::Unavailable,
-                cause,
-                format!("check that it is running, and the addresses in {VARIABLE}"),
-            ),
-        }
-    }
-}
-
-impl ClientContext for Reporter {
-    fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
-        tracing::debug!(facility, "{message}");
-    }
-
-    fn error(&self, error: KafkaError, reason: &str) {
-        if !matches!(
-            error.rdkafka_error_code(),
-            Some(RDKafkaErrorCode::AllBrokersDown | RDKafkaErrorCode::PartitionEOF)
-        ) {
-            // Without the timings that librdkafka appends, one fault always reads the same.
-            self.remember(reason.split(" (after ").next().unwrap_or(reason).to_owned());
-        }
-    }
-}
-
-impl ConsumerContext for Reporter {}
-
-impl ProducerContext for Reporter {
-    type DeliveryOpaque = ();
-
-    fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
-        if let Err((error, _)) = result {
-            self.remember(error.to_string());
-        }
+        Reporter::new(&self.brokers, &self.security)
     }
 }
 
@@ -242,12 +174,15 @@ impl Kafka {
 
     /// Serves the callbacks that are waiting, so that the reporter knows what they say.
     pub(super) fn reporter(&self) -> &Reporter {
+        let reporter = self.inspector.context();
         for _ in 0..1000 {
-            if self.inspector.poll(Duration::from_millis(1)).is_none() {
+            let before = reporter.callbacks();
+            self.inspector.poll(Duration::from_millis(1));
+            if reporter.callbacks() == before {
                 break;
             }
         }
-        self.inspector.context()
+        reporter
     }
 
     /// Runs `work` on a thread that may block.

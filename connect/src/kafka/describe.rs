@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
+use std::time::Duration;
 
 use rdkafka::bindings as sys;
 use rdkafka::consumer::Consumer;
@@ -18,18 +19,39 @@ pub struct TopicInfo {
     pub partitions: usize,
 }
 
+/// Long enough for a broker to refuse a connection. librdkafka would go on trying for the whole timeout.
+const FIRST_TRY: Duration = Duration::from_secs(1);
+
 type Failure = (RDKafkaErrorCode, String);
 
 impl Kafka {
     /// Those of `topics` that exist.
     pub fn describe(&self, topics: &[String]) -> Result<BTreeMap<String, TopicInfo>> {
+        let described = match self.describe_within(topics, FIRST_TRY) {
+            Err((RDKafkaErrorCode::OperationTimedOut, _)) => {
+                self.reporter().check_not_shut_out()?;
+                self.describe_within(topics, REQUEST_TIMEOUT - FIRST_TRY)
+            }
+            described => described,
+        };
+        let reporter = self.reporter();
+        described
+            .inspect(|_| reporter.forget())
+            .map_err(|(code, message)| reporter.explain_code(Some(code), &message))
+    }
+
+    fn describe_within(
+        &self,
+        topics: &[String],
+        timeout: Duration,
+    ) -> Result<BTreeMap<String, TopicInfo>, Failure> {
         let names: Vec<CString> =
             topics.iter().filter_map(|topic| CString::new(topic.as_str()).ok()).collect();
         let mut pointers: Vec<*const c_char> = names.iter().map(|name| name.as_ptr()).collect();
         let client = self.inspector.client().native_ptr();
         // SAFETY: `client` lives as long as `self`, and librdkafka copies the names. Each object that is made here
         // is destroyed once, and the event only after `read` has copied what it needs.
-        let described = unsafe {
+        unsafe {
             let queue = sys::rd_kafka_queue_new(client);
             let collection =
                 sys::rd_kafka_TopicCollection_of_topic_names(pointers.as_mut_ptr(), pointers.len());
@@ -38,7 +60,7 @@ impl Kafka {
                 sys::rd_kafka_admin_op_t::RD_KAFKA_ADMIN_OP_DESCRIBETOPICS,
             );
             let mut message = [0; 128];
-            let timeout = REQUEST_TIMEOUT.as_millis() as i32;
+            let timeout = timeout.as_millis() as i32;
             sys::rd_kafka_AdminOptions_set_request_timeout(
                 options,
                 timeout,
@@ -46,7 +68,7 @@ impl Kafka {
                 message.len(),
             );
             sys::rd_kafka_DescribeTopics(client, collection, options, queue);
-            let event = sys::rd_kafka_queue_poll(queue, timeout * 2);
+            let event = sys::rd_kafka_queue_poll(queue, timeout + REQUEST_TIMEOUT.as_millis() as i32);
             let described = read(event);
             if !event.is_null() {
                 sys::rd_kafka_event_destroy(event);
@@ -55,8 +77,7 @@ impl Kafka {
             sys::rd_kafka_TopicCollection_destroy(collection);
             sys::rd_kafka_queue_destroy(queue);
             described
-        };
-        described.map_err(|(code, message)| self.reporter().explain_code(Some(code), &message))
+        }
     }
 
     /// All of `topics`, or an error that names one that is missing.

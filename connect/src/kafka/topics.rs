@@ -140,7 +140,7 @@ impl Kafka {
             ) else {
                 return Err(Error::refused(
                     format!("the settings of topic {topic} cannot be read"),
-                    "grant DescribeConfigs on it to the pipeline's Kafka user",
+                    "grant DescribeConfigs on it to this stage's Kafka user",
                 ));
             };
             let kind = self.kind_of(topic);

@@ -13,6 +13,7 @@ use tokio_postgres::{Client, Row, SimpleQueryMessage};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::PostgresEndpoint;
+use super::dial::Opened;
 use crate::error::with_sources;
 use crate::{Error, ErrorKind, Result};
 
@@ -75,8 +76,8 @@ pub struct Postgres {
 
 impl Postgres {
     pub async fn connect(endpoint: &PostgresEndpoint) -> Result<Self> {
-        let (client, connection) = endpoint.open().await?;
-        Ok(Self { client, shown: endpoint.shown(), in_transaction: false.into(), _connection: connection })
+        let Opened { client, connection, shown } = endpoint.open().await?;
+        Ok(Self { client, shown, in_transaction: false.into(), _connection: connection })
     }
 
     async fn answer<T>(&self, request: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
@@ -110,7 +111,7 @@ impl Postgres {
             ),
             (&SqlState::INSUFFICIENT_PRIVILEGE, _) => (
                 ErrorKind::Refused,
-                "grant that to the pipeline's role, or have a DBA run what `tidemark init --print` shows",
+                "grant that to the role (docs/security.md lists each stage's rights), or have a DBA run what `tidemark init --print` shows",
             ),
             (_, "08" | "25" | "53" | "57" | "58") => return self.away(error.message()),
             (_, "22" | "P0") => (ErrorKind::BadData, "correct the value"),

@@ -2,6 +2,9 @@
 
 mod catalog;
 mod connection;
+mod conninfo;
+mod dial;
+mod encryption;
 mod endpoint;
 mod outbox;
 mod rows;

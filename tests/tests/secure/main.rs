@@ -1,0 +1,11 @@
+//! Encrypted and authenticated connections, least rights, poolers and clusters. No test here needs a
+//! failpoint, so `TIDEMARK_BIN` may name a release binary.
+
+mod acls;
+mod certificates;
+mod clickhouse;
+mod kafka;
+mod pooler;
+mod postgres;
+mod rights;
+mod support;
