@@ -5,6 +5,7 @@ use std::time::Duration;
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::{Error, ErrorKind, Result, failpoint};
 use tidemark_rules::Seq;
+use tidemark_schemas::clickhouse::cluster;
 use tidemark_schemas::clickhouse::history::history_table;
 
 use crate::reclaim::watch_for_stall;
@@ -46,6 +47,9 @@ pub async fn prune_history(
         }
         let delete = format!("ALTER TABLE {} DELETE WHERE {condition}", history.table());
         let name = history_table(table.schema());
+        if let Some(sync) = cluster::sync(&clickhouse.names, &name) {
+            clickhouse.mutate(&sync).await?;
+        }
         // A delete that is left queued is as safe whenever it runs.
         tokio::select! {
             deleted = clickhouse.mutate(&delete) => deleted?,

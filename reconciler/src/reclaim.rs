@@ -13,7 +13,7 @@ use tidemark_connect::kafka::{Kafka, PartitionReader, Reach};
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_rules::reclaim::removable_through;
-use tidemark_schemas::clickhouse::{ddl, literal, rows_table};
+use tidemark_schemas::clickhouse::{cluster, ddl, literal, rows_table};
 
 use crate::prune::prune_history;
 
@@ -84,11 +84,12 @@ pub async fn reclaim(
     let scratch = format!("{prefix}{}_{}", unix_millis(std::time::SystemTime::now()), std::process::id());
     drop_abandoned(clickhouse, &prefix).await?;
     let frozen = clickhouse.table(&scratch);
-    let freeze =
-        format!("CREATE TABLE {frozen} ENGINE = MergeTree ORDER BY ({key}) AS {}", reclaimer.tombstones);
+    let freeze = cluster::freeze(&clickhouse.names, &scratch, &key, &reclaimer.tombstones);
     let reclaimer = Reclaimer { tombstones: format!("SELECT * FROM {frozen}"), ..reclaimer };
     let outcome = async {
-        clickhouse.mutate(&freeze).await?;
+        for statement in &freeze {
+            clickhouse.mutate(statement).await?;
+        }
         reclaimer.remove().await
     };
     let outcome = outcome.await;

@@ -1,6 +1,6 @@
-CREATE DATABASE IF NOT EXISTS {database};
+CREATE DATABASE IF NOT EXISTS {database}{on_cluster};
 
-CREATE TABLE IF NOT EXISTS {database}._tidemark_ledger (
+CREATE TABLE IF NOT EXISTS {database}._tidemark_ledger{on_cluster} (
     stream String,
     table_uuid String,
     -- -1 holds the stream's served watermark.
@@ -8,10 +8,10 @@ CREATE TABLE IF NOT EXISTS {database}._tidemark_ledger (
     through Int64,
     generation UInt32,
     version UInt32
-) ENGINE = ReplacingMergeTree(through) ORDER BY (stream, table_uuid, partition)
+) ENGINE = {replicated}ReplacingMergeTree(through) ORDER BY (stream, table_uuid, partition)
 SETTINGS {durable}, old_parts_lifetime = 30 COMMENT '{comment}';
 
-CREATE TABLE IF NOT EXISTS {database}._tidemark_holes (
+CREATE TABLE IF NOT EXISTS {database}._tidemark_holes{on_cluster} (
     stream String,
     table_uuid String,
     partition Int32,
@@ -20,10 +20,10 @@ CREATE TABLE IF NOT EXISTS {database}._tidemark_holes (
     -- The watermark from which the copy is whole again, or 0 while the hole is open.
     mended_at Int64,
     changed_at DateTime64(6, 'UTC') MATERIALIZED now64(6)
-) ENGINE = ReplacingMergeTree(changed_at) ORDER BY (stream, table_uuid, partition, after, through)
+) ENGINE = {replicated}ReplacingMergeTree(changed_at) ORDER BY (stream, table_uuid, partition, after, through)
 SETTINGS {durable} COMMENT '{comment}';
 
-CREATE TABLE IF NOT EXISTS {database}._tidemark_parked (
+CREATE TABLE IF NOT EXISTS {database}._tidemark_parked{on_cluster} (
     stream String,
     table_uuid String,
     partition Int32,
@@ -37,14 +37,14 @@ CREATE TABLE IF NOT EXISTS {database}._tidemark_parked (
     -- The seq of the event that superseded it.
     mended_at Int64,
     parked_at DateTime('UTC') DEFAULT now()
-) ENGINE = ReplacingMergeTree(state) ORDER BY (stream, table_uuid, partition, offset, seq)
+) ENGINE = {replicated}ReplacingMergeTree(state) ORDER BY (stream, table_uuid, partition, offset, seq)
 SETTINGS {durable} COMMENT '{comment}';
 
-CREATE VIEW IF NOT EXISTS {database}._tidemark_served AS
+CREATE VIEW IF NOT EXISTS {database}._tidemark_served{on_cluster} AS
 SELECT stream, argMax(through, (generation, through)) AS watermark,
        stream NOT IN (
            SELECT stream FROM {database}._tidemark_holes FINAL WHERE mended_at = 0 AND {current}
            UNION ALL
            SELECT stream FROM {database}._tidemark_parked FINAL WHERE state = 0 AND {current}
        ) AS whole
-FROM {database}._tidemark_ledger WHERE partition = -1 AND {current} GROUP BY stream;
+FROM {database}._tidemark_ledger WHERE partition = -1 AND {current} GROUP BY stream{view_settings};

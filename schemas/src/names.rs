@@ -1,11 +1,14 @@
 //! What a pipeline's objects are called in each server.
 
+use crate::clickhouse::cluster::Cluster;
+
 /// Leaves room for the prefixes and suffixes below within PostgreSQL's 63 bytes.
 pub const MAX_NAME_LENGTH: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Names {
     pipeline: String,
+    cluster: Option<Cluster>,
 }
 
 /// Says why `name` cannot name a pipeline or a stream. Names become topics, tables and metric labels, so
@@ -26,7 +29,16 @@ pub fn check_name(name: &str) -> Result<(), String> {
 impl Names {
     /// `pipeline` must have passed [`check_name`].
     pub fn new(pipeline: &str) -> Self {
-        Self { pipeline: pipeline.to_owned() }
+        Self { pipeline: pipeline.to_owned(), cluster: None }
+    }
+
+    pub fn on(self, cluster: Option<Cluster>) -> Self {
+        Self { cluster, ..self }
+    }
+
+    /// Where the ClickHouse database is, if not on a single server.
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.cluster.as_ref()
     }
 
     /// Also the ClickHouse database.

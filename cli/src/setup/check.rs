@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
+use tidemark_connect::clickhouse::Replicas;
 use tidemark_connect::postgres::{Store, Survey};
 use tidemark_connect::{Error, Result};
 use tidemark_producer::Registry;
@@ -153,6 +154,11 @@ async fn clickhouse(list: &mut Checklist, context: &Context, survey: Option<&Sur
         clickhouse.version().await.map(|_| clickhouse)
     };
     let clickhouse = list.record("ClickHouse answers", reached.await)?;
+    let what = match clickhouse.names.cluster() {
+        Some(_) => "the cluster has one shard, and its replicas share their tables",
+        None => "the tables need no cluster",
+    };
+    list.record(what, clickhouse.check_cluster(Replicas::All).await);
     let names: Vec<&str> = context.config.streams.iter().map(|spec| spec.name.as_str()).collect();
     list.record("no other table has a stream's name", clickhouse.check_names_are_free(&names).await);
     let survey = survey?;

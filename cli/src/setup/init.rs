@@ -1,7 +1,7 @@
 //! `init`: brings the three servers in line with the file. It checks all that it can before it changes anything.
 
 use serde_json::json;
-use tidemark_connect::clickhouse::ClickHouse;
+use tidemark_connect::clickhouse::{ClickHouse, Replicas};
 use tidemark_connect::kafka::{ControlRecords, Kafka, PartitionReader, Reach};
 use tidemark_connect::postgres::{PipelineState, Store, StreamState};
 use tidemark_connect::{Error, ErrorKind, Result};
@@ -270,6 +270,7 @@ pub async fn init(context: &Context, options: &Init) -> Result<()> {
     let mut plan = Plan::new(context, &store, &options.rebuild, options.timeout).await?;
     let names: Vec<&str> = context.config.streams.iter().map(|spec| spec.name.as_str()).collect();
     clickhouse.check_names_are_free(&names).await?;
+    clickhouse.check_cluster(Replicas::Serving).await?;
     let (control, published) = kafka.blocking(history).await?;
     if !options.take_over {
         control.check_owner(plan.pipeline.as_ref().map(|pipeline| pipeline.installation.as_str()))?;

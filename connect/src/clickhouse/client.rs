@@ -1,6 +1,6 @@
 //! Speaks ClickHouse's HTTP protocol, and sorts its errors.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
 use clickhouse::query::Query;
@@ -11,10 +11,12 @@ use hyper_util::rt::TokioExecutor;
 use secrecy::ExposeSecret;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tidemark_rules::backoff::Backoff;
 use tidemark_schemas::clickhouse::qualified;
 use tidemark_schemas::codec::CodecError;
 use tidemark_schemas::names::Names;
 
+use super::cluster::{self, Replicas};
 use crate::config::{Environment, tls_failure};
 use crate::error::with_sources;
 use crate::{Error, ErrorKind, Result};
@@ -24,6 +26,8 @@ const PREFIX: &str = "TIDEMARK_CLICKHOUSE";
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// For statements that rewrite parts.
 const MUTATION_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
+/// How long a request is repeated for a quorum that is still forming.
+const QUORUM_PATIENCE: Duration = Duration::from_secs(5);
 
 const INSERT_SETTINGS: [(&str, &str); 4] = [
     // An insert must be on disk when it is answered.
@@ -33,6 +37,17 @@ const INSERT_SETTINGS: [(&str, &str); 4] = [
     ("input_format_with_types_use_header", "1"),
     ("input_format_skip_unknown_fields", "0"),
 ];
+
+fn code(message: &str) -> Option<u32> {
+    message.split_once("Code: ")?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+}
+
+async fn in_time<T>(
+    patience: Duration,
+    request: impl Future<Output = clickhouse::error::Result<T>>,
+) -> clickhouse::error::Result<T> {
+    tokio::time::timeout(patience, request).await.unwrap_or(Err(clickhouse::error::Error::TimedOut))
+}
 
 #[derive(Clone)]
 pub struct ClickHouse {
@@ -58,6 +73,9 @@ impl ClickHouse {
             None => Client::with_http_client(http.build(tcp)),
         };
         let mut client = client.with_url(endpoint.url.as_str()).with_compression(Compression::None);
+        for (name, value) in cluster::settings(names.cluster()) {
+            client = client.with_setting(name, value);
+        }
         if let Some(user) = &endpoint.user {
             client = client.with_user(user);
         }
@@ -78,24 +96,36 @@ impl ClickHouse {
         qualified(&self.names, name)
     }
 
-    async fn answer<T>(
+    /// Makes a request, and again while a replica is catching up or another insert has its turn.
+    async fn answer<T, F: Future<Output = clickhouse::error::Result<T>>>(
         &self,
         patience: Duration,
-        request: impl Future<Output = clickhouse::error::Result<T>>,
+        request: impl Fn() -> F,
     ) -> Result<T> {
-        let answer =
-            tokio::time::timeout(patience, request).await.unwrap_or(Err(clickhouse::error::Error::TimedOut));
-        answer.map_err(|error| self.classify(&error))
+        let deadline = Instant::now() + QUORUM_PATIENCE;
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
+        loop {
+            match in_time(patience, request()).await {
+                Err(error)
+                    if matches!(code(&error.to_string()), Some(286 | 289)) && Instant::now() < deadline =>
+                {
+                    tokio::time::sleep(backoff.next_delay()).await;
+                }
+                answer => return answer.map_err(|error| self.classify(&error)),
+            }
+        }
+    }
+
+    async fn fetch(&self, query: Query, format: &str, patience: Duration) -> Result<Bytes> {
+        self.answer(patience, || async { query.clone().fetch_bytes(format)?.collect().await }).await
     }
 
     fn classify(&self, error: &clickhouse::error::Error) -> Error {
         let text = with_sources(error);
-        if let Some(failure) = tls_failure(&text, PREFIX).filter(|_| !text.contains("Code: ")) {
+        if let Some(failure) = tls_failure(&text, PREFIX).filter(|_| code(&text).is_none()) {
             return failure.during(format!("ClickHouse at {}", self.shown));
         }
-        let number =
-            |(_, rest): (&str, &str)| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
-        let (kind, mend) = match text.split_once("Code: ").and_then(number) {
+        let (kind, mend) = match code(&text) {
             // A constraint, `throwIf`, or a conversion in something that the user attached to the table.
             Some(6 | 38 | 41 | 69 | 70 | 72 | 131 | 153 | 321 | 349 | 376 | 395 | 407 | 469) => {
                 (ErrorKind::BadData, "correct the value")
@@ -112,6 +142,10 @@ impl ClickHouse {
                 (ErrorKind::Refused, "grant that to this stage's ClickHouse user, as docs/security.md lists")
             }
             Some(252) => (ErrorKind::Unavailable, "inserts resume when merges have caught up"),
+            Some(285 | 286 | 289 | 319) => {
+                (ErrorKind::Unavailable, "it resumes when enough replicas are up and have caught up")
+            }
+            Some(225 | 242 | 999) => (ErrorKind::Unavailable, "check that the replica can reach Keeper"),
             Some(_) => (ErrorKind::Unavailable, "see the server's log"),
             None => (
                 ErrorKind::Unavailable,
@@ -137,23 +171,25 @@ impl ClickHouse {
     }
 
     pub async fn execute(&self, sql: &str) -> Result<()> {
-        self.answer(REQUEST_TIMEOUT, self.query(sql).with_setting("async_insert", "0").execute()).await
+        self.answer(REQUEST_TIMEOUT, || self.query(sql).with_setting("async_insert", "0").execute()).await
     }
 
     /// Runs a statement that may rewrite parts, and waits until it has.
     pub async fn mutate(&self, sql: &str) -> Result<()> {
+        if sql.starts_with("CREATE") {
+            self.check_replicas(Replicas::All).await?;
+        }
         let query = self
             .query(sql)
             .with_setting("mutations_sync", "2")
             .with_setting("allow_nondeterministic_mutations", "1");
-        self.answer(MUTATION_TIMEOUT, query.execute()).await
+        self.answer(MUTATION_TIMEOUT, || query.clone().execute()).await
     }
 
     /// For small results. Columns are matched to fields by name.
     pub async fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
         let query = self.query(sql).with_setting("output_format_json_quote_64bit_integers", "0");
-        let body =
-            self.answer(REQUEST_TIMEOUT, async { query.fetch_bytes("JSONEachRow")?.collect().await }).await?;
+        let body = self.fetch(query, "JSONEachRow", REQUEST_TIMEOUT).await?;
         serde_json::Deserializer::from_slice(&body)
             .into_iter()
             .collect::<Result<_, _>>()
@@ -162,9 +198,7 @@ impl ClickHouse {
 
     /// For a query that gives one row of one `UInt64`.
     pub async fn count(&self, sql: &str) -> Result<u64> {
-        let body = self
-            .answer(MUTATION_TIMEOUT, async { self.query(sql).fetch_bytes("RowBinary")?.collect().await })
-            .await?;
+        let body = self.fetch(self.query(sql), "RowBinary", MUTATION_TIMEOUT).await?;
         body[..].try_into().map(u64::from_le_bytes).map_err(|_| self.not_clickhouse())
     }
 
@@ -180,8 +214,7 @@ impl ClickHouse {
             .iter()
             .enumerate()
             .fold(query, |query, (n, value)| query.param(&format!("p{n}"), value));
-        self.answer(patience, async { query.fetch_bytes("RowBinaryWithNamesAndTypes")?.collect().await })
-            .await
+        self.fetch(query, "RowBinaryWithNamesAndTypes", patience).await
     }
 
     fn not_clickhouse(&self) -> Error {
@@ -199,9 +232,13 @@ impl ClickHouse {
         sql: &str,
         mut row: impl FnMut(&[u8]) -> Result<usize, CodecError>,
     ) -> Result<()> {
-        let mut cursor = self.query(sql).fetch_bytes("RowBinary").map_err(|error| self.classify(&error))?;
+        let open = || async {
+            let mut cursor = self.query(sql).fetch_bytes("RowBinary")?;
+            Ok((cursor.next().await?, cursor))
+        };
+        let (mut next, mut cursor) = self.answer(REQUEST_TIMEOUT, open).await?;
         let mut unread = BytesMut::new();
-        while let Some(chunk) = self.answer(REQUEST_TIMEOUT, cursor.next()).await? {
+        while let Some(chunk) = next {
             unread.extend_from_slice(&chunk);
             while !unread.is_empty() {
                 match row(&unread) {
@@ -210,22 +247,26 @@ impl ClickHouse {
                     Err(error) => return Err(error.into()),
                 }
             }
+            next = in_time(REQUEST_TIMEOUT, cursor.next()).await.map_err(|error| self.classify(&error))?;
         }
         if unread.is_empty() { Ok(()) } else { Err(self.not_clickhouse()) }
     }
 
     pub async fn insert(&self, statement: &str, body: impl IntoIterator<Item = Bytes>) -> Result<()> {
-        // Newer servers ignore `insert_deduplicate`, and older ones refuse the setting that replaced it. A
-        // token that never repeats works on both.
-        let token = format!("{:032x}", fastrand::u128(..));
-        let insert =
-            self.client.insert_formatted_with(statement).with_setting("insert_deduplication_token", token);
-        let mut insert =
-            INSERT_SETTINGS.iter().fold(insert, |insert, (name, value)| insert.with_setting(*name, *value));
         let body: Vec<Bytes> = body.into_iter().filter(|part| !part.is_empty()).collect();
-        let send = async {
-            for part in body {
-                insert.send(part).await?;
+        let send = || async {
+            // Newer servers ignore `insert_deduplicate`, and older ones refuse the setting that replaced it. A
+            // token that never repeats works on both.
+            let token = format!("{:032x}", fastrand::u128(..));
+            let insert = self
+                .client
+                .insert_formatted_with(statement)
+                .with_setting("insert_deduplication_token", token);
+            let mut insert = INSERT_SETTINGS
+                .iter()
+                .fold(insert, |insert, (name, value)| insert.with_setting(*name, *value));
+            for part in &body {
+                insert.send(part.clone()).await?;
             }
             insert.end().await
         };

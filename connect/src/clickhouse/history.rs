@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 use tidemark_rules::Seq;
 use tidemark_schemas::clickhouse::history::{self, FLOORS, History};
-use tidemark_schemas::clickhouse::{ddl, literal, rows_table};
+use tidemark_schemas::clickhouse::{cluster, ddl, literal, rows_table};
 use tidemark_schemas::stream::StreamSchema;
 
 use super::tables::Listed;
@@ -127,8 +127,9 @@ impl ClickHouse {
             query_id: String,
         }
         let sql = format!(
-            "SELECT query_id FROM system.processes WHERE query_kind = 'Insert' AND position(query, {}) > 0 \
+            "SELECT query_id FROM {} WHERE query_kind = 'Insert' AND position(query, {}) > 0 \
              AND position(query, {}) > 0",
+            cluster::of_every_replica(&self.names, "system.processes"),
             literal(self.names.pipeline()),
             literal(&rows_table(table.schema()))
         );

@@ -2,12 +2,14 @@
 
 mod books;
 mod client;
+mod cluster;
 mod history;
 mod parked;
 mod tables;
 
 pub use books::{Books, Hole, LedgerEntry, SERVED};
 pub use client::ClickHouse;
+pub use cluster::Replicas;
 pub use history::HistoryTables;
 pub use parked::{ParkedRecord, ParkedState};
 pub use tables::Table;

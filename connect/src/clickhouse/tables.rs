@@ -9,10 +9,11 @@ use tidemark_schemas::CLICKHOUSE_FORMAT;
 use tidemark_schemas::clickhouse::ddl::{self, TableComment};
 use tidemark_schemas::clickhouse::history;
 use tidemark_schemas::clickhouse::rows::TableQueries;
-use tidemark_schemas::clickhouse::{ident, literal, rows_table};
+use tidemark_schemas::clickhouse::{literal, rows_table};
 use tidemark_schemas::codec::{RowLayout, StoredRow};
 use tidemark_schemas::stream::{Column, StreamSchema};
 
+use super::cluster::Replicas;
 use super::{ClickHouse, HistoryTables};
 use crate::{Error, ErrorKind, Result};
 
@@ -99,7 +100,7 @@ impl Table {
 pub(super) struct Listed {
     pub name: String,
     pub uuid: String,
-    engine_full: String,
+    pub engine_full: String,
     has_column_ttl: u8,
     columns: Vec<(String, String)>,
     pub comment: String,
@@ -177,6 +178,8 @@ impl ClickHouse {
     /// Creates what is missing and brings each table up to its schema. A table that is ahead is left as it is.
     pub async fn ensure_tables(&self, schemas: &[&StreamSchema]) -> Result<Vec<Table>> {
         let listed = self.list().await?;
+        self.check_replication(&listed)?;
+        self.check_replicas(Replicas::Serving).await?;
         let has = |name: &str| listed.iter().any(|listed| listed.name == name);
         let mut statements = if ddl::BOOKKEEPING.into_iter().all(has) {
             Vec::new()
@@ -269,7 +272,7 @@ impl ClickHouse {
             self.mutate(&ddl::drop_table(&self.names, name)).await?;
         }
         if self.list().await?.is_empty() {
-            self.mutate(&format!("DROP DATABASE IF EXISTS {} SYNC", ident(self.names.pipeline()))).await?;
+            self.mutate(&ddl::drop_database(&self.names)).await?;
         }
         Ok(())
     }

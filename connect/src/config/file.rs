@@ -96,6 +96,15 @@ impl Config {
         within("reconciler.max_delete_share", reconciler.max_delete_share, 0.0, 1.0)?;
         within("kafka.partitions", self.kafka.partitions, 1, 1024)?;
         within("kafka.replication_factor", self.kafka.replication_factor.unwrap_or(1), 1, 16)?;
+        if let Some(quorum) = self.clickhouse.quorum {
+            require(
+                self.clickhouse.cluster.is_some(),
+                "`clickhouse.quorum` needs a cluster",
+                "set `cluster` too",
+            )?;
+            // ClickHouse takes 1 for no quorum at all.
+            within("clickhouse.quorum", quorum, 2, u8::MAX)?;
+        }
         kafka::check_settings(&self.kafka)
     }
 

@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 pub use environment::{Environment, HttpEndpoint};
 use serde::Deserialize;
+use tidemark_schemas::clickhouse::cluster::Cluster;
 use tidemark_schemas::names::Names;
 use tidemark_schemas::spec::{OutboxSpec, StreamSpec};
 pub(crate) use tls::{Pem, TlsSources};
@@ -31,11 +32,14 @@ pub struct Config {
     pub reconciler: ReconcilerConfig,
     #[serde(default)]
     pub kafka: KafkaConfig,
+    #[serde(default)]
+    pub clickhouse: ClickHouseConfig,
 }
 
 impl Config {
     pub fn names(&self) -> Names {
-        Names::new(&self.name)
+        let ClickHouseConfig { cluster, quorum } = self.clickhouse.clone();
+        Names::new(&self.name).on(cluster.map(|name| Cluster { name, quorum }))
     }
 }
 
@@ -141,4 +145,11 @@ impl Default for KafkaConfig {
     fn default() -> Self {
         Self { partitions: 4, replication_factor: None, topic: BTreeMap::new(), properties: BTreeMap::new() }
     }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct ClickHouseConfig {
+    pub cluster: Option<String>,
+    pub quorum: Option<u8>,
 }

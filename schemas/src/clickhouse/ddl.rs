@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::cluster::{everywhere, on_cluster, replicated, view_settings};
 use super::{MARKS, ident, is_live, key_fields, list, literal, of_current_tables, qualified, rows_table};
 use crate::CLICKHOUSE_FORMAT;
 use crate::names::Names;
@@ -10,8 +11,16 @@ use crate::stream::{Column, StreamSchema};
 use crate::types::ColumnType;
 
 /// The ledger must not outlive the rows that it vouches for, so parts are synced, merged ones too.
-pub(super) const DURABLE: &str =
-    "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1";
+pub(super) fn durable(names: &Names) -> String {
+    let synced = "fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1";
+    match names.cluster() {
+        // Deduplication would drop the replay of rows that were lost, also on their way into the history.
+        Some(_) => format!(
+            "{synced}, min_compressed_bytes_to_fsync_after_fetch = 1, replicated_deduplication_window = 0"
+        ),
+        None => synced.to_owned(),
+    }
+}
 
 /// The highest seq wins, and of two events with one seq, the first that was published.
 const RANK: &str = "bitShiftLeft(toUInt128(_seq), 64) + bitNot(_offset)";
@@ -42,7 +51,10 @@ pub const BOOKKEEPING: [&str; 4] =
 pub fn create_bookkeeping(names: &Names) -> Vec<String> {
     let values = [
         ("database", &*ident(names.pipeline())),
-        ("durable", DURABLE),
+        ("on_cluster", &on_cluster(names)),
+        ("replicated", replicated(names)),
+        ("view_settings", &view_settings(names)),
+        ("durable", &durable(names)),
         ("comment", &comment(None)),
         ("current", &of_current_tables(names)),
     ];
@@ -97,17 +109,17 @@ fn tombstone_check(schema: &StreamSchema) -> Option<String> {
 pub fn restore_column(names: &Names, schema: &StreamSchema, column: &Column) -> String {
     format!(
         "ALTER TABLE {} ADD COLUMN IF NOT EXISTS {}",
-        qualified(names, &rows_table(schema)),
+        everywhere(names, &rows_table(schema)),
         definition(column)
     )
 }
 
 /// Brings a stream's table from `existing` to `schema`, while the view keeps answering.
 pub fn migrate(names: &Names, existing: Option<&StreamSchema>, schema: &StreamSchema) -> Vec<String> {
-    let table = qualified(names, &rows_table(schema));
+    let table = everywhere(names, &rows_table(schema));
     let change = |change: String| alter(&table, vec![change]);
     let steps = match existing {
-        None => vec![Some(create_table(&table, schema)), Some(create_view(names, schema))],
+        None => vec![Some(create_table(names, schema)), Some(create_view(names, schema))],
         Some(existing) => vec![
             tombstone_check(existing)
                 .and_then(|_| change(format!("DROP CONSTRAINT IF EXISTS {TOMBSTONE_CONSTRAINT}"))),
@@ -128,23 +140,26 @@ pub(super) fn column_definitions(schema: &StreamSchema) -> String {
 }
 
 /// A search reads one scope, and pays for the whole granules at both ends of it.
-pub(super) fn table_settings(schema: &StreamSchema) -> String {
+pub(super) fn table_settings(names: &Names, schema: &StreamSchema) -> String {
+    let durable = durable(names);
     match &schema.serving.search {
         Some(search) => {
-            format!("{DURABLE}, index_granularity = {}", if search.vector.is_some() { 256 } else { 1024 })
+            format!("{durable}, index_granularity = {}", if search.vector.is_some() { 256 } else { 1024 })
         }
-        None => DURABLE.to_owned(),
+        None => durable,
     }
 }
 
-fn create_table(table: &str, schema: &StreamSchema) -> String {
+fn create_table(names: &Names, schema: &StreamSchema) -> String {
     format!(
-        "CREATE TABLE IF NOT EXISTS {table} (\n    {}{}\n) \
-         ENGINE = ReplacingMergeTree(_rank) ORDER BY ({})\nSETTINGS {} COMMENT {}",
+        "CREATE TABLE IF NOT EXISTS {} (\n    {}{}\n) \
+         ENGINE = {}ReplacingMergeTree(_rank) ORDER BY ({})\nSETTINGS {} COMMENT {}",
+        everywhere(names, &rows_table(schema)),
         column_definitions(schema),
         tombstone_check(schema).map(|check| format!(",\n    CONSTRAINT {check}")).unwrap_or_default(),
+        replicated(names),
         key_fields(schema),
-        table_settings(schema),
+        table_settings(names, schema),
         literal(&comment(Some(schema)))
     )
 }
@@ -165,13 +180,18 @@ pub(super) fn select_named(schema: &StreamSchema, rows: &str) -> String {
 pub fn create_view(names: &Names, schema: &StreamSchema) -> String {
     let table = qualified(names, &rows_table(schema));
     format!(
-        "CREATE OR REPLACE VIEW {} AS ({})\nCOMMENT {}",
-        qualified(names, &schema.stream),
+        "CREATE OR REPLACE VIEW {} AS ({}{})\nCOMMENT {}",
+        everywhere(names, &schema.stream),
         select_named(schema, &format!("SELECT * FROM {table} FINAL WHERE {}", is_live(schema))),
+        view_settings(names),
         literal(&view_comment(schema))
     )
 }
 
 pub fn drop_table(names: &Names, table: &str) -> String {
-    format!("DROP TABLE IF EXISTS {} SYNC", qualified(names, table))
+    format!("DROP TABLE IF EXISTS {} SYNC", everywhere(names, table))
+}
+
+pub fn drop_database(names: &Names) -> String {
+    format!("DROP DATABASE IF EXISTS {}{} SYNC", ident(names.pipeline()), on_cluster(names))
 }

@@ -4,7 +4,8 @@
 //! even a sink that has yet to hear of it. The floor, the lowest pin that can be answered, is tied to the UUIDs
 //! of all three, so that it is void as soon as one of them is lost.
 
-use super::ddl::{self, DURABLE};
+use super::cluster::{everywhere, replicated, view_settings};
+use super::ddl;
 use super::{MARKS, ident, key_fields, list, literal, of_generation, qualified, rows_table};
 use crate::names::Names;
 use crate::stream::StreamSchema;
@@ -67,24 +68,26 @@ impl History<'_> {
     }
 
     pub fn create(&self) -> Vec<String> {
+        let (names, replicated) = (self.names, replicated(self.names));
         vec![
             format!(
                 "CREATE TABLE IF NOT EXISTS {} (stream String, rows_uuid String, history_uuid String, \
-                 feed_uuid String, floor Int64) ENGINE = ReplacingMergeTree(floor) \
-                 ORDER BY (stream, rows_uuid, history_uuid, feed_uuid) SETTINGS {DURABLE}",
-                qualified(self.names, FLOORS)
+                 feed_uuid String, floor Int64) ENGINE = {replicated}ReplacingMergeTree(floor) \
+                 ORDER BY (stream, rows_uuid, history_uuid, feed_uuid) SETTINGS {}",
+                everywhere(names, FLOORS),
+                ddl::durable(names)
             ),
             format!(
                 "CREATE TABLE IF NOT EXISTS {} (\n    {},\n    _x__stored_at DateTime64(3, 'UTC') MATERIALIZED now64(3)\n) \
-                 ENGINE = ReplacingMergeTree(_rank) ORDER BY ({}, _seq)\nSETTINGS {}",
-                self.table(),
+                 ENGINE = {replicated}ReplacingMergeTree(_rank) ORDER BY ({}, _seq)\nSETTINGS {}",
+                everywhere(names, &history_table(self.schema)),
                 ddl::column_definitions(self.schema),
                 key_fields(self.schema),
-                ddl::table_settings(self.schema)
+                ddl::table_settings(names, self.schema)
             ),
             format!(
                 "CREATE MATERIALIZED VIEW IF NOT EXISTS {} TO {} AS {}",
-                qualified(self.names, &feed(self.schema)),
+                everywhere(names, &feed(self.schema)),
                 self.table(),
                 self.copy()
             ),
@@ -97,13 +100,14 @@ impl History<'_> {
 
     /// Runs ahead of the table's own migration, so that the feed has every column before a sink writes it.
     pub fn follow(&self, existing: &StreamSchema) -> Vec<String> {
-        let feed = qualified(self.names, &feed(self.schema));
+        let [rows, history, feed] =
+            [rows_table, history_table, feed].map(|name| everywhere(self.names, &name(self.schema)));
         let steps = [
-            ddl::widen(&self.rows(), existing, self.schema),
-            ddl::widen(&self.table(), existing, self.schema),
+            ddl::widen(&rows, existing, self.schema),
+            ddl::widen(&history, existing, self.schema),
             Some(format!("ALTER TABLE {feed} MODIFY QUERY {}", self.copy())),
             Some(self.create_view()),
-            ddl::narrow(&self.table(), existing, self.schema),
+            ddl::narrow(&history, existing, self.schema),
         ];
         steps.into_iter().flatten().collect()
     }
@@ -164,9 +168,10 @@ impl History<'_> {
         let rows =
             format!("SELECT * FROM ({}) WHERE NOT _deleted AND {checks}", self.versions_at(watermark, "1"));
         format!(
-            "CREATE OR REPLACE VIEW {} AS ({})\nCOMMENT {}",
-            qualified(self.names, &pinned_view(&self.schema.stream)),
+            "CREATE OR REPLACE VIEW {} AS ({}{})\nCOMMENT {}",
+            everywhere(self.names, &pinned_view(&self.schema.stream)),
             ddl::select_named(self.schema, &rows),
+            view_settings(self.names),
             literal(&view_comment(self.schema))
         )
     }

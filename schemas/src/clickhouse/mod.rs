@@ -1,5 +1,6 @@
 //! The SQL that Tidemark runs in ClickHouse.
 
+pub mod cluster;
 pub mod ddl;
 pub mod history;
 pub mod rows;

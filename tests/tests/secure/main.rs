@@ -4,6 +4,7 @@
 mod acls;
 mod certificates;
 mod clickhouse;
+mod cluster;
 mod kafka;
 mod pooler;
 mod postgres;

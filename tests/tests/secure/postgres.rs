@@ -55,6 +55,8 @@ async fn each_sslmode_means_what_it_does_in_libpq_and_each_fault_is_named() {
         assert_eq!(pipeline.sql(&sql).await, encrypted, "{user} with {query}");
     }
 
+    // Without Kafka, `check` is much quicker.
+    pipeline.servers.kafka.clear();
     let (untrusted, misnamed) = ("not signed by a trusted CA", "is for another host name");
     for (user, host, query, parts) in [
         ("everything", right, "sslmode=disable", ["no encryption", "sslmode=verify-full"]),
@@ -77,6 +79,7 @@ async fn each_sslmode_means_what_it_does_in_libpq_and_each_fault_is_named() {
         assert_check_names(&pipeline, &parts).await;
     }
 
+    pipeline.servers.kafka = pipeline.direct.kafka.clone();
     // A CA in the environment is enough to have the host name checked.
     for (host, settings, parts) in [
         (right, "CA_FILE=other-ca.crt", [untrusted, "TIDEMARK_POSTGRES_CA_FILE"]),

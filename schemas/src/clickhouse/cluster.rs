@@ -1,0 +1,67 @@
+//! How statements differ on a cluster. Without one, each function here gives the plain form.
+
+use super::{list, literal, qualified};
+use crate::names::Names;
+
+/// One shard of replicas.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cluster {
+    pub name: String,
+    /// The replicas that must have an insert before it is answered. A majority when absent.
+    pub quorum: Option<u8>,
+}
+
+/// Tables replicate apart, so a replica can have the ledger before the rows that it vouches for. With these,
+/// a replica that lacks an acknowledged insert refuses to read that table.
+pub const READ_SETTINGS: [(&str, &str); 3] = [
+    ("select_sequential_consistency", "1"),
+    // Either would answer a count from the local parts, without that check.
+    ("optimize_trivial_count_query", "0"),
+    ("optimize_use_implicit_projections", "0"),
+];
+
+pub fn on_cluster(names: &Names) -> String {
+    names.cluster().map(|cluster| format!(" ON CLUSTER {}", literal(&cluster.name))).unwrap_or_default()
+}
+
+/// A table or view as DDL names it. The server that takes the statement chooses one UUID for all replicas, so
+/// the books, which are tied to UUIDs, hold on each.
+pub fn everywhere(names: &Names, table: &str) -> String {
+    qualified(names, table) + &on_cluster(names)
+}
+
+/// What goes before an engine's name. The Keeper path and the replica's name are the server's defaults.
+pub fn replicated(names: &Names) -> &'static str {
+    if names.cluster().is_some() { "Replicated" } else { "" }
+}
+
+/// Ends a view's query, so that plain SQL is as true as Tidemark's own.
+pub fn view_settings(names: &Names) -> String {
+    let settings = list(READ_SETTINGS.map(|(name, value)| format!("{name} = {value}")));
+    names.cluster().map(|_| format!("\nSETTINGS {settings}")).unwrap_or_default()
+}
+
+/// A system table, with the rows of every replica.
+pub fn of_every_replica(names: &Names, system_table: &str) -> String {
+    match names.cluster() {
+        Some(cluster) => format!("clusterAllReplicas({}, {system_table})", literal(&cluster.name)),
+        None => system_table.to_owned(),
+    }
+}
+
+/// A mutation's subquery runs on each replica, against what that replica has. This first gives each all of `table`.
+pub fn sync(names: &Names, table: &str) -> Option<String> {
+    names
+        .cluster()
+        .map(|_| format!("SYSTEM SYNC REPLICA{} {} LIGHTWEIGHT", on_cluster(names), qualified(names, table)))
+}
+
+/// Makes a table of the rows of `select`, the same on every replica.
+pub fn freeze(names: &Names, table: &str, key: &str, select: &str) -> Vec<String> {
+    let (target, replicated) = (everywhere(names, table), replicated(names));
+    // Without EMPTY, each replica would insert its own answer.
+    let create =
+        format!("CREATE TABLE {target} ENGINE = {replicated}MergeTree ORDER BY ({key}) EMPTY AS {select}");
+    let fill = format!("INSERT INTO {} {select}", qualified(names, table));
+    [create, fill].into_iter().chain(sync(names, table)).collect()
+}

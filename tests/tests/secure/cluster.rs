@@ -1,0 +1,235 @@
+//! A pipeline's whole life with `cluster` set. The embedded engine has no Keeper, so a relay hands each statement
+//! to its parser as it was sent, and runs it with the cluster's parts taken out. Nothing is replicated here.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
+
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, Uri};
+use tidemark_tests::{Pipeline, assert_mentions};
+
+use crate::support::{assert_check_names, documented, sql_blocks};
+
+const ON_CLUSTER: &str = " ON CLUSTER 'main'";
+const FILE: &str = "[[stream]]\nname = 'items'\ntable = 'items'\npin_retention = '1s'\n\
+     [stream.search]\nscope = ['id']\ntext = ['v']\n";
+const CLUSTER: &str = "[clickhouse]\ncluster = 'main'\n";
+
+#[derive(Default)]
+struct Relay {
+    server: String,
+    /// The shard of each host.
+    shards: Vec<u8>,
+    /// What the last of three replicas has in `system.tables`, if not the same as the others.
+    odd_replica: Option<&'static str>,
+    /// For the next requests that start so, the error that a lagging replica would give.
+    refusals: VecDeque<(&'static str, u32)>,
+    /// Each statement, with its settings.
+    seen: Vec<(String, BTreeMap<String, String>)>,
+}
+
+type Shared = Arc<Mutex<Relay>>;
+
+impl Relay {
+    fn on_one_server(&self, sql: &str) -> String {
+        if sql.starts_with("SYSTEM SYNC REPLICA") {
+            return "SELECT 1 FORMAT Null".to_owned();
+        }
+        let same = "SELECT database, name, engine, uuid FROM system.tables";
+        let tables = format!("({same} UNION ALL {same} UNION ALL {})", self.odd_replica.unwrap_or(same));
+        sql.replace(ON_CLUSTER, "")
+            .replace("ENGINE = Replicated", "ENGINE = ")
+            .replace("clusterAllReplicas('main', system.tables)", &tables)
+            .replace("clusterAllReplicas('main', system.processes)", "system.processes")
+            .replace(
+                "system.clusters",
+                &format!("(SELECT 'main' AS cluster, arrayJoin({:?}) AS shard_num)", self.shards),
+            )
+    }
+}
+
+async fn pass_on(
+    State(relay): State<Shared>,
+    uri: Uri,
+    headers: HeaderMap,
+    mut body: Bytes,
+) -> (StatusCode, Vec<u8>) {
+    let url = {
+        let mut relay = relay.lock().unwrap();
+        let url = reqwest::Url::parse(&relay.server).unwrap().join(&uri.to_string()).unwrap();
+        let mut settings: BTreeMap<String, String> = url.query_pairs().into_owned().collect();
+        let in_url = settings.remove("query");
+        let sql = in_url.clone().unwrap_or_else(|| String::from_utf8_lossy(&body).into_owned());
+        if in_url.is_none() {
+            body = relay.on_one_server(&sql).into();
+        }
+        if let Some((_, code)) = relay.refusals.pop_front_if(|(start, _)| sql.starts_with(*start)) {
+            return (
+                StatusCode::INTERNAL_SERVER_ERROR,
+                format!("Code: {code}. DB::Exception: not yet").into(),
+            );
+        }
+        relay.seen.push((sql, settings));
+        url
+    };
+    let mut request = reqwest::Client::builder().tls_certs_only([]).build().unwrap().post(url).body(body);
+    for (name, value) in
+        headers.iter().filter(|(name, _)| *name == "content-type" || name.as_str().starts_with("x-"))
+    {
+        request = request.header(name, value);
+    }
+    let response = request.send().await.unwrap();
+    let (status, body) = (response.status(), response.bytes().await.unwrap());
+    let listing = str::from_utf8(&body)
+        .map(|text| text.replace("\"engine_full\":\"Repla", "\"engine_full\":\"ReplicatedRepla"));
+    (status, listing.map_or(body.to_vec(), String::into_bytes))
+}
+
+async fn start_relay(pipeline: &mut Pipeline) -> Shared {
+    let relay = Relay { server: pipeline.direct.clickhouse.clone(), shards: vec![1; 3], ..Relay::default() };
+    let relay = Arc::new(Mutex::new(relay));
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    pipeline.servers.clickhouse = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(
+        axum::serve(listener, axum::Router::new().fallback(pass_on).with_state(relay.clone())).into_future(),
+    );
+    relay
+}
+
+/// The statement as the engine's parser understood it.
+async fn parsed(pipeline: &Pipeline, sql: &str) -> String {
+    pipeline
+        .clickhouse(&format!("SELECT formatQuerySingleLine({})", tidemark_schemas::clickhouse::literal(sql)))
+        .await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn on_a_cluster_every_statement_reaches_all_replicas_and_every_request_keeps_the_quorum() {
+    let mut pipeline = Pipeline::new().await;
+    let relay = start_relay(&mut pipeline).await;
+    pipeline.sql("CREATE TABLE items (id int PRIMARY KEY, v text, n int, old int)").await;
+    pipeline.init(&format!("{FILE}{CLUSTER}")).await;
+    let stage = pipeline.run();
+    for change in [
+        "INSERT INTO items SELECT n, 'apple' FROM generate_series(1, 9) n",
+        "ALTER TABLE items ADD new text, ALTER n TYPE bigint, DROP old; DELETE FROM items WHERE id > 7; UPDATE items SET v = 'pear'",
+    ] {
+        pipeline.sql(change).await;
+        pipeline.ok(&["reconcile", "--once", "--repair"]).await;
+        pipeline.assert_items_arrive().await;
+    }
+    let pin = pipeline.wait().await;
+    assert_eq!(
+        pipeline.clickhouse(&format!("SELECT count() FROM {{db}}.items_at(watermark = {pin})")).await,
+        "7"
+    );
+    stage.stop().await;
+
+    // A replica that is a moment behind, and an insert that must wait its turn, fail no command.
+    relay.lock().unwrap().refusals = [("SELECT", 289), ("SELECT", 289), ("INSERT", 286)].into();
+    pipeline.ok(&["reclaim"]).await;
+    assert!(relay.lock().unwrap().refusals.is_empty());
+    pipeline.ok(&["check"]).await;
+    let printed = pipeline.ok(&["init", "--print", "clickhouse"]).await;
+    assert_mentions(&printed, &[ON_CLUSTER, "ReplicatedReplacingMergeTree(_rank)"]);
+    pipeline.ok(&["uninstall", "--drop-data"]).await;
+
+    let seen = std::mem::take(&mut relay.lock().unwrap().seen);
+    let mut statements = Vec::new();
+    for (sql, settings) in &seen {
+        for (name, value) in [
+            ("select_sequential_consistency", "1"),
+            ("optimize_trivial_count_query", "0"),
+            ("insert_quorum", "auto"),
+            ("insert_quorum_parallel", "0"),
+        ] {
+            assert_eq!(settings.get(name).map(String::as_str), Some(value), "{name} of {sql}");
+        }
+        if ["CREATE", "ALTER", "DROP", "SYSTEM"].iter().any(|verb| sql.starts_with(verb))
+            || sql.contains("clusterAll")
+        {
+            statements.push(sql);
+        }
+    }
+    statements.sort();
+    statements.dedup();
+    let mut all = String::new();
+    for sql in statements {
+        let sql = parsed(&pipeline, sql).await;
+        // A mutation replicates by itself.
+        let is_local = sql.starts_with("SELECT") || sql.contains("DELETE WHERE");
+        assert_eq!(sql.contains(" ON CLUSTER main"), !is_local, "{sql}");
+        if sql.starts_with("CREATE TABLE") {
+            assert_mentions(&sql, &["ENGINE = Replicated"]);
+            assert!(
+                sql.contains("replicated_deduplication_window = 0") || sql.contains(" EMPTY AS "),
+                "{sql}"
+            );
+        } else if sql.starts_with("CREATE VIEW") || sql.starts_with("CREATE OR REPLACE VIEW") {
+            assert_mentions(&sql, &["SETTINGS select_sequential_consistency = 1"]);
+        }
+        all += &format!("{sql} \n");
+    }
+    assert_mentions(
+        &all,
+        &[
+            "CREATE DATABASE",
+            "_tidemark_floors",
+            "CREATE MATERIALIZED VIEW",
+            "ADD COLUMN",
+            "MODIFY COLUMN",
+            "DROP COLUMN",
+            "ADD CONSTRAINT",
+            "MODIFY COMMENT",
+            "MODIFY QUERY",
+            "EMPTY AS",
+            "SYSTEM SYNC REPLICA",
+            "DELETE WHERE",
+            "clusterAllReplicas('main', system.processes)",
+            "DROP TABLE",
+            "DROP DATABASE",
+        ],
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_cluster_that_cannot_hold_one_copy_is_refused() {
+    let mut pipeline = Pipeline::with_items().await;
+    let plain = "[[stream]]\nname = 'items'\ntable = 'items'\n";
+    pipeline.configure(&format!("{plain}{CLUSTER}"));
+    assert_mentions(&pipeline.refused(&["init"]).await, &["are not replicated", "uninstall --drop-data"]);
+    let relay = start_relay(&mut pipeline).await;
+    for (cluster, shards, parts) in [
+        ("", [1, 1, 1], ["are replicated", "names no cluster"]),
+        ("[clickhouse]\ncluster = 'other'", [1, 1, 1], ["no cluster other", "system.clusters"]),
+        ("[clickhouse]\ncluster = 'main'\nquorum = 4", [1, 1, 1], ["only 3 replicas", "`quorum`"]),
+        (CLUSTER, [1, 1, 2], ["several shards", "single shard"]),
+    ] {
+        relay.lock().unwrap().shards = shards.into();
+        pipeline.configure(&format!("{plain}{cluster}"));
+        assert_check_names(&pipeline, &parts).await;
+    }
+
+    let split = ["do not all share table", "same UUID"];
+    relay.lock().unwrap().shards = vec![1; 3];
+    relay.lock().unwrap().odd_replica =
+        Some("SELECT database, name, engine, generateUUIDv4() FROM system.tables");
+    assert_mentions(&pipeline.refused(&["init"]).await, &split);
+    // A replica that is still empty stops nothing but the making of tables.
+    relay.lock().unwrap().odd_replica =
+        Some("SELECT database, name, engine, uuid FROM system.tables WHERE 0");
+    pipeline.ok(&["init"]).await;
+    assert_check_names(&pipeline, &split).await;
+    assert_mentions(&pipeline.refused(&["init", "--rebuild", "items"]).await, &split);
+    assert!(relay.lock().unwrap().seen.iter().all(|(sql, _)| !sql.starts_with("CREATE")));
+
+    // ClickHouse's grants cannot be enforced here either, but they can be parsed.
+    let pages = documented("ClickHouse grants", "shop") + include_str!("../../../docs/clusters.md");
+    let statements: Vec<&str> =
+        sql_blocks(&pages).into_iter().flat_map(|block| block.split_terminator(";\n")).collect();
+    assert!(statements.len() > 10);
+    for statement in statements {
+        parsed(&pipeline, statement).await;
+    }
+}
