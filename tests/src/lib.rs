@@ -7,6 +7,7 @@ mod proxy;
 mod server;
 mod stage;
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 pub use kafka::{Record, Topic};
@@ -17,6 +18,12 @@ pub use stage::Stage;
 
 /// How long a condition may take. It is generous because it only ever matters to a test that fails.
 pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Making a client loads the system's CAs, which costs more than most requests. It keeps no connection, since
+/// each test has a runtime of its own.
+pub static HTTP: LazyLock<reqwest::Client> = LazyLock::new(|| {
+    reqwest::Client::builder().pool_max_idle_per_host(0).build().expect("TLS can be set up")
+});
 
 /// Polls until `condition` holds.
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {

@@ -257,8 +257,7 @@ impl Pipeline {
 
     /// Runs SQL in ClickHouse, where `{db}` is the pipeline's database. Rows come back as [`Session::sql`] gives them.
     pub async fn try_clickhouse(&self, sql: &str) -> Result<String, String> {
-        let request =
-            reqwest::Client::new().post(&self.direct.clickhouse).query(&[("default_format", "TSVRaw")]);
+        let request = crate::HTTP.post(&self.direct.clickhouse).query(&[("default_format", "TSVRaw")]);
         let response =
             request.body(sql.replace("{db}", &self.name)).send().await.map_err(|error| error.to_string())?;
         let succeeded = response.status().is_success();

@@ -84,7 +84,9 @@ impl Stage {
             .log()
             .lines()
             .find_map(|line| Some(serde_json::from_str::<Json>(line).ok()?["address"].as_str()?.to_owned()));
-        let response = reqwest::get(format!("http://{}{route}", address.expect("the log is JSON")))
+        let response = crate::HTTP
+            .get(format!("http://{}{route}", address.expect("the log is JSON")))
+            .send()
             .await
             .expect("it listens");
         (response.status().as_u16(), response.text().await.expect("the body is text"))

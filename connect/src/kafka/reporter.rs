@@ -119,7 +119,8 @@ impl Reporter {
             ) => Error::refused(&cause, "adjust the settings under [kafka]"),
             (_, Some(refusal)) => refusal,
             _ if reason.contains("authorization failed") => Error::refused(&cause, GRANT),
-            _ if [HUNG_UP, "SSL"].iter().any(|mark| reason.contains(mark)) => {
+            // A TLS alert, read as a length, is an "Invalid response size".
+            _ if [HUNG_UP, "SSL", "Invalid response size"].iter().any(|mark| reason.contains(mark)) => {
                 unavailable(self.security.mend_for_hang_up())
             }
             _ => unavailable(format!("check that it is running, and the addresses in {VARIABLE}")),

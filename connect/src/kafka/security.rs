@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use openssl::ssl::HandshakeError;
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::config::{Environment, Tls, tls_failure};
@@ -13,7 +12,7 @@ use crate::{Error, Result};
 const PREFIX: &str = "TIDEMARK_KAFKA";
 const PROTOCOLS: [&str; 4] = ["plaintext", "ssl", "sasl_plaintext", "sasl_ssl"];
 const MECHANISMS: [&str; 3] = ["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"];
-const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct Security {
     /// For librdkafka. They override those of the file.
@@ -117,9 +116,11 @@ impl Security {
         } else {
             let broker =
                 reason.split_once("://").and_then(|(_, rest)| rest.split_once('/')).map(|(broker, _)| broker);
-            let verdict =
-                broker.filter(|_| says(&["certificate verify failed"])).and_then(|broker| self.probe(broker));
-            let failure = tls_failure(&format!("{reason} {}", verdict.unwrap_or_default()), PREFIX)?;
+            let failure = if says(&["certificate verify failed"]) {
+                self.why_unverified(broker)
+            } else {
+                tls_failure(reason, PREFIX)?
+            };
             return Some(failure.during(broker.unwrap_or("a broker")));
         };
         Some(Error::refused(reason, mend))
@@ -127,14 +128,22 @@ impl Security {
 
     /// librdkafka words a wrong CA, a wrong host name and an expired certificate alike. A handshake of our own
     /// with the same broker tells them apart.
-    fn probe(&self, broker: &str) -> Option<&'static str> {
+    fn why_unverified(&self, broker: Option<&str>) -> Error {
+        let verdict = broker.and_then(|broker| self.probe(broker));
+        verdict.and_then(|verdict| tls_failure(&verdict, PREFIX)).unwrap_or_else(|| {
+            Error::refused(
+                "the server's certificate could not be verified",
+                format!("check its dates, that it lists this host name, and the CA in {PREFIX}_CA_FILE or ssl.ca.location"),
+            )
+        })
+    }
+
+    fn probe(&self, broker: &str) -> Option<String> {
         let connector = self.tls.as_ref()?.openssl().ok()?.build();
         let connect = |address| TcpStream::connect_timeout(&address, PROBE_TIMEOUT).ok();
         let stream = broker.to_socket_addrs().ok()?.find_map(connect)?;
         stream.set_read_timeout(Some(PROBE_TIMEOUT)).ok()?;
-        match connector.connect(broker.rsplit_once(':')?.0.trim_matches(['[', ']']), stream) {
-            Err(HandshakeError::Failure(handshake)) => Some(handshake.ssl().verify_result().error_string()),
-            _ => None,
-        }
+        let host = broker.rsplit_once(':')?.0.trim_matches(['[', ']']);
+        connector.connect(host, stream).err().map(|error| error.to_string())
     }
 }

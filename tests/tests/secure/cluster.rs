@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use axum::body::Bytes;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, Uri};
-use tidemark_tests::{Pipeline, assert_mentions};
+use tidemark_tests::{HTTP, Pipeline, assert_mentions};
 
 use crate::support::{assert_check_names, documented, sql_blocks};
 
@@ -73,7 +73,7 @@ async fn pass_on(
         relay.seen.push((sql, settings));
         url
     };
-    let mut request = reqwest::Client::builder().tls_certs_only([]).build().unwrap().post(url).body(body);
+    let mut request = HTTP.post(url).body(body);
     for (name, value) in
         headers.iter().filter(|(name, _)| *name == "content-type" || name.as_str().starts_with("x-"))
     {

@@ -127,8 +127,8 @@ async fn each_fault_is_named(broker: &Broker) {
         ),
         ("SSL", "CA_FILE=ca.crt USER=sink", ["SASL", "has no SASL"]),
         ("MUTUAL", "CA_FILE=ca.crt", ["Kafka at", "client certificate"]),
-        ("SASL_SSL", "CA_FILE=ca.crt", ["Disconnected", "TIDEMARK_KAFKA_SECURITY_PROTOCOL"]),
-        ("SSL", "", ["Disconnected", "TIDEMARK_KAFKA_SECURITY_PROTOCOL"]),
+        ("SASL_SSL", "CA_FILE=ca.crt", ["its listener speaks", "TIDEMARK_KAFKA_SECURITY_PROTOCOL"]),
+        ("SSL", "", ["its listener speaks", "TIDEMARK_KAFKA_SECURITY_PROTOCOL"]),
         ("SSL", "CA_FILE=ca.crt SECURITY_PROTOCOL=plaintext", ["unused", "to ssl"]),
         ("SSL", "CA=/etc/ca.crt", ["no PEM certificate", "_FILE"]),
     ] {

@@ -23,7 +23,12 @@ async fn a_leader_that_was_paused_behind_a_pooler_moves_nothing_and_no_statement
         variables("POSTGRES", "USER=everything PASSWORD=wrong CA_FILE=ca.crt", &certificates);
     assert_check_names(&pipeline, &["authentication failed", "TIDEMARK_POSTGRES_PASSWORD"]).await;
     pipeline.environment = variables("POSTGRES", "USER=everything CA_FILE=ca.crt", &certificates);
-    pipeline.ok(&["init"]).await;
+    // The lease must not run out before the pause, however busy the machine is.
+    pipeline
+        .init(
+            "[[stream]]\nname = 'items'\ntable = 'items'\n[producer]\nflush_interval = '30ms'\nlease = '10s'",
+        )
+        .await;
     pipeline.sql(GATE).await;
 
     let (old, _sink) = (pipeline.start(&["produce"]), pipeline.start(&["sink"]));
