@@ -67,9 +67,10 @@ impl Rows<'_> {
             Some(pin) => {
                 let pin = parameters.bind("Int64", pin.to_string());
                 let versions = self.clickhouse.history(schema).versions_at(&pin, &keys);
-                (versions, "NOT _deleted".to_owned(), is_expired(schema))
+                (format!("({versions})"), "NOT _deleted".to_owned(), is_expired(schema))
             }
-            None => (queries.newest(&keys), is_live(schema), None),
+            // WHERE comes after FINAL, as long as ClickHouse may not move it to PREWHERE, which `bound` sees to.
+            None => (format!("{} FINAL", queries.table()), format!("{keys} AND {}", is_live(schema)), None),
         };
         let mut all = vec![live];
         all.extend(
@@ -78,7 +79,7 @@ impl Rows<'_> {
         all.extend(self.filters.iter().map(|filter| filter.predicate(parameters)));
         all.append(conditions);
         format!(
-            "{}SELECT {}, toFloat64({}) AS _x__score, toBool({}) AS _x__expired FROM ({versions}) WHERE {} \
+            "{}SELECT {}, toFloat64({}) AS _x__score, toBool({}) AS _x__expired FROM {versions} WHERE {} \
              ORDER BY {}{} LIMIT {limit}",
             if aliases.is_empty() { String::new() } else { format!("WITH {} ", aliases.join(", ")) },
             queries.stored_columns(),

@@ -1,4 +1,4 @@
-//! Answers a request: the watermark, then the rows and the gaps, then the floor and the guard.
+//! Answers a request: the watermark, then the rows, then the books again and the guard.
 
 use std::collections::BTreeMap;
 
@@ -129,22 +129,14 @@ impl Searcher {
             standing::check_before(stream, pin, seen.served)?;
         }
         failpoint("before_read");
-        let reading = async {
-            let found = find(rows, question, request).await?;
-            let (floor, verdicts) = tokio::join!(
-                standing::floor_after(&self.clickhouse, stream, rows.at.is_some()),
-                self.judge(rows, &found.candidates)
-            );
-            Ok::<_, Failure>((found, floor?, verdicts))
-        };
-        let (read, is_in_gap) =
-            tokio::join!(reading, standing::is_in_gap(&self.clickhouse, stream, watermark, seen));
-        let ((found, floor, verdicts), is_in_gap) = (read?, is_in_gap?);
-        if let Some(pin) = rows.at {
-            standing::check_after(stream, pin, seen.served, floor, is_in_gap)?;
-        }
+        let found = find(rows, question, request).await?;
+        let (whole, verdicts) = tokio::join!(
+            standing::check_after(&self.clickhouse, stream, rows.at, seen),
+            self.judge(rows, &found.candidates)
+        );
+        let (whole, verdicts) = (whole?, verdicts?);
         let (mut hits, mut dropped) = (Vec::new(), BTreeMap::new());
-        for (candidate, verdict) in found.candidates.into_iter().zip(verdicts?) {
+        for (candidate, verdict) in found.candidates.into_iter().zip(verdicts) {
             match verdict {
                 None => hits.push(Hit::new(stream, candidate)?),
                 Some(reason) => {
@@ -157,7 +149,7 @@ impl Searcher {
             stream: stream.name().to_owned(),
             watermark,
             pinned: rows.at.is_some(),
-            whole: !is_in_gap,
+            whole,
             guarded: stream.search.guard,
             hits,
             dropped,

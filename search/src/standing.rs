@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use tidemark_connect::Error;
-use tidemark_connect::clickhouse::ClickHouse;
+use tidemark_connect::clickhouse::{ClickHouse, SERVED};
 use tidemark_rules::Seq;
 use tidemark_rules::backoff::Backoff;
 use tidemark_rules::pins::{self, Unpinnable};
@@ -19,7 +19,7 @@ fn expressions(clickhouse: &ClickHouse, stream: &Stream, watermark: Seq) -> Stan
 }
 
 /// A served watermark, and when it was seen.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Sighting {
     pub served: Seq,
     /// Microseconds by ClickHouse's clock.
@@ -33,18 +33,18 @@ pub async fn served(
     at_least: Option<Seq>,
     wait: Duration,
 ) -> Result<Sighting> {
-    #[derive(Deserialize)]
-    struct Row {
-        served: Option<Seq>,
-        clock: i64,
-    }
-    let served = expressions(clickhouse, stream, 0).served;
-    let sql = format!("SELECT {served} AS served, toUnixTimestamp64Micro(now64(6)) AS clock");
+    let sql = format!(
+        "SELECT through AS served, toUnixTimestamp64Micro(now64(6)) AS clock FROM {} \
+         WHERE stream = {} AND table_uuid = {} AND partition = {SERVED}",
+        clickhouse.table("_tidemark_ledger"),
+        literal(stream.name()),
+        literal(&stream.table.uuid)
+    );
     let deadline = Instant::now() + wait;
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(100));
     loop {
-        let row = clickhouse.rows::<Row>(&sql).await?.pop();
-        let seen = row.and_then(|row| Some(Sighting { served: row.served?, clock: row.clock }));
+        // A row for each unmerged part. To have ClickHouse aggregate them takes longer.
+        let seen = clickhouse.rows::<Sighting>(&sql).await?.into_iter().max_by_key(|seen| seen.served);
         *stream.last_sighting() = seen;
         let cause = match (seen, at_least) {
             (Some(seen), _) if Some(seen.served) >= at_least => return Ok(seen),
@@ -71,14 +71,45 @@ pub fn check_before(stream: &Stream, pin: Seq, served: Seq) -> Result<()> {
     pins::check(pin, served, floor, false).map_err(|reason| refusal(stream, pin, reason))
 }
 
-/// Whether an event up to `watermark` is missing from a read that began after `seen`. It can be asked beside the
-/// read, since a gap is recorded before the served watermark passes it.
-pub async fn is_in_gap(
+/// Confirms a read that began after `seen`, and says whether it was whole.
+pub async fn check_after(
     clickhouse: &ClickHouse,
     stream: &Stream,
-    watermark: Seq,
+    pin: Option<Seq>,
     seen: Sighting,
 ) -> Result<bool> {
+    #[derive(Deserialize)]
+    struct Listed {
+        name: String,
+        uuid: String,
+        total_rows: Option<u64>,
+        lowest: Option<Seq>,
+    }
+    let sql = format!(
+        "SELECT name, uuid, total_rows, {} AS lowest FROM system.tables WHERE database = {}",
+        if pin.is_some() { expressions(clickhouse, stream, 0).floor } else { "NULL".to_owned() },
+        literal(clickhouse.names.pipeline()),
+    );
+    let tables = clickhouse.rows::<Listed>(&sql).await?;
+    let history = stream.table.history.iter().filter(|_| pin.is_some());
+    let mut uuids =
+        history.flat_map(|history| [&history.table_uuid, &history.feed_uuid]).chain([&stream.table.uuid]);
+    if !uuids.all(|uuid| tables.iter().any(|table| table.uuid == *uuid)) {
+        return Err(Error::superseded("the stream's table was replaced during the request").into());
+    }
+    // Most pipelines have never had a gap, which saves a query. A replica's own counts may lag.
+    let is_empty = |name| tables.iter().any(|table| table.name == name && table.total_rows == Some(0));
+    let has_none =
+        is_empty("_tidemark_holes") && is_empty("_tidemark_parked") && clickhouse.names.cluster().is_none();
+    let is_in_gap = !has_none && is_in_gap(clickhouse, stream, pin.unwrap_or(seen.served), seen).await?;
+    if let Some(pin) = pin {
+        pins::check(pin, seen.served, tables[0].lowest, is_in_gap)
+            .map_err(|reason| refusal(stream, pin, reason))?;
+    }
+    Ok(!is_in_gap)
+}
+
+async fn is_in_gap(clickhouse: &ClickHouse, stream: &Stream, watermark: Seq, seen: Sighting) -> Result<bool> {
     #[derive(Deserialize)]
     struct Row {
         is_in_gap: u8,
@@ -94,37 +125,6 @@ pub async fn is_in_gap(
             Err(Error::superseded("a hole was closed during the request").into())
         }
     }
-}
-
-/// Confirms that a read which has been made was of the very tables that the books speak of, and gives the floor.
-pub async fn floor_after(clickhouse: &ClickHouse, stream: &Stream, is_pinned: bool) -> Result<Option<Seq>> {
-    #[derive(Deserialize)]
-    struct Row {
-        lowest: Option<Seq>,
-        tables: usize,
-    }
-    let history = stream.table.history.iter().filter(|_| is_pinned);
-    let uuids =
-        history.flat_map(|history| [&history.table_uuid, &history.feed_uuid]).chain([&stream.table.uuid]);
-    let uuids: Vec<_> = uuids.map(|uuid| literal(uuid)).collect();
-    let sql = format!(
-        "SELECT {} AS lowest, count() AS tables FROM system.tables WHERE database = {} AND toString(uuid) IN ({})",
-        if is_pinned { expressions(clickhouse, stream, 0).floor } else { "NULL".to_owned() },
-        literal(clickhouse.names.pipeline()),
-        uuids.join(", ")
-    );
-    let row = clickhouse.rows::<Row>(&sql).await?.pop().filter(|row| row.tables == uuids.len());
-    Ok(row.ok_or_else(|| Error::superseded("the stream's table was replaced during the request"))?.lowest)
-}
-
-pub fn check_after(
-    stream: &Stream,
-    pin: Seq,
-    served: Seq,
-    floor: Option<Seq>,
-    is_in_gap: bool,
-) -> Result<()> {
-    pins::check(pin, served, floor, is_in_gap).map_err(|reason| refusal(stream, pin, reason))
 }
 
 fn refusal(stream: &Stream, pin: Seq, reason: Unpinnable) -> Failure {
