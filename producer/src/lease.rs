@@ -17,7 +17,7 @@ use tokio::sync::watch;
 
 use crate::Producer;
 
-const STANDBY_POLL: Duration = Duration::from_millis(200);
+const STANDBY_POLL: Duration = Duration::from_millis(150);
 const RENEWALS_PER_LEASE: u32 = 5;
 
 pub struct Lease {

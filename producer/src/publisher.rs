@@ -49,15 +49,16 @@ impl Transactions {
         let producer =
             config.create_with_context(reporter.clone()).map_err(|error| reporter.explain(&error))?;
         let transactions = Self { producer, names: kafka.names().clone() };
-        transactions
-            .producer
-            .init_transactions(TRANSACTION_TIMEOUT)
-            .map_err(|error| transactions.explain(&error))?;
         // The client would otherwise learn of each topic in the middle of the first transaction, a second late.
+        // Asked first, it also connects to a broker, without which fencing waits half a second for a timer.
         for topic in topics.names() {
             let metadata = transactions.producer.client().fetch_metadata(Some(&topic), REQUEST_TIMEOUT);
             metadata.map_err(|error| transactions.explain(&error))?;
         }
+        transactions
+            .producer
+            .init_transactions(TRANSACTION_TIMEOUT)
+            .map_err(|error| transactions.explain(&error))?;
         Ok(transactions)
     }
 

@@ -159,7 +159,7 @@ impl Round<'_> {
             let took = began.elapsed();
             writers.stop().await;
             pipeline.run("wait --timeout 3m", &[0]).await?;
-            stages.check_running().await.map(|()| took)
+            stages.check_running().map(|()| took)
         };
         let took = tokio::select! {
             took = failover => took.context("after the promotion")?,
@@ -212,7 +212,7 @@ impl Scene<'_> {
     async fn recover(&self) -> Result<Duration> {
         let (began, before) = (Instant::now(), self.writers.highest.get());
         while self.readers.served.get() <= before {
-            self.stages.check_running().await?;
+            self.stages.check_running()?;
             ensure!(
                 began.elapsed() < RECOVERY_LIMIT,
                 "nothing above seq {before} was served for {RECOVERY_LIMIT:?}"
@@ -242,11 +242,10 @@ impl Scene<'_> {
         let mut leader = self.nemesis.stage(Role::Leader, &mut Rng::new()).await;
         let (began, at) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed()?.as_millis().try_into()?);
         leader.end(signal).await?;
-        self.readers.wait("3m").await?;
-        let before = self.writers.highest.get();
-        while self.readers.served.get() <= before {
-            self.readers.wait("3m").await?;
+        while self.nemesis.find_leader().await? == epoch && began.elapsed() < RECOVERY_LIMIT {
+            sleep(Duration::from_millis(200)).await;
         }
+        self.recover().await?;
         let fault = if signal == Signal::SIGKILL { Fault::KillStage } else { Fault::EndStage };
         report.record(fault(Role::Leader), began.elapsed());
         leader.start()?;

@@ -72,9 +72,12 @@ impl Stages {
         })
     }
 
-    pub async fn check_running(&self) -> Result<()> {
+    pub fn check_running(&self) -> Result<()> {
         for stage in self.producers.iter().chain(&self.sinks) {
-            stage.lock().await.process()?;
+            // One that is locked is being injured.
+            if let Ok(stage) = stage.try_lock() {
+                stage.process()?;
+            }
         }
         Ok(())
     }

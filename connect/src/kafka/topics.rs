@@ -125,11 +125,11 @@ impl Kafka {
         let wanted = topics.to_vec();
         let described = self.blocking(move |kafka| kafka.require(&wanted)).await?;
         let resources: Vec<_> = topics.iter().map(|topic| ResourceSpecifier::Topic(topic)).collect();
-        let configs = self
-            .admin()?
-            .describe_configs(&resources, &options())
-            .await
-            .map_err(|error| self.explain(&error))?;
+        let admin = self.admin()?;
+        let configs =
+            admin.describe_configs(&resources, &options()).await.map_err(|error| self.explain(&error))?;
+        // Dropping it waits up to 100 ms for its thread, which a standby that takes over cannot spare.
+        tokio::task::spawn_blocking(move || drop(admin));
         let mut limits = BTreeMap::new();
         for (topic, config) in topics.iter().zip(configs) {
             let config = config.map_err(|code| self.explain(&KafkaError::AdminOp(code)))?;
