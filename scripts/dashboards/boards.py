@@ -1,0 +1,312 @@
+"""What each dashboard shows."""
+
+from .panels import Json, dashboard, graph, stat, verdict
+from .queries import (
+    BEHIND_SECONDS,
+    CLEAN_PASS_AGE,
+    LAG,
+    OLDEST_CLEAN_PASS_AGE,
+    PIPELINE,
+    SERVED,
+    STUCK,
+    WHOLE,
+    highest,
+    quantile,
+    rate,
+    series,
+    stage_lag,
+)
+
+EACH = "{{namespace}} {{pipeline}}"
+STREAM = "{{stream}}"
+ABOUT_LAG = (
+    "All that was committed longer ago than this is in ClickHouse, or is reported as missing. "
+    "It rises while the producer or every sink is dead, and stays level while nothing is written."
+)
+ABOUT_LATENCY = (
+    "From a batch's oldest change being queued to its being served. Empty while nothing is written."
+)
+
+AT_A_GLANCE = [
+    verdict(
+        "Is it whole?",
+        "Whether anything is known to be missing up to the served watermark. "
+        "Unverified means that no running reconciler has had a clean pass over every stream.",
+        WHOLE,
+    ),
+    stat("How fresh?", ABOUT_LAG, LAG, "s", {BEHIND_SECONDS: "orange", 900: "red"}, decimals=1),
+    verdict("Stuck on what?", "`tidemark status` gives the details, and the mend.", STUCK),
+    stat(
+        "Last proven equal",
+        "The time since a full pass of the reconciler left no difference, in the oldest stream.",
+        OLDEST_CLEAN_PASS_AGE,
+        "s",
+        {},
+        noValue="Never",
+        decimals=0,
+    ),
+]
+
+
+def total(name: str) -> str:
+    return f"sum by ({PIPELINE}) ({highest(name, f'{PIPELINE}, stream')})"
+
+
+def quantiles(name: str) -> dict[str, str]:
+    return {f"p{percent}": quantile(percent / 100, name) for percent in (50, 95, 99)}
+
+
+OVERVIEW = {
+    "At a glance": AT_A_GLANCE,
+    "Flow": [
+        graph("Lag", ABOUT_LAG, "s", {EACH: LAG}),
+        graph(
+            "Commit to served, p99", ABOUT_LATENCY, "s", {EACH: quantile(0.99, "commit_to_served_seconds")}
+        ),
+        graph(
+            "Rows stored",
+            "Inserted into ClickHouse, replays included.",
+            "rowsps",
+            {EACH: rate("stored_rows_total")},
+        ),
+    ],
+    "Trouble": [
+        graph(
+            "Known to be missing",
+            "Holes are ranges of events that Kafka no longer held. Parked records could not be stored.",
+            "short",
+            {f"{EACH} holes": total("holes"), f"{EACH} parked": total("parked_records")},
+        ),
+        graph(
+            "Open gap",
+            "How long an open transaction has held everything behind it.",
+            "s",
+            {EACH: highest("gap_age_seconds")},
+        ),
+        graph(
+            "Retries",
+            "Failures after which a stage tried again.",
+            "ops",
+            {f"{EACH} {{{{stage}}}}": rate("retries_total", f"{PIPELINE}, stage")},
+        ),
+    ],
+}
+
+DETAIL = {
+    "At a glance": AT_A_GLANCE,
+    "Progress": [
+        graph(
+            "Lag by stage",
+            "The producer's is the age of the oldest change that is not in Kafka. "
+            "The sink's is that of the oldest change in Kafka that is not served.",
+            "s",
+            {"{{stage}}": stage_lag()},
+        ),
+        graph("Commit to served", ABOUT_LATENCY, "s", quantiles("commit_to_served_seconds")),
+        graph(
+            "Watermarks",
+            "The outbox's highest seq, and how far Kafka and ClickHouse have got.",
+            "none",
+            {"head": highest("outbox_head"), "published": highest("published_watermark"), "served": SERVED},
+            from_zero=False,
+        ),
+        graph(
+            "Waiting in the outbox",
+            "Seqs above the published watermark, rolled-back ones included.",
+            "short",
+            {"seqs": f"clamp_min({highest('outbox_head')} - {highest('published_watermark')}, 0)"},
+        ),
+        graph(
+            "Consumer lag",
+            "Offsets in Kafka that the sinks have yet to store.",
+            "short",
+            {STREAM: highest("consumer_lag_offsets", "stream")},
+        ),
+        graph(
+            "Open gap",
+            "How long an open transaction has held everything behind it. `tidemark status` names it.",
+            "s",
+            {"age": highest("gap_age_seconds")},
+        ),
+    ],
+    "Throughput": [
+        graph(
+            "Rows",
+            "Published to Kafka, stored in ClickHouse, and queued by loads.",
+            "rowsps",
+            {
+                f"{STREAM} published": rate("published_events_total", "stream"),
+                f"{STREAM} stored": rate("stored_rows_total", "stream"),
+                f"{STREAM} loaded": rate("loaded_rows_total", "stream"),
+            },
+        ),
+        graph(
+            "Bytes",
+            "Before compression.",
+            "Bps",
+            {
+                f"{STREAM} published": rate("published_bytes_total", "stream"),
+                f"{STREAM} stored": rate("stored_bytes_total", "stream"),
+            },
+        ),
+        graph(
+            "Rows in a batch",
+            "The mean. Batches that are always at `batch_rows` mean a backlog.",
+            "short",
+            {"{{stage}}": f"{rate('batch_rows_sum', 'stage')} / {rate('batch_rows_count', 'stage')}"},
+        ),
+    ],
+    "Processes": [
+        graph(
+            "Ready",
+            "Processes of each stage that are working or standing by.",
+            "none",
+            {"{{stage}}": f"sum by (stage) ({series('stage_ready')})"},
+        ),
+        graph(
+            "Leader",
+            "The producer that holds the lease.",
+            "none",
+            {"{{instance}}": f"{highest('producer_leader', 'instance')} > 0"},
+        ),
+        graph(
+            "Retries",
+            "Failures after which a stage tried again, by the server that the error names.",
+            "ops",
+            {"{{stage}}: {{cause}}": f"{rate('retries_total', 'stage, cause')} > 0"},
+        ),
+        graph(
+            "CPU",
+            "Cores in use.",
+            "short",
+            {"{{instance}}": rate("process_cpu_seconds_total", "instance")},
+        ),
+        graph(
+            "Memory",
+            "Resident.",
+            "bytes",
+            {"{{instance}}": highest("process_resident_memory_bytes", "instance")},
+        ),
+    ],
+}
+
+CONSISTENCY = {
+    "At a glance": AT_A_GLANCE,
+    "Known to be missing": [
+        graph(
+            "Holes",
+            "Ranges of events that Kafka no longer held. A full pass of the reconciler closes them.",
+            "short",
+            {STREAM: highest("holes", "stream")},
+        ),
+        graph(
+            "Parked records",
+            "`tidemark parked list` says why.",
+            "short",
+            {STREAM: highest("parked_records", "stream")},
+        ),
+        graph(
+            "Loads and resyncs",
+            "The copy is not whole until these are done.",
+            "short",
+            {
+                f"{STREAM} load {{{{state}}}}": highest("loads", "stream, state"),
+                f"{STREAM} resync": highest("resyncs_owed", "stream"),
+            },
+        ),
+    ],
+    "Reconciler": [
+        graph(
+            "Age of the last clean pass",
+            "It keeps rising while the reconciler is dead. A pass is not clean while a row is parked.",
+            "s",
+            {STREAM: CLEAN_PASS_AGE},
+        ),
+        graph(
+            "Drift found and repaired",
+            "Rows that a full pass found to differ, and rows that were then seen to be equal.",
+            "rowsps",
+            {
+                f"{STREAM} {{{{kind}}}}": f"{rate('differences_total', 'stream, kind')} > 0",
+                f"{STREAM} repaired": rate("repairs_total", "stream"),
+            },
+        ),
+        graph(
+            "Verified and served",
+            "The served watermark when the last clean pass began, and now.",
+            "none",
+            {
+                f"{STREAM} verified": f"{highest('verified_watermark', 'stream')} > 0",
+                f"{STREAM} served": highest("served_watermark", "stream"),
+            },
+            from_zero=False,
+        ),
+        graph(
+            "Left by the last pass",
+            "1 while rows differ or the brake is on. Unchecked keys were in flight throughout the pass.",
+            "short",
+            {
+                f"{STREAM} unmended": highest("drift_unmended", "stream"),
+                f"{STREAM} braked": highest("reconciler_braked", "stream"),
+                f"{STREAM} unchecked keys": highest("unchecked_keys", "stream"),
+            },
+        ),
+        graph(
+            "Lost history",
+            "Times that the running producers have found PostgreSQL or Kafka to have gone back.",
+            "short",
+            {"incidents": f"sum({series('incidents_total')})"},
+        ),
+    ],
+}
+
+SEARCH = {
+    "At a glance": AT_A_GLANCE,
+    "Requests": [
+        graph(
+            "Requests",
+            "By operation.",
+            "reqps",
+            {"{{operation}}": rate("search_requests_total", "operation")},
+        ),
+        graph(
+            "Latency",
+            "Of requests that were answered, with any wait for `at_least`.",
+            "s",
+            quantiles("search_duration_seconds"),
+        ),
+        graph(
+            "Latency by operation, p95",
+            "Of requests that were answered, with any wait for `at_least`.",
+            "s",
+            {"{{operation}}": quantile(0.95, "search_duration_seconds", "operation")},
+        ),
+    ],
+    "What answers lacked": [
+        graph(
+            "Refusals",
+            "By HTTP status. 503 means that ClickHouse, or PostgreSQL for the guard, is away.",
+            "reqps",
+            {"{{status}}": rate("search_requests_total", "status", 'status!="200"')},
+        ),
+        graph(
+            "Degraded answers",
+            "Answers that lacked their text arm, their vector arm or a pin.",
+            "reqps",
+            {f"{STREAM} without {{{{missing}}}}": rate("search_degraded_total", "stream, missing")},
+        ),
+        graph(
+            "Withheld candidates",
+            "Rows of the copy that have expired, or that PostgreSQL no longer vouched for.",
+            "rowsps",
+            {"{{reason}}": rate("search_dropped_total", "reason")},
+        ),
+    ],
+}
+
+BOARDS: dict[str, Json] = {
+    "overview": dashboard("overview", "Overview", OVERVIEW, many_pipelines=True),
+    "pipeline": dashboard("pipeline", "Pipeline", DETAIL),
+    "consistency": dashboard("consistency", "Consistency", CONSISTENCY),
+    "search": dashboard("search", "Search", SEARCH),
+}
