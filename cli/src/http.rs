@@ -5,14 +5,14 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use tidemark_connect::health::Health;
-use tidemark_connect::{Error, Result};
+use tidemark_connect::{Error, Result, metrics};
 use tokio::net::TcpListener;
 
 const VARIABLE: &str = "TIDEMARK_LISTEN";
 const DEFAULT_ADDRESS: &str = "127.0.0.1:9464";
 
 /// Serves in the background until the process ends.
-pub async fn start(health: Health) -> Result<()> {
+pub async fn start(pipeline: String, health: Health) -> Result<()> {
     let listener = match std::env::var(VARIABLE).ok().filter(|address| !address.is_empty()) {
         Some(address) => TcpListener::bind(address).await,
         // Several stages may share a host, and none of them was asked for this port.
@@ -29,17 +29,16 @@ pub async fn start(health: Health) -> Result<()> {
             )
         })?;
     tracing::info!(%address, "listening for /metrics, /healthz and /readyz");
+    metrics::BUILD.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
+    let scrape =
+        async move || ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render(&pipeline));
     let routes = Router::new()
-        .route("/metrics", get(async || ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics())))
+        .route("/metrics", get(scrape))
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(ready))
         .with_state(health);
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(())
-}
-
-fn metrics() -> String {
-    prometheus::TextEncoder::new().encode_to_string(&prometheus::gather()).unwrap_or_default()
 }
 
 async fn ready(State(health): State<Health>) -> (StatusCode, String) {

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use tidemark_connect::health::Health;
-use tidemark_connect::{Error, Result};
+use tidemark_connect::postgres::{Load, Resync};
+use tidemark_connect::{Error, Result, metrics};
 use tidemark_producer::Producer;
 use tidemark_reconciler::Reconciler;
 use tidemark_search::Server;
@@ -66,7 +67,7 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
     let server = has(Stage::Search)
         .then(|| Server::new(config).map(|made| (made, health.stage("search"))))
         .transpose()?;
-    http::start(health).await?;
+    http::start(config.name.clone(), health).await?;
 
     let producing = async {
         match producer {
@@ -106,6 +107,23 @@ async fn spawned(stage: Option<impl Future<Output = Result<()>> + Send + 'static
     tokio::spawn(stage).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
 
+/// Counts the work without which the copy is not whole, however little it lags.
+fn export_owed(context: &Context, loads: &[Load], resyncs: &[Resync]) {
+    let running = |stream: &str| metrics::LOADS.with_label_values(&[stream, "running"]);
+    let failed = |stream: &str| metrics::LOADS.with_label_values(&[stream, "failed"]);
+    let owed = |stream: &str| metrics::RESYNCS.with_label_values(&[stream]);
+    // Scrapes are served on this thread, so none sees the counts half made.
+    metrics::LOADS.reset();
+    metrics::RESYNCS.reset();
+    for stream in &context.config.streams {
+        _ = (running(&stream.name), failed(&stream.name), owed(&stream.name));
+    }
+    for load in loads {
+        if load.error.is_some() { failed(&load.stream) } else { running(&load.stream) }.inc();
+    }
+    resyncs.iter().for_each(|resync| owed(&resync.stream).inc());
+}
+
 /// Shows the progress of loads. The producer reports any trouble with PostgreSQL, so none is reported here.
 async fn watch_loads(context: &Context) -> Infallible {
     let watch = async || -> Result<Infallible> {
@@ -116,12 +134,16 @@ async fn watch_loads(context: &Context) -> Infallible {
         loop {
             let loads = store.loads().await?;
             let streams = if loads.is_empty() { Vec::new() } else { store.streams().await? };
+            export_owed(context, &loads, &store.resyncs().await?);
             bars.show(&store, &streams, &loads).await?;
             tokio::time::sleep(Duration::from_millis(if loads.is_empty() { 3000 } else { 250 })).await;
         }
     };
     loop {
         _ = watch().await;
+        // Another producer may still be able to tell, and these would contradict it.
+        metrics::LOADS.reset();
+        metrics::RESYNCS.reset();
         tokio::time::sleep(Duration::from_secs(5)).await;
     }
 }

@@ -12,6 +12,25 @@ use crate::{Error, ErrorKind, metrics};
 /// How often an unchanged failure is logged again.
 const REPEAT_AFTER: Duration = Duration::from_secs(30);
 
+/// The word by which an error names each server, and the `cause` label that it then gets.
+const SERVERS: [(&str, &str); 4] = [
+    ("PostgreSQL", "postgresql"),
+    ("Kafka", "kafka"),
+    ("ClickHouse", "clickhouse"),
+    ("schema registry", "registry"),
+];
+const OTHER_CAUSE: &str = "other";
+
+fn causes() -> impl Iterator<Item = &'static str> {
+    SERVERS.into_iter().map(|(_, cause)| cause).chain([OTHER_CAUSE])
+}
+
+/// The server that the error names first. Each client begins its errors with its server's name.
+fn cause_of(error: &Error) -> &'static str {
+    let named = SERVERS.iter().filter_map(|(word, cause)| Some((error.problem.cause.find(word)?, *cause)));
+    named.min().map_or(OTHER_CAUSE, |(_, cause)| cause)
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Health(Arc<Mutex<BTreeMap<&'static str, State>>>);
 
@@ -33,7 +52,8 @@ impl Health {
     pub fn stage(&self, stage: &'static str) -> StageHealth {
         let handle = StageHealth { health: self.clone(), stage };
         handle.update(|state| state.trouble = Some("starting".to_owned()));
-        metrics::RETRIES.with_label_values(&[stage]);
+        handle.export(false, None);
+        causes().for_each(|cause| _ = metrics::RETRIES.with_label_values(&[stage, cause]));
         handle
     }
 
@@ -55,15 +75,20 @@ impl StageHealth {
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
         let mut stages = self.health.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let state = stages.entry(self.stage).or_default();
-        let result = change(state);
-        metrics::READY.with_label_values(&[self.stage]).set(state.trouble.is_none().into());
-        result
+        change(stages.entry(self.stage).or_default())
+    }
+
+    fn export(&self, is_ready: bool, failing: Option<&str>) {
+        metrics::READY.with_label_values(&[self.stage]).set(is_ready.into());
+        for cause in causes() {
+            metrics::FAILING.with_label_values(&[self.stage, cause]).set((failing == Some(cause)).into());
+        }
     }
 
     pub fn ready(&self) {
         self.update(|state| {
             if std::mem::take(state).trouble.is_some() {
+                self.export(true, None);
                 tracing::info!(stage = self.stage, "ready");
             }
         });
@@ -71,8 +96,10 @@ impl StageHealth {
 
     /// Reports a failure, and says how long to wait before the next attempt.
     pub fn failed(&self, error: &Error) -> Duration {
-        metrics::RETRIES.with_label_values(&[self.stage]).inc();
+        let cause = cause_of(error);
+        metrics::RETRIES.with_label_values(&[self.stage, cause]).inc();
         self.update(|state| {
+            self.export(false, Some(cause));
             let (stage, text) = (self.stage, error.to_string());
             if state.trouble.as_ref() != Some(&text)
                 || state.logged.is_none_or(|at| at.elapsed() > REPEAT_AFTER)

@@ -20,7 +20,7 @@ use tidemark_connect::config::Config;
 use tidemark_connect::health::StageHealth;
 use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
 use tidemark_connect::postgres::{PostgresEndpoint, Store};
-use tidemark_connect::{ErrorKind, Result};
+use tidemark_connect::{ErrorKind, Result, metrics};
 use tokio_util::sync::CancellationToken;
 
 use crate::lease::Lease;
@@ -61,6 +61,15 @@ impl Producer {
             kafka = self.kafka.endpoint.shown(),
             "the producer is starting"
         );
+        // A counter's first rise shows in a rate only if it was scraped at 0.
+        metrics::LEADER.set(0);
+        metrics::INCIDENTS.inc_by(0);
+        metrics::LAST_INCIDENT.set(0.0);
+        for stream in &self.config.streams {
+            for counter in [&metrics::PUBLISHED_EVENTS, &metrics::PUBLISHED_BYTES, &metrics::LOADED_ROWS] {
+                counter.with_label_values(&[&stream.name]);
+            }
+        }
         let mut has_led = false;
         while let Some(lease) = self.shutdown.run_until_cancelled(Lease::acquire(&self)).await {
             let outcome = match lease {

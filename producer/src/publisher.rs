@@ -165,6 +165,8 @@ impl Publisher {
     pub fn run(mut self, mut batches: mpsc::Receiver<Batch>) -> Result<()> {
         while let Some(batch) = batches.blocking_recv() {
             self.publish(&batch)?;
+            // Not in `publish`: the empty batch that opens a term is dated now, whatever waits behind it.
+            metrics::CAUGHT_UP.with_label_values(&["producer"]).set(batch.queued_at as f64 / 1000.0);
             let rows: usize = batch.streams.iter().map(|events| events.events.len()).sum();
             metrics::BATCH_ROWS.with_label_values(&["producer"]).observe(rows as f64);
         }

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tidemark_connect::postgres::Store;
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
@@ -85,7 +85,10 @@ impl<'a> Reader<'a> {
             let poll = self.poll().await?;
             let stale = matches!(poll, Poll::Stale);
             let pause = match poll {
-                Poll::Idle => self.flowing(interval),
+                Poll::Idle => {
+                    self.report_caught_up(began);
+                    self.flowing(interval)
+                }
                 Poll::Again | Poll::Stale => Duration::ZERO,
                 Poll::Held => {
                     self.held_since.get_or_insert(began);
@@ -122,6 +125,14 @@ impl<'a> Reader<'a> {
     fn report_working(&self) {
         self.term.lease.report(None);
         self.term.producer.health.ready();
+    }
+
+    /// The outbox had nothing new at `looked`. That counts once the last batch is in Kafka.
+    fn report_caught_up(&self, looked: Instant) {
+        if *self.term.lease.published.borrow() >= self.frontier.watermark() {
+            let looked = metrics::timestamp(SystemTime::now() - looked.elapsed());
+            metrics::CAUGHT_UP.with_label_values(&["producer"]).set(looked);
+        }
     }
 
     fn flowing(&mut self, pause: Duration) -> Duration {

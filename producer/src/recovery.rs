@@ -226,6 +226,7 @@ async fn restore_schemas(store: &Store, survey: &Survey, control: &ControlRecord
 async fn record_incident(store: &Store, what: &str) -> Result<()> {
     tracing::error!("{what}");
     metrics::INCIDENTS.inc();
+    metrics::LAST_INCIDENT.set(metrics::timestamp(SystemTime::now()));
     store
         .query(&format!("UPDATE {}.pipeline SET incident = $1, incident_at = now()", store.schema), &[&what])
         .await

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tidemark_connect::health::StageHealth;
 use tidemark_connect::postgres::StreamState;
@@ -49,11 +49,11 @@ impl Reconciler {
         }
     }
 
-    /// Tells `wait` that a hole will be closed, and keeps the ages rising during a long pass.
+    /// Tells `wait` that a hole will be closed, and keeps the metrics current during a long pass.
     async fn heartbeat(&self) -> Result<Infallible> {
         let store = self.connect().await?;
         store.require_installed().await?;
-        let began = Instant::now();
+        metrics::PASS_INTERVAL.set(self.config.reconciler.full_interval.as_secs_f64());
         let sql = format!(
             "UPDATE {}.pipeline SET reconciler_until = clock_timestamp() + make_interval(secs => $1)",
             store.schema
@@ -62,21 +62,7 @@ impl Reconciler {
             if self.config.reconciler.repair {
                 store.query(&sql, &[&(HEARTBEAT * 2).as_secs_f64()]).await?;
             }
-            for stream in store.streams().await? {
-                let name = [stream.binding.name()];
-                metrics::VERIFIED.with_label_values(&name).set(stream.verified.unwrap_or(0));
-                metrics::CLEAN_PASS_AGE
-                    .with_label_values(&name)
-                    .set(stream.verified_seconds_ago.unwrap_or(began.elapsed().as_secs_f64()));
-                if stream.finding.is_none() {
-                    // The brake is released by a command, in another process.
-                    metrics::BRAKED.with_label_values(&name).set(0);
-                }
-                metrics::REPAIRS.with_label_values(&name);
-                Difference::ALL
-                    .iter()
-                    .for_each(|kind| _ = metrics::DIFFERENCES.with_label_values(&[name[0], kind.name()]));
-            }
+            export(&store.streams().await?);
             tokio::time::sleep(HEARTBEAT).await;
         }
     }
@@ -179,6 +165,33 @@ impl Reconciler {
                 ));
             }
         }
+    }
+}
+
+/// What PostgreSQL remembers of the passes, whichever process made them.
+fn export(streams: &[StreamState]) {
+    let exists = |name: &str| streams.iter().any(|stream| stream.binding.name() == name);
+    for gauge in [&metrics::VERIFIED, &metrics::UNMENDED, &metrics::BRAKED, &metrics::UNCHECKED] {
+        metrics::keep_streams(gauge, exists);
+    }
+    metrics::keep_streams(&metrics::CLEAN_PASS, exists);
+    let now = metrics::timestamp(SystemTime::now());
+    for stream in streams {
+        let name = [stream.binding.name()];
+        metrics::VERIFIED.with_label_values(&name).set(stream.verified.unwrap_or(0));
+        metrics::CLEAN_PASS
+            .with_label_values(&name)
+            .set(stream.verified_seconds_ago.map_or(0.0, |ago| now - ago));
+        metrics::UNMENDED.with_label_values(&name).set(stream.finding.is_some().into());
+        if stream.finding.is_none() {
+            // The brake is released by a command, in another process.
+            metrics::BRAKED.with_label_values(&name).set(0);
+        }
+        metrics::UNCHECKED.with_label_values(&name);
+        metrics::REPAIRS.with_label_values(&name);
+        Difference::ALL
+            .iter()
+            .for_each(|kind| _ = metrics::DIFFERENCES.with_label_values(&[name[0], kind.name()]));
     }
 }
 

@@ -14,6 +14,9 @@ pub enum Reason {
 }
 
 impl Reason {
+    pub const ALL: [Self; 5] =
+        [Self::Missing, Self::Deleted, Self::Expired, Self::Temporary, Self::Superseded];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Missing => "missing",

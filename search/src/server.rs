@@ -1,7 +1,7 @@
 //! The HTTP interface, which `openapi.json` describes.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::body::to_bytes;
 use axum::extract::{Path, Request as HttpRequest, State};
@@ -15,6 +15,7 @@ use serde_json::json;
 use tidemark_connect::config::{Config, Environment};
 use tidemark_connect::health::{StageHealth, pause};
 use tidemark_connect::{Error, ErrorKind, metrics};
+use tidemark_rules::guard::Reason;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -56,6 +57,7 @@ impl Server {
                 "add one, as docs/search.md shows",
             ));
         }
+        start_counters(config);
         Ok(Self { searcher: Searcher::new(config)?, token })
     }
 
@@ -73,7 +75,8 @@ impl Server {
             .route("/openapi.json", get(async || ([(header::CONTENT_TYPE, "application/json")], OPENAPI)));
         for operation in Operation::ALL {
             let handler = move |State(server): State<Arc<Self>>, Path(stream): Path<String>, request| async move {
-                respond(operation, server.handle(&stream, operation, request).await)
+                let began = Instant::now();
+                respond(operation, server.handle(&stream, operation, request).await, began.elapsed())
             };
             routes = routes.route(&format!("/v1/streams/{{stream}}/{}", operation.name()), post(handler));
         }
@@ -138,6 +141,24 @@ impl Server {
     }
 }
 
+/// A counter's first rise shows in a rate only if it was scraped at 0.
+fn start_counters(config: &Config) {
+    for operation in Operation::ALL.map(Operation::name) {
+        metrics::SEARCH_DURATION.with_label_values(&[operation]);
+        for status in [StatusCode::OK, StatusCode::SERVICE_UNAVAILABLE] {
+            metrics::SEARCH_REQUESTS.with_label_values(&[operation, status.as_str()]);
+        }
+    }
+    for stream in config.streams.iter().filter(|stream| stream.search.is_some()) {
+        for missing in ["text", "vector", "pin"] {
+            metrics::SEARCH_DEGRADED.with_label_values(&[&*stream.name, missing]);
+        }
+        for reason in Reason::ALL {
+            metrics::SEARCH_DROPPED.with_label_values(&[&*stream.name, reason.name()]);
+        }
+    }
+}
+
 /// Its own variable, else a free port if that is what TIDEMARK_LISTEN asks for.
 fn address() -> String {
     let variable = |name| std::env::var(name).ok().filter(|address| !address.is_empty());
@@ -145,9 +166,13 @@ fn address() -> String {
     variable(ADDRESS_VARIABLE).or_else(free).unwrap_or_else(|| DEFAULT_ADDRESS.to_owned())
 }
 
-fn respond(operation: Operation, outcome: Result<Answer>) -> Response {
+fn respond(operation: Operation, outcome: Result<Answer>, took: Duration) -> Response {
     let response = match outcome {
-        Ok(answer) => Json(answer).into_response(),
+        Ok(answer) => {
+            // Refusals are quick, and would flatter the figure.
+            metrics::SEARCH_DURATION.with_label_values(&[operation.name()]).observe(took.as_secs_f64());
+            Json(answer).into_response()
+        }
         Err(failure) => refusal(failure),
     };
     metrics::SEARCH_REQUESTS.with_label_values(&[operation.name(), response.status().as_str()]).inc();

@@ -7,6 +7,7 @@
 //! what is in memory is dropped and the next session starts from the committed offsets.
 
 mod batch;
+mod consumer_lag;
 mod group;
 mod intake;
 mod manifests;

@@ -21,12 +21,16 @@ pub struct Served {
     written: Vec<Option<Seq>>,
     /// Manifests up to here were served before this session began, and say nothing of its latency.
     timed_above: Option<Seq>,
+    /// The last manifest that this session has seen served in every stream.
+    pub through: Option<Seq>,
 }
 
 /// Ledger entries that are about to be written, and what to report once they are.
 pub struct Advance {
     pub entries: Vec<LedgerEntry>,
     queued_at: Vec<i64>,
+    /// When the oldest change that is still waiting was queued, if that is known.
+    waiting_since: Option<i64>,
 }
 
 impl Advance {
@@ -34,11 +38,18 @@ impl Advance {
         for entry in &self.entries {
             metrics::SERVED.with_label_values(&[&entry.stream]).set(entry.through);
         }
+        if let Some(since) = self.waiting_since.or(self.queued_at.last().copied()) {
+            report_caught_up(since as f64 / 1000.0);
+        }
         let now = unix_millis(SystemTime::now());
         for queued_at in self.queued_at {
             metrics::COMMIT_TO_SERVED.observe(now.saturating_sub(queued_at).max(0) as f64 / 1000.0);
         }
     }
+}
+
+fn report_caught_up(timestamp: f64) {
+    metrics::CAUGHT_UP.with_label_values(&["sink"]).set(timestamp);
 }
 
 /// What a manifest says of the generation that the target's table holds.
@@ -53,7 +64,12 @@ fn is_covered(progress: &StreamProgress, target: &Target, books: &Books) -> bool
 
 impl Served {
     pub fn new(targets: &Targets) -> Self {
-        Self { pending: VecDeque::new(), written: vec![None; targets.streams.len()], timed_above: None }
+        Self {
+            pending: VecDeque::new(),
+            written: vec![None; targets.streams.len()],
+            timed_above: None,
+            through: None,
+        }
     }
 
     pub fn push(&mut self, manifest: Arc<Manifest>) {
@@ -61,6 +77,13 @@ impl Served {
             self.pending = self.pending.iter().step_by(2).cloned().collect();
         }
         self.pending.push_back(manifest);
+    }
+
+    /// Kafka had no further manifest at `time`.
+    pub fn saw_nothing_newer(&self, time: SystemTime) {
+        if self.pending.is_empty() {
+            report_caught_up(metrics::timestamp(time));
+        }
     }
 
     /// Whether reading the ledger again could serve the oldest manifest. It could not while that waits for one of
@@ -78,7 +101,7 @@ impl Served {
     }
 
     pub fn advance(&mut self, targets: &Targets, books: &Books) -> Advance {
-        let mut advance = Advance { entries: Vec::new(), queued_at: Vec::new() };
+        let mut advance = Advance { entries: Vec::new(), queued_at: Vec::new(), waiting_since: None };
         for (target, written) in targets.streams.iter().zip(&mut self.written) {
             let covered = |manifest: &&Arc<Manifest>| {
                 progress(manifest, target).is_some_and(|progress| is_covered(progress, target, books))
@@ -109,7 +132,10 @@ impl Served {
             if manifest.watermark > timed_above {
                 advance.queued_at.push(manifest.queued_at);
             }
+            self.through = Some(manifest.watermark);
         }
+        // Until one is served, older manifests may be waiting than those that this session looked back to.
+        advance.waiting_since = self.through.and(self.pending.front()).map(|manifest| manifest.queued_at);
         advance
     }
 }

@@ -5,16 +5,17 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidemark_connect::{Error, Result, failpoint};
+use tidemark_connect::{Error, Result, failpoint, metrics};
+use tidemark_rules::Seq;
 use tidemark_rules::backoff::Backoff;
-use tidemark_schemas::records::Manifest;
 use tokio::sync::{mpsc, watch};
 
 use crate::batch::Batch;
 use crate::group::{Group, Poller};
+use crate::manifests::Progress;
 use crate::targets::{Lane, Targets};
 use crate::writer::Writer;
-use crate::{Sink, manifests};
+use crate::{Sink, consumer_lag, manifests};
 
 /// How often an idle sink makes sure that its tables and their ledger are still there.
 const IDLE_CHECK: Duration = Duration::from_secs(3);
@@ -34,7 +35,8 @@ pub async fn run(sink: &Sink) -> Result<()> {
     let (manifest_sender, manifests) = mpsc::channel(64);
     let (lane_sender, lanes) = watch::channel(BTreeSet::new());
     let (latest_sender, latest) = watch::channel(Arc::new(targets.manifest.clone()));
-    let poller = Poller::new(sink, group.clone(), batch_sender, lane_sender, latest);
+    let (served_sender, served) = watch::channel(None);
+    let poller = Poller::new(sink, group.clone(), batch_sender, lane_sender, latest.clone());
     let polling = tokio::task::spawn_blocking(move || poller.run());
     let (kafka, followed) = (sink.kafka.clone(), targets.clone());
     let following = tokio::task::spawn_blocking(move || {
@@ -45,10 +47,15 @@ pub async fn run(sink: &Sink) -> Result<()> {
         result.unwrap_or_else(|_| Err(Error::superseded("a thread of the sink ended")))
     };
     let written = tokio::select! {
-        written = write(Writer::new(sink, targets.clone()), &group, batches, manifests, lanes) => written,
+        written = write(Writer::new(sink, targets.clone()), &group, batches, manifests, lanes, served_sender) => written,
+        never = consumer_lag::watch(&sink.kafka, &targets, || *served.borrow() < Some(latest.borrow().watermark)) => match never {},
         Err(damage) = watch_tables(sink, &targets) => Err(damage),
         followed = following => joined(followed),
     };
+    // Other sinks may carry on, and what this one last knew would contradict them.
+    for gauge in [&metrics::SERVED, &metrics::CONSUMER_LAG, &metrics::HOLES, &metrics::PARKED] {
+        gauge.reset();
+    }
     let polled = joined(polling.await);
     // Leaving the group waits for the last commit, and hands the partitions on without a timeout.
     _ = tokio::task::spawn_blocking(move || drop(group)).await;
@@ -73,8 +80,9 @@ async fn write(
     mut writer: Writer,
     group: &Group,
     mut batches: mpsc::Receiver<Batch>,
-    mut manifests: mpsc::Receiver<Arc<Manifest>>,
+    mut manifests: mpsc::Receiver<Progress>,
     mut lanes: watch::Receiver<BTreeSet<Lane>>,
+    served: watch::Sender<Option<Seq>>,
 ) -> Result<()> {
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
     let mut stored = Instant::now();
@@ -87,8 +95,11 @@ async fn write(
         let look_at = stored + if worth_a_look { delay } else { IDLE_CHECK };
         let batch = tokio::select! {
             biased;
-            Some(manifest) = manifests.recv() => {
-                writer.served.push(manifest);
+            Some(progress) = manifests.recv() => {
+                match progress {
+                    Progress::Manifest(manifest) => writer.served.push(manifest),
+                    Progress::NothingNewer(time) => writer.served.saw_nothing_newer(time),
+                }
                 continue;
             }
             batch = batches.recv() => match batch {
@@ -99,6 +110,7 @@ async fn write(
             () = tokio::time::sleep_until(look_at.into()) => Batch::default(),
         };
         let positions = writer.store(batch).await?;
+        served.send_replace(writer.served.through);
         if !positions.is_empty() {
             failpoint("before_offsets");
             group.commit(&positions);

@@ -30,6 +30,11 @@ pub struct Writer {
 
 impl Writer {
     pub fn new(sink: &Sink, targets: Arc<Targets>) -> Self {
+        // A counter's first rise shows in a rate only if it was scraped at 0.
+        for target in &targets.streams {
+            metrics::STORED_ROWS.with_label_values(&[target.table.stream()]);
+            metrics::STORED_BYTES.with_label_values(&[target.table.stream()]);
+        }
         Self {
             sink: sink.clone(),
             served: Served::new(&targets),

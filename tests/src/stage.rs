@@ -96,11 +96,11 @@ impl Stage {
         eventually("the stage is ready", async || self.get("/readyz").await.0 == 200).await;
     }
 
-    /// The sum of the series that start with `series`, or 0.
+    /// The sum of the series that start with `series`, or 0. The pipeline's label, which comes last, can be left out.
     pub async fn metric(&self, series: &str) -> f64 {
         let (_, text) = self.get("/metrics").await;
         text.lines()
-            .filter(|line| line.starts_with(series))
+            .filter(|line| line.starts_with(series.trim_end_matches('}')))
             .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
             .sum()
     }

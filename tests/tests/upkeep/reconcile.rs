@@ -156,8 +156,7 @@ async fn the_service_mends_a_lost_part_unasked_and_says_so_in_its_metrics() {
     let verified = async || service.metric("tidemark_verified_watermark").await;
     eventually("a first pass is clean", async || verified().await == watermark).await;
     service.ready().await;
-    let age = service.metric("tidemark_clean_pass_age_seconds{stream=\"items\"}").await;
-    eventually("the pass ages", async || service.metric("tidemark_clean_pass_age_seconds").await > age).await;
+    assert!(service.metric("tidemark_clean_pass_timestamp_seconds{stream=\"items\"}").await > 0.0);
 
     let parts = "SELECT DISTINCT _part FROM {db}.items__rows WHERE _deleted OR v = 'new' OR id = 31";
     for part in pipeline.clickhouse(parts).await.lines() {
