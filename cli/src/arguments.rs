@@ -64,14 +64,7 @@ pub enum Command {
         timeout: Duration,
     },
     /// Show watermarks, lag, and whatever holds the pipeline up or is missing from the copy
-    Status {
-        /// Print one JSON object
-        #[arg(long)]
-        json: bool,
-        /// Exit with 1 unless the pipeline is clean
-        #[arg(long)]
-        check: bool,
-    },
+    Status(Status),
     /// Have the producer queue rows again
     Backfill {
         /// [default: every stream]
@@ -110,6 +103,22 @@ impl Command {
 pub enum Database {
     Postgres,
     Clickhouse,
+}
+
+#[derive(Debug, Args)]
+pub struct Status {
+    /// Print one JSON object; with --watch, one a line
+    #[arg(long)]
+    pub json: bool,
+    /// Exit with 1 unless the pipeline is clean
+    #[arg(long, conflicts_with = "watch")]
+    pub check: bool,
+    /// Keep it current until Ctrl-C; in a pipe, print a line for each reading
+    #[arg(long)]
+    pub watch: bool,
+    /// The pause between the readings of --watch
+    #[arg(long, default_value = "2s", value_parser = duration, requires = "watch")]
+    pub interval: Duration,
 }
 
 #[derive(Debug, Args)]

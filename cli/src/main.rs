@@ -74,7 +74,7 @@ async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
         Command::Reconcile(options) if options.once => reconcile::once(context, &options).await,
         Command::Reconcile(_) => stages::run(context, &[Stage::Reconciler]).await,
         Command::Wait { timeout } => wait::run(context, timeout).await,
-        Command::Status { json, check } => status::run(context, json, check).await,
+        Command::Status(options) => status::run(context, &options).await,
         Command::Backfill { stream, predicate } => {
             upkeep::backfill(context, stream.as_deref(), predicate.as_deref()).await.map(done)
         }

@@ -11,7 +11,7 @@ use tidemark_producer::Producer;
 use tidemark_reconciler::Reconciler;
 use tidemark_search::Server;
 use tidemark_sink::Sink;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::context::Context;
@@ -45,12 +45,13 @@ pub fn configured(context: &Context, reconciles: bool) -> Result<Vec<Stage>> {
     Ok(stages)
 }
 
+pub fn listen(kind: SignalKind) -> Result<Signal> {
+    signal(kind).map_err(|error| {
+        Error::refused(format!("cannot listen for signals: {error}"), "check the process's limits")
+    })
+}
+
 pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
-    let listen = |kind| {
-        signal(kind).map_err(|error| {
-            Error::refused(format!("cannot listen for signals: {error}"), "check the process's limits")
-        })
-    };
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let (config, health) = (&context.config, Health::default());
     let (shutdown, sink_shutdown) = (CancellationToken::new(), CancellationToken::new());

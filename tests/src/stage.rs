@@ -77,18 +77,18 @@ impl Stage {
         self.log()
     }
 
+    /// Where it serves `/metrics`.
+    pub async fn address(&self) -> String {
+        self.logs("listening").await;
+        let address =
+            |line: &str| Some(serde_json::from_str::<Json>(line).ok()?["address"].as_str()?.to_owned());
+        self.log().lines().find_map(address).expect("the log is JSON")
+    }
+
     /// The status and the body of one of its routes.
     pub async fn get(&self, route: &str) -> (u16, String) {
-        self.logs("listening").await;
-        let address = self
-            .log()
-            .lines()
-            .find_map(|line| Some(serde_json::from_str::<Json>(line).ok()?["address"].as_str()?.to_owned()));
-        let response = crate::HTTP
-            .get(format!("http://{}{route}", address.expect("the log is JSON")))
-            .send()
-            .await
-            .expect("it listens");
+        let url = format!("http://{}{route}", self.address().await);
+        let response = crate::HTTP.get(url).send().await.expect("it listens");
         (response.status().as_u16(), response.text().await.expect("the body is text"))
     }
 

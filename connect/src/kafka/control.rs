@@ -7,11 +7,15 @@ use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde::de::DeserializeOwned;
+use tidemark_rules::Seq;
 use tidemark_schemas::records::{self, MANIFEST_KEY, Manifest, OWNER_KEY, Owner, RecordError, SchemaRecord};
 use tidemark_schemas::stream::StreamSchema;
 
 use super::{Kafka, PartitionReader, REQUEST_TIMEOUT, Reach, Reporter};
 use crate::{Error, Result};
+
+/// Reading this many offsets costs less than another seek.
+const SHORT_SCAN: i64 = 64;
 
 /// What the schemas topic holds.
 #[derive(Clone, Debug, Default)]
@@ -93,6 +97,28 @@ impl PartitionReader {
         let mut last = None;
         self.recent_manifests(16, reach, |_, manifest| last = Some(manifest))?;
         Ok(last)
+    }
+
+    /// The oldest manifest above `watermark` that compaction has left. Watermarks rise, so halving finds it.
+    pub fn first_manifest_above(&self, watermark: Seq) -> Result<Option<Manifest>> {
+        let topic = self.kafka.names().progress_topic();
+        let first_above = |offsets, watermark| {
+            self.scan(&topic, 0, offsets, |message| {
+                let above = parse_manifest(message)?.filter(|manifest| manifest.watermark > watermark);
+                Ok(above.map_or(ControlFlow::Continue(()), ControlFlow::Break))
+            })
+        };
+        let end = self.end(&topic, 0, Reach::Decided)?;
+        // It is usually among the last few, so the search goes back from the end before it halves.
+        let (mut low, mut high, mut reach) = (0, end, SHORT_SCAN);
+        while high - low > SHORT_SCAN {
+            let middle = low.midpoint(high).max(high - reach);
+            match first_above(middle..end, Seq::MIN)? {
+                Some(manifest) if manifest.watermark <= watermark => low = middle,
+                _ => (high, reach) = (middle, reach.saturating_mul(16)),
+            }
+        }
+        first_above(low..end, watermark)
     }
 
     pub fn control_records(&self, reach: Reach) -> Result<ControlRecords> {

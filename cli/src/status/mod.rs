@@ -1,7 +1,11 @@
 //! `status`: is the copy whole, how fresh is it, and if it is stuck, on what?
 
+mod screen;
+mod text;
+mod watch;
+
 use std::process::ExitCode;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use serde::Serialize;
 use tidemark_connect::clickhouse::{Hole, ParkedRecord, ParkedState};
@@ -11,14 +15,14 @@ use tidemark_connect::{Error, Result, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_schemas::binding::Problem;
 
+use crate::arguments::Status as Options;
 use crate::context::{Context, current_tables};
-use crate::output::{self, or_dash};
-use crate::{NO, wait};
+use crate::{NO, output, wait};
 
 /// How many holes and parked records are listed. The streams' counts are complete.
 const MAX_LISTED: usize = 20;
-/// How far back in the progress topic the oldest unserved batch is looked for.
-const MANIFEST_WINDOW: i64 = 4000;
+/// Writers that overlap open gaps all the time. One that is younger than this is not what the pipeline is stuck on.
+const BRIEF_GAP_SECONDS: f64 = 1.0;
 /// Changes that have waited this long, with nothing to explain it, are reported as a problem.
 const STALE_AFTER_SECONDS: f64 = 30.0;
 
@@ -27,6 +31,11 @@ struct Status {
     pipeline: String,
     /// There is nothing under `problems`.
     clean: bool,
+    /// Nothing is known to be missing up to the served watermark. `None` if ClickHouse could not be read.
+    whole: Option<bool>,
+    /// The kinds of problem that keep it from being whole.
+    lacks: Vec<&'static str>,
+    stuck_on: Option<Problem>,
     head: Seq,
     published: Seq,
     served: Option<Seq>,
@@ -119,44 +128,74 @@ fn finding_problem(stream: &str, finding: &str) -> Problem {
     Problem::new(format!("stream {stream}: {cause}"), mend)
 }
 
-pub async fn run(context: &Context, json: bool, check: bool) -> Result<ExitCode> {
-    let store = context.store().await?;
-    let survey = store.survey().await?;
-    let mut status = Status { pipeline: context.config.name.clone(), ..Status::default() };
-    // From the end of the pipeline to its start, so that no watermark is shown above the one before it.
-    let streams = survey.streams.iter().map(|stream| StreamStatus {
-        name: stream.binding().name().to_owned(),
-        table: stream.binding().source.relation().to_string(),
-        served: None,
-        holes: 0,
-        parked: 0,
-        loads: Vec::new(),
-        resyncs: Vec::new(),
-        verified: stream.state.verified,
-        verified_seconds_ago: stream.state.verified_seconds_ago,
-    });
-    status.streams = streams.collect();
-    let clickhouse = status.read_clickhouse(context, &survey).await;
-    let kafka = status.read_kafka(context, &survey).await;
-    status.read_postgres(context, &store, &survey).await?;
-    status.problems.extend([clickhouse, kafka].into_iter().filter_map(|read| Some(read.err()?.problem)));
-    if status.problems.is_empty() && status.lag_seconds.is_some_and(|lag| lag > STALE_AFTER_SECONDS) {
-        let stage = if status.served < Some(status.published) { "sink" } else { "producer" };
-        status.problems.push(Problem::new(
-            format!("the {stage} is far behind"),
-            "check that it is running, and read its log",
-        ));
+pub async fn run(context: &Context, options: &Options) -> Result<ExitCode> {
+    if options.watch {
+        return watch::run(context, options).await.map(|()| ExitCode::SUCCESS);
     }
-    status.clean = status.problems.is_empty();
-    if json {
+    let status = Status::read(context).await?;
+    if options.json {
         output::json(&status);
     } else {
-        status.print();
+        text::report(&status).into_iter().for_each(|line| output::line(line.text));
     }
-    Ok(ExitCode::from(if check && !status.clean { NO } else { 0 }))
+    Ok(ExitCode::from(if options.check && !status.clean { NO } else { 0 }))
 }
 
 impl Status {
+    /// Fails only without PostgreSQL. Either other server being away is one of the problems.
+    async fn read(context: &Context) -> Result<Self> {
+        let store = context.store().await?;
+        let survey = store.survey().await?;
+        let streams = survey.streams.iter().map(|stream| StreamStatus {
+            name: stream.binding().name().to_owned(),
+            table: stream.binding().source.relation().to_string(),
+            served: None,
+            holes: 0,
+            parked: 0,
+            loads: Vec::new(),
+            resyncs: Vec::new(),
+            verified: stream.state.verified,
+            verified_seconds_ago: stream.state.verified_seconds_ago,
+        });
+        let mut status =
+            Self { pipeline: context.config.name.clone(), streams: streams.collect(), ..Self::default() };
+        // From the end of the pipeline to its start, so that no watermark is shown above the one before it.
+        let clickhouse = status.read_clickhouse(context, &survey).await;
+        let kafka = status.read_kafka(context, &survey).await;
+        status.read_postgres(context, &store, &survey).await?;
+        status.whole = if status.lacks.is_empty() { clickhouse.is_ok().then_some(true) } else { Some(false) };
+        // Without ClickHouse nothing says what is served, and without Kafka nothing dates what is not.
+        if clickhouse.is_err() || (kafka.is_err() && status.served < Some(status.published)) {
+            status.lag_seconds = None;
+        }
+        for error in [clickhouse, kafka].into_iter().filter_map(Result::err) {
+            status.note_obstacle(error.problem);
+        }
+        if status.stuck_on.is_none() && status.lag_seconds.is_some_and(|lag| lag > STALE_AFTER_SECONDS) {
+            let stage = if status.served < Some(status.published) { "sink" } else { "producer" };
+            status.note_obstacle(Problem::new(
+                format!("the {stage} is far behind"),
+                "check that it is running, and read its log",
+            ));
+        }
+        status.clean = status.problems.is_empty();
+        Ok(status)
+    }
+
+    /// A problem that keeps changes from flowing. The first one is what the pipeline is stuck on.
+    fn note_obstacle(&mut self, problem: Problem) {
+        self.stuck_on.get_or_insert_with(|| problem.clone());
+        self.problems.push(problem);
+    }
+
+    /// A problem that leaves the copy short of PostgreSQL, however little it lags.
+    fn note_lack(&mut self, lack: &'static str, problem: Problem) {
+        if !self.lacks.contains(&lack) {
+            self.lacks.push(lack);
+        }
+        self.problems.push(problem);
+    }
+
     async fn read_clickhouse(&mut self, context: &Context, survey: &Survey) -> Result<()> {
         let clickhouse = context.clickhouse()?;
         let tables = current_tables(&clickhouse, survey).await?;
@@ -172,8 +211,10 @@ impl Status {
             status.served = books.served(&stream.binding().schema);
             for table in tables.iter().filter(|table| table.stream() == status.name) {
                 (status.holes, status.parked) = (books.open_holes(table), books.parked_waiting(table));
-                self.problems.extend(table.check_intact().err().map(|error| error.problem));
             }
+        }
+        for damage in tables.iter().filter_map(|table| table.check_intact().err()) {
+            self.note_lack("a damaged table", damage.problem);
         }
         self.holes = clickhouse.open_holes(&tables).await?.into_iter().take(MAX_LISTED).collect();
         self.parked = clickhouse
@@ -182,8 +223,11 @@ impl Status {
             .into_iter()
             .take(MAX_LISTED)
             .collect();
-        self.problems
-            .extend(self.holes.iter().map(hole_problem).chain(self.parked.iter().map(parked_problem)));
+        let holes = self.holes.iter().map(|hole| ("holes", hole_problem(hole)));
+        let parked = self.parked.iter().map(|record| ("parked records", parked_problem(record)));
+        for (lack, problem) in holes.chain(parked).collect::<Vec<_>>() {
+            self.note_lack(lack, problem);
+        }
         Ok(())
     }
 
@@ -193,17 +237,10 @@ impl Status {
         let topics = kafka.topics(self.streams.iter().map(|stream| stream.name.as_str()));
         let read = kafka.blocking(move |kafka| {
             kafka.require(&topics)?;
-            let (mut published, mut oldest_unserved) = (None, None);
-            PartitionReader::new(kafka)?.recent_manifests(
-                MANIFEST_WINDOW,
-                Reach::Decided,
-                |_, manifest| {
-                    published = Some(manifest.watermark);
-                    oldest_unserved =
-                        oldest_unserved.or((manifest.watermark > served).then_some(manifest.queued_at));
-                },
-            )?;
-            Ok((published, oldest_unserved))
+            let reader = PartitionReader::new(kafka)?;
+            let published = reader.last_manifest(Reach::Decided)?.map(|manifest| manifest.watermark);
+            let unserved = if published > Some(served) { reader.first_manifest_above(served)? } else { None };
+            Ok((published, unserved.map(|manifest| manifest.queued_at)))
         });
         let (published, oldest_unserved) = read.await?;
         self.published = published.unwrap_or(self.published);
@@ -222,108 +259,66 @@ impl Status {
         }
         self.gap = store.gap(outbox, pipeline.intent.watermark).await?;
         let unsound = store.guard(outbox, self.head).await.err().map(|error| error.problem);
-        self.problems.extend(
-            unsound
-                .or_else(|| producer_problem(&pipeline))
-                .into_iter()
-                .chain(self.gap.as_ref().map(gap_problem)),
-        );
+        if let Some(problem) = unsound.or_else(|| producer_problem(&pipeline)) {
+            self.note_obstacle(problem);
+        }
+        match self.gap.clone() {
+            Some(gap) if gap.age_seconds.is_some_and(|age| age < BRIEF_GAP_SECONDS) => {
+                self.problems.push(gap_problem(&gap))
+            }
+            Some(gap) => self.note_obstacle(gap_problem(&gap)),
+            None => {}
+        }
         if self.published > pipeline.intent.watermark {
             let cause = format!(
                 "PostgreSQL has gone back in time: it remembers seq {}, and seq {} was published",
                 pipeline.intent.watermark, self.published
             );
-            self.problems
-                .push(Problem::new(cause, "a running producer and reconciler bring the copy back in line"));
+            self.note_lack(
+                "lost history",
+                Problem::new(cause, "a running producer and reconciler bring the copy back in line"),
+            );
         }
         self.problems.extend(context.unapplied_edit(survey));
 
         let (loads, resyncs) = (store.loads().await?, store.resyncs().await?);
-        for (status, stream) in self.streams.iter_mut().zip(&survey.streams) {
-            let name = &status.name;
+        for (place, stream) in survey.streams.iter().enumerate() {
+            let name = stream.binding().name();
             let warnings = stream.current().warnings().into_iter().map(|warning| warning.problem);
             for problem in stream.blocked().cloned().into_iter().chain(warnings) {
                 self.problems.retain(|known| *known != problem);
                 self.problems.push(Problem::new(format!("stream {name}: {}", problem.cause), problem.mend));
             }
-            self.problems
-                .extend(stream.state.finding.as_deref().map(|finding| finding_problem(name, finding)));
-            for load in loads.iter().filter(|load| load.stream == *name) {
-                status.loads.push(describe_load(load));
-                let mend = if load.error.is_some() {
-                    "mend the cause, or replace it with another `tidemark backfill`"
-                } else {
-                    "`tidemark wait` returns when it is done"
-                };
-                self.problems.push(Problem::new(describe_load(load), mend));
+            if let Some(finding) = &stream.state.finding {
+                self.note_lack("rows that differ", finding_problem(name, finding));
             }
-            status.resyncs =
-                resyncs.iter().filter(|resync| resync.stream == *name).map(describe_resync).collect();
+            for load in loads.iter().filter(|load| load.stream == name) {
+                self.streams[place].loads.push(describe_load(load));
+                let (lack, mend) = if load.error.is_some() {
+                    ("a failed load", "mend the cause, or replace it with another `tidemark backfill`")
+                } else {
+                    ("a load under way", "`tidemark wait` returns when it is done")
+                };
+                self.note_lack(lack, Problem::new(describe_load(load), mend));
+            }
+            let mut owed: Vec<_> =
+                resyncs.iter().filter(|resync| resync.stream == name).map(describe_resync).collect();
             if stream
                 .change
                 .as_ref()
                 .is_ok_and(|change| change.as_ref().is_some_and(|change| !change.owed.is_empty()))
             {
-                status.resyncs.push(format!(
+                owed.push(format!(
                     "stream {name} is owed a resync, because its table changed without firing a trigger"
                 ));
             }
-            self.problems.extend(status.resyncs.iter().map(|resync| Problem::new(resync, RECONCILE)));
+            owed.iter()
+                .for_each(|resync| self.note_lack("a resync that is owed", Problem::new(resync, RECONCILE)));
+            self.streams[place].resyncs = owed;
         }
         (self.leader, self.epoch, self.reconciler) =
             (pipeline.leader, pipeline.epoch, pipeline.has_reconciler);
         self.last_incident = pipeline.incident;
         Ok(())
-    }
-
-    fn print(&self) {
-        let age = |seconds: f64| humantime::format_duration(Duration::from_secs(seconds as u64)).to_string();
-        output::line(format_args!(
-            "pipeline    {}: {}",
-            self.pipeline,
-            if self.clean { "clean" } else { "NOT CLEAN" }
-        ));
-        output::line(format_args!(
-            "watermarks  head {}, published {}, served {}",
-            self.head,
-            self.published,
-            or_dash(self.served)
-        ));
-        output::line(format_args!(
-            "lag         {} seqs, {} s",
-            self.lag,
-            or_dash(self.lag_seconds.map(|lag| format!("{lag:.1}")))
-        ));
-        output::line(format_args!(
-            "producer    {} (epoch {})",
-            self.leader.as_deref().unwrap_or("none"),
-            self.epoch
-        ));
-        output::line(format_args!("reconciler  {}", if self.reconciler { "running" } else { "none" }));
-        if let Some(incident) = &self.last_incident {
-            output::line(format_args!("incident    {incident}"));
-        }
-        output::line("");
-        let row = |stream: &StreamStatus| {
-            let verified = stream
-                .verified
-                .zip(stream.verified_seconds_ago)
-                .map(|(seq, ago)| format!("{seq}, {} ago", age(ago)));
-            [
-                stream.name.clone(),
-                stream.table.clone(),
-                or_dash(stream.served),
-                stream.holes.to_string(),
-                stream.parked.to_string(),
-                or_dash(verified),
-            ]
-        };
-        output::table(
-            ["STREAM", "TABLE", "SERVED", "HOLES", "PARKED", "VERIFIED"],
-            self.streams.iter().map(row),
-        );
-        for problem in &self.problems {
-            output::line(format_args!("\n! {}\n  mend: {}", problem.cause, problem.mend));
-        }
     }
 }

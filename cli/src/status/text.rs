@@ -1,0 +1,123 @@
+//! A status in words. The first lines answer its three questions.
+
+use std::time::Duration;
+
+use super::{Status, StreamStatus};
+use crate::output::{self, or_dash};
+
+/// How a terminal colours a line.
+#[derive(Clone, Copy)]
+pub enum Tone {
+    Plain,
+    Good,
+    Doubtful,
+    Bad,
+    Faint,
+}
+
+pub struct Line {
+    pub tone: Tone,
+    pub text: String,
+}
+
+impl Line {
+    pub fn new(tone: Tone, text: impl Into<String>) -> Self {
+        Self { tone, text: text.into() }
+    }
+
+    pub fn labelled(tone: Tone, label: &str, text: impl std::fmt::Display) -> Self {
+        Self::new(tone, format!("{label:12}{text}"))
+    }
+}
+
+pub fn age(seconds: f64) -> String {
+    if seconds < 60.0 {
+        format!("{:.1}s", seconds.max(0.0))
+    } else {
+        humantime::format_duration(Duration::from_secs(seconds as u64)).to_string()
+    }
+}
+
+pub fn whole(status: &Status) -> (Tone, String) {
+    match status.whole {
+        Some(true) => (Tone::Good, "yes".to_owned()),
+        Some(false) => (Tone::Bad, format!("no: {}", status.lacks.join(", "))),
+        None => (Tone::Doubtful, "unknown".to_owned()),
+    }
+}
+
+pub fn lag(status: &Status) -> (Tone, String) {
+    let seqs = output::counted(status.lag as u64, "seq");
+    match status.lag_seconds {
+        None if status.served.is_none() => (Tone::Doubtful, "unknown".to_owned()),
+        _ if status.lag == 0 => (Tone::Good, "none".to_owned()),
+        None => (Tone::Doubtful, seqs),
+        Some(seconds) => {
+            let tone = if seconds > super::STALE_AFTER_SECONDS { Tone::Bad } else { Tone::Good };
+            (tone, format!("{}, {seqs}", age(seconds)))
+        }
+    }
+}
+
+pub fn stuck_on(status: &Status) -> (Tone, String) {
+    match &status.stuck_on {
+        Some(problem) => (Tone::Bad, problem.cause.clone()),
+        None => (Tone::Good, "nothing".to_owned()),
+    }
+}
+
+pub fn report(status: &Status) -> Vec<Line> {
+    summary(status).into_iter().chain(details(status)).collect()
+}
+
+pub fn summary(status: &Status) -> Vec<Line> {
+    let Status { pipeline, head, published, served, .. } = status;
+    let answer = |label, (tone, text): (Tone, String)| Line::labelled(tone, label, text);
+    let verdict = if status.clean { "clean" } else { "NOT CLEAN" };
+    vec![
+        Line::labelled(Tone::Plain, "pipeline", format_args!("{pipeline}: {verdict}")),
+        answer("whole", whole(status)),
+        answer("lag", lag(status)),
+        answer("stuck on", stuck_on(status)),
+        Line::new(Tone::Plain, ""),
+        Line::labelled(
+            Tone::Plain,
+            "watermarks",
+            format_args!("head {head}, published {published}, served {}", or_dash(*served)),
+        ),
+    ]
+}
+
+pub fn details(status: &Status) -> Vec<Line> {
+    let plain = |label, text: &str| Line::labelled(Tone::Plain, label, text);
+    let mut lines = vec![
+        plain(
+            "producer",
+            &format!("{} (epoch {})", status.leader.as_deref().unwrap_or("none"), status.epoch),
+        ),
+        plain("reconciler", if status.reconciler { "running" } else { "none" }),
+    ];
+    lines.extend(status.last_incident.iter().map(|incident| plain("incident", incident)));
+    lines.push(Line::new(Tone::Plain, ""));
+    let header = ["STREAM", "TABLE", "SERVED", "HOLES", "PARKED", "VERIFIED"];
+    let table = output::aligned(header, status.streams.iter().map(row));
+    lines.extend(table.into_iter().map(|text| Line::new(Tone::Plain, text)));
+    for problem in &status.problems {
+        lines.push(Line::new(Tone::Plain, ""));
+        lines.push(Line::new(Tone::Doubtful, format!("! {}", problem.cause)));
+        lines.push(Line::new(Tone::Plain, format!("  mend: {}", problem.mend)));
+    }
+    lines
+}
+
+fn row(stream: &StreamStatus) -> [String; 6] {
+    let verified = stream.verified.zip(stream.verified_seconds_ago);
+    [
+        stream.name.clone(),
+        stream.table.clone(),
+        or_dash(stream.served),
+        stream.holes.to_string(),
+        stream.parked.to_string(),
+        or_dash(verified.map(|(seq, ago)| format!("{seq}, {} ago", age(ago)))),
+    ]
+}
