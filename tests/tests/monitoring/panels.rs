@@ -60,6 +60,8 @@ async fn every_panel_has_data_after_a_run_with_every_kind_of_trouble() {
     prometheus.until(r#"ALERTS{alertname="TidemarkDriftFound", alertstate="firing"}"#).await;
     prometheus.until("increase(tidemark_repairs_total[1h]) > 0").await;
 
+    // A pass that waited out the outage would then rest for ten times as long.
+    postgres.set_up(false);
     // While ClickHouse is away from the sink, the copy still has a row that the guard withholds.
     clickhouse.set_up(false);
     pipeline.sql("DELETE FROM notes WHERE id = 1").await;
@@ -83,6 +85,7 @@ async fn every_panel_has_data_after_a_run_with_every_kind_of_trouble() {
     assert_eq!(client.ask("list", json!({})).await["degraded"][0]["missing"], "pin");
     pipeline.ok(&["backfill", "notes", "--where", "id > 40"]).await;
     unseen(pipeline, "DELETE FROM notes WHERE id > 10 AND id <= 40").await;
+    postgres.set_up(true);
     boards.says(prometheus, WHOLE, "No: rows differ").await;
     prometheus.until("tidemark_reconciler_braked == 1 and on () tidemark_consumer_lag_offsets == 0").await;
 
