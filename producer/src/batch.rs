@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use tidemark_connect::postgres::{Postgres, SourceRow};
 use tidemark_connect::{Error, Result, unix_millis};
 use tidemark_rules::Seq;
+use tidemark_rules::versions::keep_last_of_each_key;
 use tidemark_schemas::binding::Problem;
 use tidemark_schemas::codec::key_text;
 use tokio_postgres::Row;
@@ -84,9 +85,7 @@ pub fn changes<'a>(plan: &Plan, page: &'a [Row]) -> Changes<'a> {
         changes.rows += 1;
     }
     for stream in &mut changes.by_stream {
-        let mut later = HashSet::with_capacity(stream.len());
-        let mut is_last: Vec<bool> = stream.iter().rev().map(|change| later.insert(&change.key)).collect();
-        stream.retain(|_| is_last.pop().unwrap_or(true));
+        keep_last_of_each_key(stream, |change| &change.key);
     }
     changes
 }

@@ -12,7 +12,9 @@ use serde_json::json;
 use tidemark_connect::postgres::Store;
 use tidemark_connect::{Error, Result, failpoint};
 use tidemark_rules::Seq;
+use tidemark_rules::recovery::Mark;
 use tidemark_schemas::binding::Problem;
+use tidemark_schemas::postgres::may_intend;
 use tokio::sync::watch;
 
 use crate::Producer;
@@ -24,6 +26,8 @@ pub struct Lease {
     store: Store,
     duration: Duration,
     pub epoch: i64,
+    /// The highest intent of any earlier term.
+    pub unmet: Seq,
     /// The last intent that this term has seen committed.
     intent: AtomicI64,
     /// The last manifest that this term has seen committed.
@@ -47,15 +51,24 @@ impl Lease {
         let name = format!("{} pid {}", host.to_string_lossy(), std::process::id());
         let duration = producer.config.producer.lease;
         let take = format!(
-            "UPDATE {}.pipeline SET epoch = epoch + 1, leader = $1, lease_until = clock_timestamp() + make_interval(secs => $2) \
-             WHERE lease_until < clock_timestamp() RETURNING epoch",
+            "UPDATE {}.pipeline SET epoch = epoch + 1, unmet = greatest(unmet, intent), leader = $1, \
+             lease_until = clock_timestamp() + make_interval(secs => $2) \
+             WHERE lease_until < clock_timestamp() RETURNING epoch, unmet",
             store.schema
         );
         let mut announced = false;
         loop {
             if let Some(row) = store.optional(&take, &[&name, &duration.as_secs_f64()]).await? {
                 let (intent, published, problem) = Default::default();
-                return Ok(Self { store, duration, epoch: row.get(0), intent, published, problem });
+                return Ok(Self {
+                    store,
+                    duration,
+                    epoch: row.get(0),
+                    unmet: row.get(1),
+                    intent,
+                    published,
+                    problem,
+                });
             }
             if !std::mem::replace(&mut announced, true) {
                 // A rolling update ends the leader once a new standby is ready, so that must prove more than PostgreSQL.
@@ -71,15 +84,20 @@ impl Lease {
         *self.problem.lock().unwrap_or_else(PoisonError::into_inner) = Some(problem);
     }
 
+    fn is_ours(&self) -> String {
+        may_intend(Mark { epoch: self.epoch, watermark: self.intent.load(Ordering::SeqCst) })
+    }
+
     /// Ends `store`'s transaction by recording, durably, that seqs up to `through` may be published.
     ///
     /// That flushes all that the transaction read, including rows that were committed asynchronously. Without it
     /// a crash could take those back and hand their seqs out again, below the watermark.
     pub async fn commit_intent(&self, store: &Store, through: Seq) -> Result<()> {
-        let (epoch, last) = (self.epoch, self.intent.load(Ordering::SeqCst));
         let statement = format!(
-            "UPDATE {}.pipeline SET intent_epoch = {epoch}, intent = {through} WHERE epoch = {epoch} AND intent >= {last} RETURNING true",
-            store.schema
+            "UPDATE {}.pipeline SET intent_epoch = {}, intent = {through} WHERE {} RETURNING true",
+            store.schema,
+            self.epoch,
+            self.is_ours()
         );
         failpoint("before_intent");
         if !store.commit_with(&statement).await? {
@@ -93,17 +111,14 @@ impl Lease {
     async fn extend(&self, seconds: f64) -> Result<()> {
         let sql = format!(
             "UPDATE {}.pipeline SET lease_until = clock_timestamp() + make_interval(secs => $1), published = greatest(published, $2), \
-             problem = CASE WHEN $3 THEN $4 ELSE problem END WHERE epoch = $5 AND intent >= $6 RETURNING true",
-            self.store.schema
+             problem = CASE WHEN $3 THEN $4 ELSE problem END WHERE {} RETURNING true",
+            self.store.schema,
+            self.is_ours()
         );
         let published = *self.published.borrow();
         let report = self.problem.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let problem = report.clone().flatten().map(|problem| json!(problem));
-        let intent = self.intent.load(Ordering::SeqCst);
-        let row = self
-            .store
-            .optional(&sql, &[&seconds, &published, &report.is_some(), &problem, &self.epoch, &intent])
-            .await?;
+        let row = self.store.optional(&sql, &[&seconds, &published, &report.is_some(), &problem]).await?;
         row.map(drop).ok_or_else(deposed)
     }
 

@@ -236,7 +236,7 @@ impl<'a> Reader<'a> {
         };
         let page = self.store.query(&plan.page.sql, &[&watermark, &(limit as i64)]).await?;
         let prefix = self.frontier.admit(page.iter().map(batch::seq_of));
-        self.saw_gap = prefix.gap.is_some() || self.frontier.settled() > watermark;
+        self.saw_gap = self.frontier.wants_barrier(prefix);
         if prefix.gap.is_some() && !observed {
             return Ok(Poll::Again);
         }

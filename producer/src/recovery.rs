@@ -82,8 +82,14 @@ pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<O
         );
         record_incident(store, &what).await?;
     }
-    let mut manifest =
-        Manifest { epoch: lease.epoch, watermark, queued_at: 0, topic_id, streams: BTreeMap::new() };
+    let mut manifest = Manifest {
+        epoch: lease.epoch,
+        watermark,
+        unmet: lease.unmet,
+        queued_at: 0,
+        topic_id,
+        streams: BTreeMap::new(),
+    };
     let mut streams = Vec::new();
     for schema in schemas(&plan.survey) {
         let topic = producer.kafka.names().topic(&schema.stream);

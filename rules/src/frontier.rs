@@ -94,6 +94,11 @@ impl Frontier {
         Prefix { rows, gap: None }
     }
 
+    /// Whether the next read should look at the holders. Gaps come in runs, and most pages have none.
+    pub fn wants_barrier(&self, last: Prefix) -> bool {
+        last.gap.is_some() || self.settled > self.watermark
+    }
+
     /// Moves the watermark to an admitted seq.
     pub fn advance(&mut self, through: Seq) {
         assert!(through >= self.watermark, "the watermark only rises");

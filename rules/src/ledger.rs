@@ -13,6 +13,17 @@ pub struct Span {
 }
 
 impl Span {
+    pub fn holds(self, seq: Seq) -> bool {
+        self.after < seq && seq <= self.through
+    }
+
+    /// What a break in a chain can have lost. The break starts at its partition's last event, which may lie far
+    /// below the served watermark, and a hole from there would void pins that are whole.
+    pub fn above(self, served: Seq) -> Option<Span> {
+        let after = self.after.max(served);
+        (after < self.through).then_some(Span { after, ..self })
+    }
+
     pub fn contains(self, other: Span) -> bool {
         self.after <= other.after && other.through <= self.through
     }
@@ -74,6 +85,19 @@ impl Chain {
 /// Whether the ledger, asked by partition, covers a manifest's last seqs for one stream.
 pub fn covers(lasts: &[Seq], through: impl Fn(usize) -> Seq) -> bool {
     lasts.iter().enumerate().all(|(partition, &last)| last <= through(partition))
+}
+
+/// Whether a manifest may be served once it is covered. `unmet` is the highest intent of any earlier term.
+///
+/// Kafka may have committed some of that term's events without their manifest. They carry the ledger past seqs
+/// that a shorter batch publishes later, so below `unmet` a manifest can look covered before its events are stored.
+pub fn is_servable(watermark: Seq, unmet: Seq) -> bool {
+    watermark >= unmet
+}
+
+/// Where a sink starts to read a partition. The group's offset means nothing to a table that has none of it.
+pub fn start_offset(committed: Option<i64>, ledger: Option<Seq>) -> i64 {
+    ledger.and(committed).unwrap_or(0)
 }
 
 #[cfg(test)]

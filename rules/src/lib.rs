@@ -8,9 +8,11 @@ pub mod fusion;
 pub mod guard;
 pub mod ledger;
 pub mod pins;
+pub mod query;
 pub mod reclaim;
 pub mod recovery;
 pub mod verdict;
+pub mod versions;
 
 /// A position in the outbox. Zero lies before the first row.
 pub type Seq = i64;

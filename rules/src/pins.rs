@@ -28,6 +28,12 @@ pub fn check(pin: Seq, served: Seq, floor: Option<Seq>, is_in_gap: bool) -> Resu
     }
 }
 
+/// Whether a hole above `after` makes `pin` unanswerable. `mended_at` is zero while it is open. Readers ask this
+/// in SQL.
+pub fn is_in_hole(pin: Seq, after: Seq, mended_at: Seq) -> bool {
+    after < pin && (mended_at == 0 || pin < mended_at)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

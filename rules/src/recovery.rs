@@ -38,9 +38,11 @@ pub fn resume(intent: Mark, published: Seq, manifest: Option<Mark>) -> Resume {
 }
 
 /// Whether a leader may record another intent: the lease is still its own, and PostgreSQL still
-/// remembers the last intent that it wrote. The producer's lease states the same condition in SQL.
-pub fn may_intend(ours: Mark, lease_epoch: i64, stored_intent: Seq) -> bool {
-    lease_epoch == ours.epoch && stored_intent >= ours.watermark
+/// remembers the last intent that it wrote. The producer asks this in SQL, as part of the write.
+///
+/// Seqs alone would not do: a standby may remember a predecessor's unmet intent that reaches as high as ours.
+pub fn may_intend(ours: Mark, lease_epoch: i64, stored_intent: Mark) -> bool {
+    lease_epoch == ours.epoch && (ours.watermark == 0 || stored_intent >= ours)
 }
 
 #[cfg(test)]

@@ -9,6 +9,8 @@ CREATE TABLE {schema}.pipeline (
     lease_until timestamptz NOT NULL DEFAULT '-infinity',
     intent_epoch bigint NOT NULL DEFAULT 0,
     intent bigint NOT NULL DEFAULT 0,
+    -- The highest intent of any earlier term. Kafka may hold events up to it that no manifest covers.
+    unmet bigint NOT NULL DEFAULT 0,
     -- Follows the last manifest in Kafka, which is the authority.
     published bigint NOT NULL DEFAULT 0,
     -- The outbox was emptied up to here, so a row that turns up below it has a seq that was drawn twice.

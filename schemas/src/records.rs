@@ -17,6 +17,13 @@ pub const PREVIOUS_HEADER: &str = "tidemark.prev";
 /// Why the row could not be carried. The value is then a tombstone, or absent if even the key could not.
 pub const PARKED_HEADER: &str = "tidemark.parked";
 
+/// An event's previous seq and its own, from the values of their headers.
+pub fn read_link(previous: &[u8], seq: &[u8]) -> Option<(Seq, Seq)> {
+    let number = |value| str::from_utf8(value).ok()?.parse::<Seq>().ok();
+    let (previous, seq) = (number(previous)?, number(seq)?);
+    (0..seq).contains(&previous).then_some((previous, seq))
+}
+
 pub const MANIFEST_KEY: &str = "manifest";
 pub const OWNER_KEY: &str = "owner";
 
@@ -25,6 +32,9 @@ pub const OWNER_KEY: &str = "owner";
 pub struct Manifest {
     pub epoch: i64,
     pub watermark: Seq,
+    /// The highest intent of any earlier term. A manifest below it is published, and never served.
+    #[serde(default)]
+    pub unmet: Seq,
     /// When the batch's oldest change was queued, in milliseconds since 1970.
     pub queued_at: i64,
     /// The id that the progress topic had when the term began. A term can write on into one that was made again.

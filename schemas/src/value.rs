@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use ethnum::I256;
 use jiff::SignedDuration;
 use jiff::civil::DateTime;
+use serde_json::Value as Json;
 use uuid::Uuid;
 
 use crate::types::Kind;
@@ -111,6 +112,30 @@ impl Value<'_> {
             Kind::Date | Kind::Timestamp | Kind::TimestampTz => Value::Int(moment_from_text(text, kind)?),
         })
     }
+}
+
+/// Reads a string, a number or a boolean as a value of a column.
+pub fn value_of(json: &Json, kind: Kind) -> Option<Value<'static>> {
+    let text = match json {
+        Json::String(text) => text.clone(),
+        Json::Number(_) | Json::Bool(_) => json.to_string(),
+        _ => return None,
+    };
+    Some(match Value::from_text(&text, kind)? {
+        Value::Bytes(bytes) => Value::Bytes(Cow::Owned(bytes.into_owned())),
+        Value::Bool(value) => Value::Bool(value),
+        Value::Int(value) => Value::Int(value),
+        Value::Float32(value) => Value::Float32(value),
+        Value::Float64(value) => Value::Float64(value),
+        // A decimal that is too wide would be cut to its column's width, and so become another value.
+        Value::Decimal(value) => match kind {
+            Kind::Decimal { precision, .. } if value.unsigned_abs().to_string().len() > precision.into() => {
+                return None;
+            }
+            _ => Value::Decimal(value),
+        },
+        Value::Uuid(value) => Value::Uuid(value),
+    })
 }
 
 fn moment_text(value: i64, kind: Kind) -> String {

@@ -3,10 +3,10 @@
 use serde_json::Value as Json;
 use tidemark_schemas::clickhouse::ident;
 use tidemark_schemas::stream::Column;
-use tidemark_schemas::value::Value;
+use tidemark_schemas::value::{Value, value_of};
 
 use crate::error::quoted;
-use crate::parameters::{Parameters, value_of};
+use crate::parameters::Parameters;
 use crate::{Code, Failure, Object, Result, Stream};
 
 const MAX_VALUES: usize = 200;

@@ -1,8 +1,5 @@
 //! A caller's values, on their way into a query. None of them becomes part of its text.
 
-use std::borrow::Cow;
-
-use serde_json::Value as Json;
 use tidemark_schemas::clickhouse::literal;
 use tidemark_schemas::types::Kind;
 use tidemark_schemas::value::Value;
@@ -41,28 +38,4 @@ impl Parameters {
             _ => format!("assumeNotNull({})", self.rows([kind], &value.to_row_binary(kind))),
         }
     }
-}
-
-/// Reads a string, a number or a boolean as a value of a column.
-pub fn value_of(json: &Json, kind: Kind) -> Option<Value<'static>> {
-    let text = match json {
-        Json::String(text) => text.clone(),
-        Json::Number(_) | Json::Bool(_) => json.to_string(),
-        _ => return None,
-    };
-    Some(match Value::from_text(&text, kind)? {
-        Value::Bytes(bytes) => Value::Bytes(Cow::Owned(bytes.into_owned())),
-        Value::Bool(value) => Value::Bool(value),
-        Value::Int(value) => Value::Int(value),
-        Value::Float32(value) => Value::Float32(value),
-        Value::Float64(value) => Value::Float64(value),
-        // A decimal that is too wide would be cut to its column's width, and so become another value.
-        Value::Decimal(value) => match kind {
-            Kind::Decimal { precision, .. } if value.unsigned_abs().to_string().len() > precision.into() => {
-                return None;
-            }
-            _ => Value::Decimal(value),
-        },
-        Value::Uuid(value) => Value::Uuid(value),
-    })
 }

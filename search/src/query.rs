@@ -11,10 +11,11 @@ use tidemark_schemas::clickhouse::{ident, is_expired, is_live};
 use tidemark_schemas::codec::CodecError;
 use tidemark_schemas::stream::Column;
 use tidemark_schemas::types::ColumnType;
+use tidemark_schemas::value::value_of;
 
 use crate::error::quoted;
 use crate::filter::Filter;
-use crate::parameters::{MAX_BOUND_BYTES, Parameters, value_of};
+use crate::parameters::{MAX_BOUND_BYTES, Parameters};
 use crate::request::MAX_LIMIT;
 use crate::{Code, Failure, Object, Result, Scope};
 

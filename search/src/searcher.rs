@@ -11,7 +11,7 @@ use tidemark_rules::guard::{Reason, withholds};
 use tidemark_schemas::codec::cell_json;
 
 use crate::catalog::Catalog;
-use crate::cursor::Cursor;
+use crate::cursor;
 use crate::filter::Filter;
 use crate::guard::Guard;
 use crate::query::{Candidate, Rows};
@@ -73,12 +73,12 @@ impl Searcher {
         let stream = scope.stream();
         let filters = &Filter::parse_all(stream, &request.filters)?;
         let cursor =
-            request.cursor.as_ref().map(|text| Cursor::decode(text, scope, &request.filters)).transpose()?;
+            request.cursor.as_ref().map(|text| cursor::decode(text, scope, &request.filters)).transpose()?;
         let at = match &cursor {
-            Some((cursor, _)) if request.at.is_some_and(|at| Some(at) != cursor.at) => {
+            Some(cursor) if request.at.is_some_and(|at| Some(at) != cursor.at) => {
                 return Err(Failure::invalid("`at` is not the cursor's own pin", "leave it out"));
             }
-            Some((cursor, _)) => cursor.at,
+            Some(cursor) => cursor.at,
             None => request.at,
         };
         let question = match operation {
@@ -89,7 +89,7 @@ impl Searcher {
                     .transpose()?,
             },
             Operation::Get => Question::Get,
-            Operation::List => Question::List { after: cursor.map(|(_, after)| after) },
+            Operation::List => Question::List { after: cursor.map(|cursor| cursor.after) },
         };
 
         let suffices = |seen: &Sighting| at.is_some() && Some(seen.served) >= at.max(request.at_least);
@@ -189,7 +189,7 @@ async fn list(rows: Rows<'_>, after: Option<&[u8]>, request: &Request) -> Result
     let has_more = candidates.len() > request.limit();
     candidates.truncate(request.limit());
     let last = candidates.last().filter(|_| has_more);
-    let cursor = last.map(|last| Cursor::encode(rows.scope, &request.filters, rows.at, &last.key));
+    let cursor = last.map(|last| cursor::encode(rows.scope, &request.filters, rows.at, &last.key));
     Ok(Found { candidates, cursor, ..Found::default() })
 }
 

@@ -1,5 +1,6 @@
 //! A query's vector, checked against the stream's.
 
+use tidemark_rules::query::{NoDirection, direction};
 use tidemark_schemas::serving::{MAX_DIMENSIONS, Search};
 
 use crate::error::quoted;
@@ -24,14 +25,14 @@ pub fn check(search: &Search, vector: &[f32], space: Option<&str>) -> Result<Vec
         let cause = format!("the vector has {} dimensions", vector.len());
         return Err(Failure::new(Code::TooLarge, cause, format!("give at most {MAX_DIMENSIONS}")));
     }
-    if !vector.iter().all(|number| number.is_finite()) {
-        return Err(Failure::invalid("the vector holds NaN or an infinity", "give finite numbers"));
-    }
-    let length = vector.iter().map(|number| f64::from(*number).powi(2)).sum::<f64>().sqrt();
-    if length == 0.0 {
-        return Err(Failure::invalid("the vector is empty or all zeros", "give one that has a direction"));
-    }
-    Ok(vector.iter().map(|number| (f64::from(*number) / length) as f32).collect())
+    direction(vector).map_err(|flaw| match flaw {
+        NoDirection::NotFinite => {
+            Failure::invalid("the vector holds NaN or an infinity", "give finite numbers")
+        }
+        NoDirection::Zero => {
+            Failure::invalid("the vector is empty or all zeros", "give one that has a direction")
+        }
+    })
 }
 
 pub fn wrong_dimensions(given: usize, stored: usize) -> Failure {

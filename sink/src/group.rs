@@ -12,6 +12,7 @@ use rdkafka::{ClientContext, Message, Offset, TopicPartitionList};
 use tidemark_connect::kafka::{PartitionReader, REQUEST_TIMEOUT, Reach, Reporter};
 use tidemark_connect::{Error, ErrorKind, Result, metrics};
 use tidemark_rules::Seq;
+use tidemark_rules::ledger::start_offset;
 use tidemark_schemas::records::Manifest;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
@@ -267,13 +268,12 @@ impl Poller {
         for element in committed.elements() {
             let Some(stream) = targets.place_of(element.topic()) else { continue };
             let (target, partition) = (&targets.streams[stream], element.partition());
-            // An offset means nothing for a table that has none of the partition, or in a topic that was made again.
-            let is_usable = books.through(&target.table, partition).is_some()
-                && ["", &target.info.id].contains(&element.metadata());
-            let start = match element.offset() {
-                Offset::Offset(offset) if is_usable => offset,
-                _ => 0,
+            // An offset means nothing in a topic that was made again.
+            let offset = match element.offset() {
+                Offset::Offset(offset) if ["", &target.info.id].contains(&element.metadata()) => Some(offset),
+                _ => None,
             };
+            let start = start_offset(offset, books.through(&target.table, partition));
             self.intake.open_lane(Lane { stream, partition }, start, &books, &holes);
             let offset = if start == 0 { Offset::Beginning } else { Offset::Offset(start) };
             self.group.explained(starts.add_partition_offset(&target.topic, partition, offset))?;

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use tidemark_connect::clickhouse::{Books, LedgerEntry, SERVED};
 use tidemark_connect::{metrics, unix_millis};
 use tidemark_rules::Seq;
-use tidemark_rules::ledger::covers;
+use tidemark_rules::ledger::{covers, is_servable};
 use tidemark_schemas::records::{Manifest, StreamProgress};
 
 use crate::targets::{Lane, Target, Targets};
@@ -73,6 +73,9 @@ impl Served {
     }
 
     pub fn push(&mut self, manifest: Arc<Manifest>) {
+        if !is_servable(manifest.watermark, manifest.unmet) {
+            return;
+        }
         if self.pending.len() >= MAX_PENDING {
             self.pending = self.pending.iter().step_by(2).cloned().collect();
         }

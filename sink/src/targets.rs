@@ -43,11 +43,8 @@ impl Target {
         self.served.fetch_max(books.through(&self.table, SERVED).unwrap_or(0), Ordering::Relaxed);
     }
 
-    /// What a break in a chain can have lost. The break starts at its partition's last event, which may lie far
-    /// below the served watermark, and a hole from there would void pins that are whole.
     pub fn unserved(&self, span: Span) -> Option<Span> {
-        let after = span.after.max(self.served.load(Ordering::Relaxed));
-        (after < span.through).then_some(Span { after, ..span })
+        span.above(self.served.load(Ordering::Relaxed))
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod avro;
 mod cells;
+mod cursor;
 mod encode;
 mod postgres;
 mod reader;
@@ -11,6 +12,7 @@ mod rowbinary;
 mod transcode;
 
 pub use cells::cell_json;
+pub use cursor::Cursor;
 pub use encode::{EventEncoder, Fields, key_from_record, key_text};
 pub use rowbinary::{Liveness, RowLayout, StoredRow};
 pub use transcode::{Transcoded, Transcoder};
