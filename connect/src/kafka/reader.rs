@@ -1,14 +1,18 @@
 //! Reads one partition at a time, outside any consumer group.
 
+use std::ffi::CStr;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
+use std::{ptr, slice};
 
+use rdkafka::bindings::{rd_kafka_header_get_last, rd_kafka_message_headers};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
-use rdkafka::message::{BorrowedMessage, Headers};
+use rdkafka::message::BorrowedMessage;
+use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as NO_ERROR;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tidemark_rules::Seq;
-use tidemark_schemas::records::{PARKED_HEADER, PREVIOUS_HEADER, SEQ_HEADER};
+use tidemark_schemas::records::{PARKED_HEADER, PREVIOUS_HEADER, SEQ_HEADER, read_link};
 
 use super::{Kafka, REQUEST_TIMEOUT, Reporter};
 use crate::{Error, ErrorKind, Result};
@@ -23,18 +27,24 @@ pub struct EventHeaders<'a> {
 
 impl<'a> EventHeaders<'a> {
     pub fn of(message: &'a BorrowedMessage<'_>) -> Option<Self> {
-        let number = |value: Option<&[u8]>| str::from_utf8(value?).ok()?.parse::<Seq>().ok();
-        let (mut seq, mut previous, mut parked) = (None, None, None);
-        for header in message.headers()?.iter() {
-            match header.key {
-                SEQ_HEADER => seq = number(header.value),
-                PREVIOUS_HEADER => previous = number(header.value),
-                PARKED_HEADER => parked = header.value,
-                _ => {}
-            }
-        }
-        let (seq, previous) = (seq?, previous?);
-        (0..seq).contains(&previous).then_some(Self { seq, previous, parked })
+        let (previous, seq) = read_link(header(message, PREVIOUS_HEADER)?, header(message, SEQ_HEADER)?)?;
+        Some(Self { seq, previous, parked: header(message, PARKED_HEADER) })
+    }
+}
+
+/// The last header of this name. The crate's own iterator panics on a name that is not UTF-8, which anyone who
+/// can write to the topic could send.
+#[allow(unsafe_code)]
+fn header<'a>(message: &'a BorrowedMessage<'_>, name: &str) -> Option<&'a [u8]> {
+    let mut terminated = [0_u8; 32];
+    terminated[..name.len()].copy_from_slice(name.as_bytes());
+    let name = CStr::from_bytes_until_nul(&terminated).ok()?;
+    let (mut headers, mut value, mut size) = (ptr::null_mut(), ptr::null(), 0);
+    // SAFETY: the message owns its headers and their values, and nothing changes them while it is borrowed.
+    unsafe {
+        let is_found = rd_kafka_message_headers(message.ptr(), &mut headers) == NO_ERROR
+            && rd_kafka_header_get_last(headers, name.as_ptr(), &mut value, &mut size) == NO_ERROR;
+        (is_found && !value.is_null()).then(|| slice::from_raw_parts(value.cast(), size))
     }
 }
 

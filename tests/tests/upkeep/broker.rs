@@ -26,6 +26,18 @@ pub async fn send(topic: &Topic, record: &Record) -> i64 {
     producer.send(message, PATIENCE).await.expect("Kafka takes the record").offset
 }
 
+/// Appends a record whose one header has a name that is not UTF-8, and returns its offset.
+#[allow(unsafe_code)]
+pub async fn send_garbled_header(topic: &Topic) -> i64 {
+    let producer: FutureProducer = topic.client().create().expect("the settings are valid");
+    let name = vec![0xff, 0xfe];
+    // SAFETY: `insert` only passes the name's address and length to C, so nothing reads it as text.
+    let key = unsafe { str::from_utf8_unchecked(&name) };
+    let headers = OwnedHeaders::new().insert(Header { key, value: Some("1") });
+    let message = FutureRecord::to(&topic.name).partition(0).key("garbled").payload("").headers(headers);
+    producer.send(message, PATIENCE).await.expect("Kafka takes the record").offset
+}
+
 /// Removes records from the start of each partition, as retention does.
 pub async fn expire(topic: &Topic, before: Offset) {
     let mut offsets = TopicPartitionList::new();

@@ -43,19 +43,21 @@ async fn poison_is_set_aside_with_its_bytes_and_every_good_record_lands() {
         }
         insert_items(&pipeline, id, id).await;
     }
+    expected.push(format!("{}\t\t1", broker::send_garbled_header(&topic).await));
+    insert_items(&pipeline, 7, 7).await;
     pipeline.served().await;
     pipeline.assert_equal("items", "id, v").await;
     let kept = "SELECT offset, payload_hex, reason != '' FROM {db}._tidemark_parked FINAL ORDER BY offset";
     assert_eq!(pipeline.clickhouse(kept).await, expected.join("\n"));
     assert_mentions(&pipeline.refused(&["status", "--check"]).await, &["is parked", "parked list"]);
     assert_mentions(&pipeline.refused(&["wait"]).await, &["is parked"]);
-    assert_eq!(run.metric("tidemark_parked_records").await, 8.0);
+    assert_eq!(run.metric("tidemark_parked_records").await, 9.0);
 
     let first = parked(&pipeline).await[0]["id"].as_str().unwrap().to_owned();
     pipeline.ok(&["parked", "drop", &first]).await;
-    assert_eq!(parked(&pipeline).await.len(), 7);
+    assert_eq!(parked(&pipeline).await.len(), 8);
     assert_mentions(&pipeline.refused(&["parked", "drop", &first]).await, &["neither a stream nor"]);
-    assert_mentions(&pipeline.refused(&["parked", "retry"]).await, &["7 are still parked"]);
+    assert_mentions(&pipeline.refused(&["parked", "retry"]).await, &["8 are still parked"]);
     pipeline.ok(&["parked", "drop", "--all"]).await;
     pipeline.ok(&["replay", "--from", "earliest"]).await;
     pipeline.assert_items_arrive().await;
