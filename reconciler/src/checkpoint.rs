@@ -54,12 +54,7 @@ impl Subject<'_> {
         let left = (unmended > 0).then(|| format!("the last full pass left {unmended} rows that differ; run `tidemark reconcile --once --repair`"));
         let finding = report.braked.clone().or(left);
         if finding.is_none() {
-            let mended_at = self.served(0).await?.max(1);
-            self.clickhouse
-                .write_holes(
-                    &premise.holes.iter().map(|hole| Hole { mended_at, ..hole.clone() }).collect::<Vec<_>>(),
-                )
-                .await?;
+            self.close_holes(&premise.holes).await?;
             store
                 .query(&format!("DELETE FROM {schema}.resyncs WHERE id = ANY ($1)"), &[&premise.resyncs])
                 .await?;

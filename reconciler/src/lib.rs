@@ -7,6 +7,7 @@
 mod checkpoint;
 mod confirm;
 pub mod expire;
+mod holes;
 mod pass;
 mod prune;
 pub mod reclaim;
@@ -19,6 +20,7 @@ use std::time::Duration;
 
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::config::Config;
+use tidemark_connect::kafka::KafkaEndpoint;
 use tidemark_connect::postgres::{PostgresEndpoint, Store};
 use tidemark_connect::{ErrorKind, Result};
 
@@ -49,6 +51,8 @@ pub struct Reconciler {
     config: Config,
     postgres: PostgresEndpoint,
     clickhouse: ClickHouse,
+    /// Only read, for the events of a hole that it still holds.
+    kafka: Option<KafkaEndpoint>,
 }
 
 impl Reconciler {
@@ -57,6 +61,7 @@ impl Reconciler {
         Ok(Self {
             config: config.clone(),
             postgres,
+            kafka: KafkaEndpoint::from_environment(config).ok(),
             clickhouse: ClickHouse::from_environment(&config.names())?,
         })
     }

@@ -108,6 +108,7 @@ impl<'a> Pass<'a> {
             None => subject.save_checkpoint(runner, None).await?,
         }
 
+        failpoint("before_walk");
         self.walk(position, Some(&premise), estimate).await?;
         if self.options.repair && self.deletions == Deletions::Hold && self.report.braked.is_none() {
             let held = std::mem::take(&mut self.held);

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value as Json;
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::config::ReconcilerConfig;
+use tidemark_connect::kafka::KafkaEndpoint;
 use tidemark_connect::postgres::{RowReader, SourceRow, Store, Survey};
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::Seq;
@@ -26,6 +27,7 @@ const UNCARRIED: Digest = Digest::MAX;
 pub struct Subject<'a> {
     pub store: Store,
     pub clickhouse: &'a ClickHouse,
+    pub kafka: Option<&'a KafkaEndpoint>,
     pub config: &'a ReconcilerConfig,
     pub survey: Survey,
     pub rows: RowReader,
@@ -135,7 +137,16 @@ impl<'a> Subject<'a> {
         let table = table.ok_or_else(|| Error::superseded("the stream's table in ClickHouse has changed"))?;
         table.check_intact()?;
         let transcoder = Transcoder::new(schema, table.layout()).expect("a schema fits its own table");
-        Ok(Self { store, clickhouse, config, survey, rows, table, transcoder })
+        Ok(Self {
+            store,
+            clickhouse,
+            kafka: reconciler.kafka.as_ref(),
+            config,
+            survey,
+            rows,
+            table,
+            transcoder,
+        })
     }
 
     pub fn binding(&self) -> &Binding {

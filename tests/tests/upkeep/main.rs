@@ -3,6 +3,7 @@
 mod backfill;
 mod brake;
 mod broker;
+mod counterexamples;
 mod parked;
 mod reclaim;
 mod reconcile;
