@@ -29,9 +29,9 @@ async fn a_manifest_below_an_earlier_terms_intent_is_not_served() {
     pipeline.configure(&format!("{ITEMS}{ONE_PARTITION}[producer]\nbatch_rows = 1\nlease = '3s'"));
     let second = pipeline.start_failing(&["produce"], "after_kafka_commit=1*off->1*return(SIGSTOP)");
     second.paused().await;
+    eventually("its manifest shows", async || pipeline.status().await["published"] == before + 1).await;
     pipeline.ok(&["replay", "--from", "earliest"]).await;
-    let status = pipeline.status().await;
-    assert_eq!((&status["published"], &status["served"]), (&(before + 1).into(), &before.into()));
+    assert_eq!(pipeline.status().await["served"], before);
 
     second.resume();
     let _sink = pipeline.start(&["sink"]);

@@ -1,0 +1,13 @@
+//! The names of the properties that must always hold.
+
+pub const NOTHING_SKIPPED: &str = "nothing committed is skipped";
+pub const ONE_CONTENT: &str = "one seq has one content";
+pub const AT_MOST_ONCE: &str = "a seq is published at most once";
+pub const WATERMARKS_RISE: &str = "watermarks only rise";
+pub const DEPOSED_MOVES_NOTHING: &str = "a deposed producer moves nothing";
+pub const SERVED_IS_COVERED: &str = "the served watermark is covered";
+pub const PIN_IS_STABLE: &str = "a pin is stable";
+pub const PIN_IS_WHOLE: &str = "a pin is answered in full";
+pub const HIGHEST_SEQ_WINS: &str = "a key resolves to its highest first-published seq";
+pub const NOTHING_COMES_BACK: &str = "nothing superseded or deleted comes back";
+pub const CONVERGES: &str = "with faults stopped, the copy converges";

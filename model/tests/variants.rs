@@ -1,0 +1,68 @@
+//! Each safeguard is needed: without it, a named promise breaks. `--nocapture` shows how.
+
+use tidemark_model::barrier::{self, Barrier};
+use tidemark_model::copy::{self, Copying};
+use tidemark_model::promises::*;
+use tidemark_model::publishing::{self, Publishing};
+use tidemark_model::{System, counterexample};
+
+#[track_caller]
+fn assert_breaks<S: System>(system: S, promise: &'static str) {
+    let steps = counterexample(system, promise).unwrap_or_else(|| panic!("it still holds that {promise}"));
+    println!("{promise} is broken by {steps:?}");
+}
+
+/// One test for each line: the model as it ships, the variant, and the promise that breaks.
+macro_rules! variants {
+    ($($test:ident: $model:ident { $($bounds:tt)* }, $variant:path => $promise:ident;)*) => {$(
+        #[test]
+        fn $test() {
+            assert_breaks($model { variant: Some($variant), $($bounds)* }, $promise);
+        }
+    )*};
+}
+
+const WRITERS: Barrier = Barrier { writers: 2, draws: 3, crashes: 0, variant: None };
+const PRODUCERS: Publishing = Publishing { writes: 2, faults: 1, failover: false, variant: None };
+const SINK: Copying = Copying { writes: 2, ..Copying::LEAST };
+
+variants! {
+    no_barrier: Barrier { ..WRITERS }, barrier::Variant::NoBarrier => NOTHING_SKIPPED;
+    the_xmax_barrier: Barrier { ..WRITERS }, barrier::Variant::XmaxBarrier => NOTHING_SKIPPED;
+    the_fresh_xid_barrier: Barrier { ..WRITERS }, barrier::Variant::FreshXidBarrier => NOTHING_SKIPPED;
+    no_intent_write: Barrier { crashes: 1, ..WRITERS }, barrier::Variant::NoIntentWrite => NOTHING_SKIPPED;
+    a_barrier_that_outlives_a_restart:
+        Barrier { draws: 4, crashes: 1, ..WRITERS }, barrier::Variant::BarrierOutlivesRestart => NOTHING_SKIPPED;
+
+    an_unchecked_fence: Publishing { ..PRODUCERS }, publishing::Variant::UncheckedFence => DEPOSED_MOVES_NOTHING;
+    an_unchecked_fence_after_a_failover:
+        Publishing { writes: 3, faults: 0, failover: true }, publishing::Variant::UncheckedFence => NOTHING_SKIPPED;
+    postgres_as_the_authority:
+        Publishing { ..PRODUCERS }, publishing::Variant::PostgresIsTheAuthority => ONE_CONTENT;
+    the_manifest_before_the_fence:
+        Publishing { ..PRODUCERS }, publishing::Variant::ManifestBeforeFence => WATERMARKS_RISE;
+    a_kafka_producer_that_outlives_a_timeout:
+        Publishing { faults: 2, ..PRODUCERS }, publishing::Variant::ProducerOutlivesTimeout => AT_MOST_ONCE;
+
+    offsets_before_the_insert: Copying { faults: 1, ..SINK }, copy::Variant::OffsetsBeforeInsert => NOTHING_SKIPPED;
+    the_ledger_before_the_insert: Copying { ..SINK }, copy::Variant::LedgerBeforeInsert => SERVED_IS_COVERED;
+    ranking_by_insert_time: Copying { faults: 1, ..SINK }, copy::Variant::RankByInsertTime => HIGHEST_SEQ_WINS;
+    ranking_history_by_insert_time:
+        Copying { tears: 1, faults: 1, pins: true, ..SINK }, copy::Variant::RankByInsertTime => PIN_IS_STABLE;
+    a_ledger_by_insert_time: Copying { ..SINK }, copy::Variant::LedgerByInsertTime => WATERMARKS_RISE;
+    a_ttl_on_tombstones: Copying { ..SINK }, copy::Variant::TombstoneTtl => NOTHING_COMES_BACK;
+    reclaim_in_one_step: Copying { reclaim: true, ..SINK }, copy::Variant::ReclaimInOneStep => NOTHING_COMES_BACK;
+    reclaim_that_ignores_kafka:
+        Copying { reclaim: true, faults: 1, ..SINK }, copy::Variant::ReclaimIgnoresKafka => NOTHING_COMES_BACK;
+    a_sink_that_outsleeps_retention:
+        Copying { reclaim: true, faults: 1, ..SINK }, copy::Variant::SinkOutsleepsRetention => NOTHING_COMES_BACK;
+    serving_below_an_unmet_intent:
+        Copying { tears: 1, pins: true, ..SINK }, copy::Variant::ServesBelowUnmetIntent => PIN_IS_STABLE;
+    gaps_checked_only_after_the_read:
+        Copying { writes: 1, losses: 1, faults: 1, pins: true, ..SINK },
+        copy::Variant::GapsCheckedOnlyAfterRead => PIN_IS_WHOLE;
+    a_hole_closed_at_once:
+        Copying { losses: 1, pins: true, ..SINK }, copy::Variant::HoleClosedAtOnce => PIN_IS_WHOLE;
+    a_hole_closed_over_events_that_kafka_holds:
+        Copying { losses: 1, faults: 1, ..SINK }, copy::Variant::HoleClosedOverHeldEvents => SERVED_IS_COVERED;
+}
