@@ -1,5 +1,6 @@
 //! What the tests share. They drive the `tidemark` binary as a user would, against real servers.
 
+mod acls;
 mod kafka;
 mod pipeline;
 mod progress;
@@ -10,6 +11,7 @@ mod stage;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+pub use acls::{Acl, grant};
 pub use kafka::{Record, Topic};
 pub use pipeline::{Output, Pipeline, Servers, Session};
 pub use proxy::{Proxy, Trap};

@@ -2,9 +2,9 @@
 
 use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
 use rdkafka::client::DefaultClientContext;
-use tidemark_tests::{Pipeline, Server, Servers, Topic, assert_mentions};
+use tidemark_tests::{Pipeline, Server, Servers, Topic, assert_mentions, grant};
 
-use crate::acls::{documented_acls, grant};
+use crate::acls::documented_acls;
 use crate::certificates::Certificates;
 use crate::rights;
 use crate::support::*;

@@ -1,9 +1,9 @@
 //! Each stage as a principal of its own, with the grants and ACLs that docs/security.md lists and no others.
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Pipeline, Server, Servers, eventually};
+use tidemark_tests::{Pipeline, Server, Servers, eventually, grant};
 
-use crate::acls::{documented_acls, grant};
+use crate::acls::documented_acls;
 use crate::kafka::Broker;
 use crate::support::*;
 
