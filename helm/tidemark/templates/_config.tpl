@@ -7,6 +7,9 @@
 {{- fail (printf "config is not TOML in UTF-8 (%s): pass the file's text, with --set-file config=tidemark.toml" $config.Error) -}}
 {{- else if not (and (kindIs "string" $config.name) (kindIs "slice" $config.stream)) -}}
 {{- fail "config needs a `name` and a [[stream]]: see docs/configuration.md" -}}
+{{- else if not (regexMatch "^[A-Za-z][-_A-Za-z0-9]*$" $config.name) -}}
+{{- /* It goes into ACLs and queries before `init` sees it. */ -}}
+{{- fail (printf "%q cannot name a pipeline: start it with a letter, and use only ASCII letters, digits, `_` and `-`" $config.name) -}}
 {{- end -}}
 {{- $config.name | default "" -}}
 {{- end -}}

@@ -7,10 +7,11 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 
 use reqwest::{Certificate, Client, Method};
 use serde_json::{Value as Json, json};
-use tempfile::{NamedTempFile, TempDir};
+use tempfile::NamedTempFile;
 use tidemark_tests::eventually;
 
-use crate::tools::{install, run, succeeded};
+use crate::credentials::Credentials;
+use crate::tools::install;
 
 const CONTROLLERS: &str = "deployment,replicaset,job,disruption,garbagecollector,serviceaccount";
 
@@ -68,7 +69,7 @@ pub struct Cluster {
     client: Client,
     pub kubeconfig: String,
     processes: Vec<Process>,
-    _folder: TempDir,
+    _credentials: Credentials,
 }
 
 fn server(programs: &Path, folder: &Path, line: &str) -> Process {
@@ -80,18 +81,13 @@ fn server(programs: &Path, folder: &Path, line: &str) -> Process {
 
 impl Cluster {
     pub async fn start() -> Self {
-        let (programs, folder, host) =
-            (install("kubernetes").await, TempDir::new().unwrap(), private_address());
+        let (programs, host) = (install("kubernetes").await, private_address());
+        let credentials = Credentials::new(host, &[]).await;
+        let folder = credentials.folder().to_owned();
         let [etcd, peer, api]: [SocketAddr; 3] =
             [(); 3].map(|()| TcpListener::bind((host, 0)).unwrap()).map(|held| held.local_addr().unwrap());
-        let certify = format!(
-            "req -x509 -newkey rsa:2048 -nodes -keyout key -out certificate -subj /CN=test -addext subjectAltName=IP:{host}"
-        );
-        succeeded(
-            run(tokio::process::Command::new("openssl").args(certify.split(' ')).current_dir(&folder)).await,
-        );
         let (url, token) = (format!("https://{api}"), format!("{:032x}", fastrand::u128(..)));
-        let certificate = folder.path().join("certificate");
+        let certificate = folder.join("ca.crt");
         let kubeconfig = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "test",
             "clusters": [{"name": "test", "cluster": {"server": url, "certificate-authority": certificate}}],
@@ -99,14 +95,12 @@ impl Cluster {
             "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
         })
         .to_string();
-        std::fs::write(folder.path().join("kubeconfig"), &kubeconfig).unwrap();
-        std::fs::write(folder.path().join("tokens"), format!("{token},admin,admin,system:masters\n"))
-            .unwrap();
+        std::fs::write(folder.join("kubeconfig"), &kubeconfig).unwrap();
+        std::fs::write(folder.join("tokens"), format!("{token},admin,admin,system:masters\n")).unwrap();
         let authority = Certificate::from_pem(&std::fs::read(certificate).unwrap()).unwrap();
         let client = Client::builder().no_proxy().add_root_certificate(authority).build().unwrap();
 
-        let path = folder.path().to_owned();
-        let start = |line: &str| server(&programs, &path, line);
+        let start = |line: &str| server(&programs, &folder, line);
         let processes = vec![
             start(&format!(
                 "etcd --data-dir=etcd --listen-client-urls=http://{etcd} --advertise-client-urls=http://{etcd}
@@ -116,13 +110,13 @@ impl Cluster {
             start(&format!(
                 "kube-apiserver --etcd-servers=http://{etcd} --bind-address={host} --advertise-address={host}
                  --secure-port={} --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24
-                 --tls-cert-file=certificate --tls-private-key-file=key --token-auth-file=tokens
-                 --anonymous-auth=false --service-account-issuer=test --service-account-key-file=key
-                 --service-account-signing-key-file=key --enable-priority-and-fairness=false",
+                 --tls-cert-file=server.crt --tls-private-key-file=server.key --token-auth-file=tokens
+                 --anonymous-auth=false --service-account-issuer=test --service-account-key-file=server.crt
+                 --service-account-signing-key-file=server.key --enable-priority-and-fairness=false",
                 api.port()
             )),
         ];
-        let mut cluster = Self { url, token, client, kubeconfig, processes, _folder: folder };
+        let mut cluster = Self { url, token, client, kubeconfig, processes, _credentials: credentials };
         eventually("the API server is ready", async || {
             assert!(cluster.processes.iter_mut().all(|process| process.exit().is_none()), "a server stopped");
             let request = cluster.client.get(format!("{}/readyz", cluster.url)).bearer_auth(&cluster.token);

@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use reqwest::Method;
 use serde_json::{Value as Json, json};
 use tempfile::TempDir;
-use tidemark_tests::Output;
+use tidemark_tests::{HTTP, Output};
 
 use crate::cluster::{Cluster, Process, items, name, private_address, role, selects, text};
 use crate::tools::{binary, run};
@@ -51,7 +51,7 @@ impl Run {
     async fn passes(&self, probe: &str) -> bool {
         let request = &self.container()[probe]["httpGet"];
         request.is_null() || {
-            let response = reqwest::get(self.url(&request["port"], text(&request["path"]))).await;
+            let response = HTTP.get(self.url(&request["port"], text(&request["path"]))).send().await;
             response.is_ok_and(|response| response.status().is_success())
         }
     }
@@ -208,7 +208,9 @@ impl<'a> Kubelet<'a> {
                         let annotation = text(&item["fieldRef"]["fieldPath"]).split('\'').nth(1).unwrap();
                         text(&pod["metadata"]["annotations"][annotation]).to_owned()
                     } else {
-                        self.data(&format!("{}s", kind.to_lowercase()), source).await?[text(&item["key"])]
+                        self.data(&format!("{}s", kind.to_lowercase()), source)
+                            .await?
+                            .get(text(&item["key"]))?
                             .clone()
                     };
                     std::fs::write(folder.join(text(&item["path"])), content).unwrap();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use reqwest::Method;
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Pipeline, assert_mentions, eventually};
+use tidemark_tests::{HTTP, Pipeline, assert_mentions, eventually};
 
 use crate::cluster::{Cluster, name, role, selects};
 use crate::kubelet::Run;
@@ -36,8 +36,9 @@ async fn a_release_is_installed_drained_upgraded_rolled_back_and_removed_without
     variables["TIDEMARK_POSTGRES_URL"] = json!(servers.postgres);
     release.secret("tidemark", variables).await;
     release.secret("search", json!({"token": TOKEN})).await;
+    // As Windows saves it.
     let config = format!(
-        "name = '{}'\n[[stream]]\nname = 'items'\ntable = 'items'\n[stream.search]\nscope = []\ntext = ['v']\n",
+        "\u{feff}name = '{}'\r\n[[stream]]\nname = 'items'\ntable = 'items'\n[stream.search]\nscope = []\ntext = ['v']\n",
         pipeline.name
     );
     let values = json!({
@@ -108,12 +109,11 @@ impl Story<'_> {
         for service in self.release.list("services").await {
             let port = &service["spec"]["ports"][0]["targetPort"];
             for run in runs.iter().filter(|run| selects(&service["spec"]["selector"], &run.pod)) {
-                let client = reqwest::Client::new();
                 let (request, expected) = if name(&service) == "shop-tidemark-search" {
-                    let request = client.post(run.url(port, "/v1/streams/items/search")).bearer_auth(TOKEN);
+                    let request = HTTP.post(run.url(port, "/v1/streams/items/search")).bearer_auth(TOKEN);
                     (request.json(&json!({"text": "pea"})), "pear")
                 } else {
-                    (client.get(run.url(port, "/metrics")), "tidemark_stage_ready")
+                    (HTTP.get(run.url(port, "/metrics")), "tidemark_stage_ready")
                 };
                 assert_mentions(&request.send().await.unwrap().text().await.unwrap(), &[expected]);
                 answered += 1;
@@ -152,6 +152,7 @@ impl Story<'_> {
         assert_ne!(self.release.apply("upgrade", &[], &mistaken, &self.values).await.code, 0);
         let (_, log) = self.release.kubelet.runs().pop().unwrap().exit.unwrap();
         assert_mentions(&log, &["batch_rose"]);
+        assert_eq!(self.release.list("batch:jobs").await.len(), 1, "the Job stays, for its log");
         assert_eq!(self.pods().await, before);
         assert_eq!(self.release.get("configmaps/shop-tidemark").await["data"]["tidemark.toml"], self.config);
     }

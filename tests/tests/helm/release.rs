@@ -1,5 +1,7 @@
 //! A release named `shop`, in a namespace of its own that enforces the restricted pod security profile.
 
+use std::time::Instant;
+
 use reqwest::Method;
 use serde_json::{Value as Json, json};
 use tidemark_tests::{Output, PATIENCE, assert_mentions, eventually};
@@ -9,9 +11,10 @@ use crate::kubelet::Kubelet;
 use crate::tools::Helm;
 
 pub struct Release<'a> {
-    cluster: &'a Cluster,
+    pub cluster: &'a Cluster,
     namespace: &'a str,
     helm: Helm,
+    began: Instant,
     pub kubelet: Kubelet<'a>,
 }
 
@@ -23,7 +26,13 @@ impl<'a> Release<'a> {
             .create("/api/v1/namespaces", json!({"metadata": {"name": namespace, "labels": labels}}))
             .await;
         let helm = Helm::new(version, &cluster.kubeconfig).await;
-        let release = Self { cluster, namespace, helm, kubelet: Kubelet::new(cluster, namespace) };
+        let release = Self {
+            cluster,
+            namespace,
+            helm,
+            began: Instant::now(),
+            kubelet: Kubelet::new(cluster, namespace),
+        };
         eventually("the namespace has its account", async || {
             !release.list("serviceaccounts").await.is_empty()
         })
@@ -59,6 +68,7 @@ impl<'a> Release<'a> {
 
     /// Runs `helm VERB shop ARGUMENTS`.
     pub async fn helm(&self, verb: &str, arguments: &[&str]) -> Output {
+        eprintln!("helm {verb} in {}, after {:.0?}", self.namespace, self.began.elapsed());
         let timeout = format!("--timeout={}s", PATIENCE.as_secs());
         self.helm.run(&[&[verb, "shop", "--namespace", self.namespace, &timeout], arguments].concat()).await
     }

@@ -73,6 +73,7 @@ async fn a_mistake_is_named_and_no_credential_is_taken_or_shown() {
         (json!({"config": ""}), "--set-file config="),
         (json!({"config": "tidemark.toml"}), "pass the file's text"),
         (json!({"config": "name = 'shop'"}), "[[stream]]"),
+        (json!({"config": CONFIG.replace("shop", "my shop")}), "cannot name a pipeline"),
         (json!({"connections": {"secret": ""}}), "set connections.secret"),
         (json!({"search": {"enabled": true}}), "[stream.search]"),
         (json!({"strimzi": {"topics": true}}), "strimzi.cluster is empty"),
