@@ -99,7 +99,7 @@ impl Deck {
 
     /// Faults that overlap. One in six outlasts the lease and the sinks' session.
     pub fn burst(&mut self) -> Vec<Blow> {
-        let size = self.random.u64(1..=12);
+        let size = self.random.u64(1..=24);
         let blow = |_| {
             let lasts = if self.random.u8(..6) == 0 { 2000..5000 } else { 50..1500 };
             Blow {

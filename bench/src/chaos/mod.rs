@@ -30,7 +30,7 @@ use round::Round;
 use servers::Servers;
 
 /// A round's history is held in memory, and its table grows.
-const ROUND: Duration = Duration::from_secs(180);
+const ROUND: Duration = Duration::from_secs(300);
 
 #[derive(Args)]
 pub struct Options {
