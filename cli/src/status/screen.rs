@@ -12,7 +12,6 @@ const LEAVE: &str = "\x1b[?25h\x1b[?1049l";
 const HOME: &str = "\x1b[H";
 const CLEAR_TO_RIGHT: &str = "\x1b[K";
 const CLEAR_BELOW: &str = "\x1b[J";
-const CONTINUATION: &str = "    ";
 
 pub struct Screen(Term);
 
@@ -82,7 +81,7 @@ fn fit(lines: &[Line], width: usize, height: usize) -> Vec<Line> {
             let fits = |row: &str| console::measure_text_width(&format!("{row}{}", word.trim_end())) <= width;
             match texts.last_mut() {
                 Some(row) if row.trim().is_empty() || fits(row) => row.push_str(word),
-                _ => texts.push(format!("{CONTINUATION}{word}")),
+                _ => texts.push(" ".repeat(line.indent) + word),
             }
         }
         rows.extend(

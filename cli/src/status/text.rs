@@ -5,6 +5,8 @@ use std::time::Duration;
 use super::{Status, StreamStatus};
 use crate::output::{self, or_dash};
 
+const LABEL_WIDTH: usize = 12;
+
 /// How a terminal colours a line.
 #[derive(Clone, Copy)]
 pub enum Tone {
@@ -18,15 +20,17 @@ pub enum Tone {
 pub struct Line {
     pub tone: Tone,
     pub text: String,
+    /// Where it continues if it has to be broken.
+    pub indent: usize,
 }
 
 impl Line {
     pub fn new(tone: Tone, text: impl Into<String>) -> Self {
-        Self { tone, text: text.into() }
+        Self { tone, text: text.into(), indent: 4 }
     }
 
     pub fn labelled(tone: Tone, label: &str, text: impl std::fmt::Display) -> Self {
-        Self::new(tone, format!("{label:12}{text}"))
+        Self { tone, text: format!("{label:LABEL_WIDTH$}{text}"), indent: LABEL_WIDTH }
     }
 }
 

@@ -75,7 +75,7 @@ async fn a_watch_follows_the_pipeline_outlives_its_servers_and_leaves_as_it_came
     writer.stop().await;
 
     clickhouse.set_up(false);
-    assert_mentions(&pipe.shows("whole: unknown").await, &["lag: unknown", "stuck on: ClickHouse"]);
+    assert_mentions(&pipe.shows("whole: unknown | lag: unknown").await, &["stuck on: ClickHouse"]);
     clickhouse.set_up(true);
     let open = pipeline.session().await;
     open.sql("BEGIN; SET application_name = 'slow job'; INSERT INTO items VALUES (4, repeat('x', 5000))")
@@ -98,7 +98,7 @@ async fn a_watch_follows_the_pipeline_outlives_its_servers_and_leaves_as_it_came
     assert_eq!((&object["whole"], &object["lacks"]), (&json!(false), &json!(["parked records"])));
     postgres.set_up(false);
     screen.shows("As it was").await;
-    assert_mentions(&objects.shows(r#"{"error":"#).await, &["PostgreSQL"]);
+    objects.finds("an error", |line| line.starts_with(r#"{"error":"#) && line.contains("PostgreSQL")).await;
     postgres.set_up(true);
     pipeline.sql("DELETE FROM items WHERE id = 4").await;
     screen.shows("whole       yes").await;
