@@ -90,24 +90,31 @@ impl Site {
             "connections": self.brokers("SASL_SSL"),
             "producer": {"replicas": 1},
             "sink": {"replicas": 1},
+            "reconciler": {"enabled": false},
             "prometheusRule": {"runbookBaseUrl": "https://docs.example.com/", "alertLabels": {"team": "data"}},
         });
-        let config = config(STRIMZI, &pipeline);
+        // No resource may have this stream's name.
+        let config = config(STRIMZI, &pipeline) + "\n[[stream]]\nname = 'Old_Orders'\ntable = 'orders'";
         let story = async {
             succeeded(release.apply("install", &[STRIMZI], &config, &values).await);
-            succeeded(release.helm("test", &[]).await);
+            pipeline.wait().await;
+            succeeded(release.kubelet.running("upkeep")[0].exec(&["check"]).await);
             pipeline.assert_equal("orders", "id").await;
             assert_monitored(&release, &pipeline).await;
             let users = identities(&release, USERS).await;
             assert_eq!(users.len(), 3, "the user that may create topics is gone: {users:?}");
 
-            // No resource may have this stream's name.
-            let config = format!("{config}\n[[stream]]\nname = 'Old_Orders'\ntable = 'orders'");
+            let templates = identities(&release, "apps:replicasets").await;
             succeeded(release.apply("upgrade", &[STRIMZI], &config, &values).await);
             assert_eq!(
                 identities(&release, USERS).await,
                 users,
                 "a user that is made again gets a new password"
+            );
+            assert_eq!(
+                identities(&release, "apps:replicasets").await,
+                templates,
+                "the same values roll nothing"
             );
             self.assert_topics_are_as_declared(&release, 4).await;
 
@@ -213,7 +220,7 @@ async fn assert_monitored(release: &Release<'_>, pipeline: &Pipeline) {
         selects(&monitor["selector"]["matchLabels"], service)
             && service["spec"]["ports"][0]["name"] == monitor["endpoints"][0]["port"]
     });
-    assert_eq!(scraped.map(role).collect::<Vec<_>>(), ["producer", "reconciler", "sink"]);
+    assert_eq!(scraped.map(role).collect::<Vec<_>>(), ["producer", "sink"]);
 
     let rules = &release.get("monitoring.coreos.com:prometheusrules/shop-tidemark").await["spec"];
     let file = pipeline.folder().join("rules.json");

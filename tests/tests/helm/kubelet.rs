@@ -1,13 +1,13 @@
 //! Plays the scheduler and the kubelet for one namespace: each pod's container becomes a process, with the arguments,
 //! environment and files that the API server gives it and no others. Two things are translated. Mounts are put under
-//! a folder, and each pod has a loopback address of its own in place of 0.0.0.0.
+//! a folder, and each pod has a loopback address of its own in place of 0.0.0.0. A `preStop` sleep is skipped.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::process::{Command, ExitStatus};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::sys::signal::{Signal, kill};
@@ -62,7 +62,6 @@ struct Container {
     index: usize,
     process: Process,
     is_ready: bool,
-    leaving_since: Option<Instant>,
     was_asked_to_stop: bool,
     _mounts: TempDir,
 }
@@ -70,7 +69,7 @@ struct Container {
 pub struct Kubelet<'a> {
     cluster: &'a Cluster,
     namespace: String,
-    /// While set, no new pod is scheduled.
+    /// While set, only the pods of hooks are scheduled.
     pub is_cordoned: Cell<bool>,
     runs: RefCell<Vec<Run>>,
 }
@@ -141,7 +140,7 @@ impl<'a> Kubelet<'a> {
         let (spec, container) = (&pod["spec"], &pod["spec"]["containers"][0]);
         assert!(items(&spec["containers"]).len() == 1 && spec["initContainers"].is_null());
         if spec["nodeName"].is_null() {
-            if !self.is_cordoned.get() {
+            if !self.is_cordoned.get() || role(pod) == "init" {
                 let binding = json!({"metadata": {"name": name(pod)}, "target": {"name": "test"}});
                 self.tell(Method::POST, pod, "/binding", binding).await;
             }
@@ -170,14 +169,7 @@ impl<'a> Kubelet<'a> {
         let mut runs = self.runs.borrow_mut();
         runs.push(Run { pod: pod.clone(), address, pid: process.id(), environment, had_egress, exit: None });
         let index = runs.len() - 1;
-        Some(Container {
-            index,
-            process,
-            is_ready: false,
-            leaving_since: None,
-            was_asked_to_stop: false,
-            _mounts: mounts,
-        })
+        Some(Container { index, process, is_ready: false, was_asked_to_stop: false, _mounts: mounts })
     }
 
     async fn data(&self, kind: &str, reference: &Json) -> Option<BTreeMap<String, String>> {
@@ -244,9 +236,7 @@ impl<'a> Kubelet<'a> {
             return true;
         }
         if is_leaving {
-            let waited = container.leaving_since.get_or_insert_with(Instant::now).elapsed().as_secs();
-            let pause = run.container()["lifecycle"]["preStop"]["sleep"]["seconds"].as_u64().unwrap_or(0);
-            if waited >= pause && !std::mem::replace(&mut container.was_asked_to_stop, true) {
+            if !std::mem::replace(&mut container.was_asked_to_stop, true) {
                 kill(Pid::from_raw(run.pid as i32), Signal::SIGTERM).unwrap();
             }
         } else if !container.is_ready

@@ -47,8 +47,8 @@ async fn a_release_is_installed_drained_upgraded_rolled_back_and_removed_without
             "env": {"TIDEMARK_KAFKA_BROKERS": servers.kafka},
             "files": {"TIDEMARK_SEARCH_TOKEN": {"secret": "search", "key": "token"}},
         },
-        // The rollback must not repeat this.
-        "init": {"args": ["--drop-data"], "retries": 0},
+        // The rollback must not repeat these arguments.
+        "init": {"args": ["--drop-data"], "retries": 0, "removeCaptureOnUninstall": true},
         "sink": {"connections": {"secret": "for-the-sink"}},
         "search": {"enabled": true, "replicas": 1},
         "networkPolicy": {"enabled": true},
@@ -157,31 +157,22 @@ impl Story<'_> {
         assert_eq!(self.release.get("configmaps/shop-tidemark").await["data"]["tidemark.toml"], self.config);
     }
 
-    async fn rolled_since(&self, before: &BTreeSet<String>) {
-        eventually("every pod is a new one", async || self.pods().await.is_disjoint(before)).await;
-        self.a_change_arrives().await;
-    }
-
     async fn add_a_stream_and_roll_back(&self) {
         let before = self.pods().await;
         let config = format!("{}[[stream]]\nname = 'later'\ntable = 'later'\n", self.config);
         succeeded(self.release.apply("upgrade", &[], &config, &self.values).await);
-        self.rolled_since(&before).await;
+        eventually("every pod is a new one", async || self.pods().await.is_disjoint(&before)).await;
+        self.a_change_arrives().await;
         self.pipeline.assert_equal("later", "id, v").await;
 
-        let before = self.pods().await;
-        succeeded(self.release.helm("rollback", &["1", "--wait"]).await);
-        self.rolled_since(&before).await;
+        // Only the hook is of interest: a second roll would show nothing new.
+        self.release.kubelet.is_cordoned.set(true);
+        succeeded(self.release.helm("rollback", &["1"]).await);
         assert_eq!(self.pipeline.sql("SELECT name FROM {schema}.streams").await, "items");
         self.pipeline.assert_equal("later", "id, v").await;
     }
 
     async fn uninstall(&self) {
-        let (before, mut values) = (self.pods().await, self.values.clone());
-        values["init"] = json!({"removeCaptureOnUninstall": true});
-        succeeded(self.release.apply("upgrade", &[], &self.config, &values).await);
-        assert_eq!(self.pods().await, before, "the same configuration rolls nothing");
-
         succeeded(self.release.helm("uninstall", &["--wait", "--cascade=foreground"]).await);
         eventually("every stage has stopped", async || self.stages().is_empty()).await;
         for run in self.release.kubelet.runs() {
