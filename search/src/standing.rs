@@ -99,8 +99,9 @@ pub async fn check_after(
     }
     // Most pipelines have never had a gap, which saves a query. A replica's own counts may lag.
     let is_empty = |name| tables.iter().any(|table| table.name == name && table.total_rows == Some(0));
-    let has_none =
-        is_empty("_tidemark_holes") && is_empty("_tidemark_parked") && clickhouse.names.cluster().is_none();
+    let has_none = is_empty("_tidemark_holes")
+        && is_empty("_tidemark_parked")
+        && stream.table.engine.starts_with("ReplacingMergeTree");
     let is_in_gap = !has_none && is_in_gap(clickhouse, stream, pin.unwrap_or(seen.served), seen).await?;
     if let Some(pin) = pin {
         pins::check(pin, seen.served, tables[0].lowest, is_in_gap)
