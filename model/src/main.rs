@@ -42,7 +42,7 @@ fn main() -> ExitCode {
     let sink = Copying { writes: 2, ..Copying::LEAST };
     table.explore("barrier", Barrier { writers: 3, draws: 4, crashes: 0, variant: None });
     table.explore("barrier-crash", Barrier { writers: 2, draws: 4, crashes: 1, variant: None });
-    table.explore("failover", Publishing { writes: 2, faults: 0, failover: true, variant: None });
+    table.explore("failover", Publishing { writes: 2, faults: 1, failover: true, variant: None });
     table.explore("producers", Publishing { writes: 3, faults: 2, failover: false, variant: None });
     table.explore("sinks", Copying { keys: 2, partitions: 2, sinks: 2, faults: 2, pins: true, ..sink });
     table.explore("torn", Copying { writes: 3, tears: 1, pins: true, ..sink });

@@ -6,7 +6,7 @@
 use std::convert::Infallible;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use serde_json::json;
 use tidemark_connect::postgres::Store;
@@ -28,6 +28,8 @@ pub struct Lease {
     pub epoch: i64,
     /// The highest intent of any earlier term.
     pub unmet: Seq,
+    /// When the server that granted it had started.
+    pub server_started: SystemTime,
     /// The last intent that this term has seen committed.
     intent: AtomicI64,
     /// The last manifest that this term has seen committed.
@@ -53,7 +55,7 @@ impl Lease {
         let take = format!(
             "UPDATE {}.pipeline SET epoch = epoch + 1, unmet = greatest(unmet, intent), leader = $1, \
              lease_until = clock_timestamp() + make_interval(secs => $2) \
-             WHERE lease_until < clock_timestamp() RETURNING epoch, unmet",
+             WHERE lease_until < clock_timestamp() RETURNING epoch, unmet, pg_postmaster_start_time()",
             store.schema
         );
         let mut announced = false;
@@ -65,6 +67,7 @@ impl Lease {
                     duration,
                     epoch: row.get(0),
                     unmet: row.get(1),
+                    server_started: row.get(2),
                     intent,
                     published,
                     problem,

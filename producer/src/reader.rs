@@ -185,6 +185,11 @@ impl<'a> Reader<'a> {
         let guard = self.store.guard(&plan.survey.outbox, watermark).await?;
         metrics::OUTBOX_HEAD.set(guard.head);
         if guard.head == watermark {
+            // A promoted standby can hand the lease back to a producer that has been fenced since. Behind a pooler
+            // and with nothing to publish, it would never learn that, or of what the failover took back.
+            if guard.server_started != self.term.lease.server_started {
+                return Err(Error::superseded("PostgreSQL has restarted or failed over"));
+            }
             return Ok(Poll::Idle);
         }
         if guard.incarnation.is_none() {

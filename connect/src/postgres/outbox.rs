@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::time::SystemTime;
 
 use serde::Serialize;
 use tidemark_rules::Seq;
@@ -32,6 +33,7 @@ pub struct Guard {
     pub head: Seq,
     /// Differs after any restart of the server. `None` after a crash, until a producer names the new run.
     pub incarnation: Option<String>,
+    pub server_started: SystemTime,
 }
 
 /// A transaction that has drawn a seq and not ended.
@@ -127,7 +129,8 @@ impl Store {
     async fn guard_with(&self, outbox: &Outbox, floor: Seq, incarnation: &str) -> Result<Guard> {
         let sql = format!(
             "SELECT {}, {incarnation}, pg_is_in_recovery(), s.seqcache, s.seqincrement, s.seqcycle, \
-             (SELECT bool_and(relpersistence = 'p') FROM pg_class WHERE oid IN ($2, $3)) FROM pg_sequence s WHERE s.seqrelid = $2",
+             (SELECT bool_and(relpersistence = 'p') FROM pg_class WHERE oid IN ($2, $3)), pg_postmaster_start_time() \
+             FROM pg_sequence s WHERE s.seqrelid = $2",
             outbox.head("$1")
         );
         let row = self.one(&sql, &[&floor, &outbox.sequence_oid, &outbox.relation.oid]).await?;
@@ -149,7 +152,7 @@ impl Store {
                 format!("outbox {} or its sequence is unlogged, so a crash would empty it", outbox.relation),
                 format!("ALTER TABLE {} SET LOGGED", outbox.relation.sql_name()),
             )),
-            _ => Ok(Guard { head: row.get(0), incarnation: row.get(1) }),
+            _ => Ok(Guard { head: row.get(0), incarnation: row.get(1), server_started: row.get(7) }),
         }
     }
 

@@ -37,6 +37,7 @@ pub struct Term {
     /// How many records of the first intended batch are sent. The manifest is its last.
     sent: usize,
     published: Seq,
+    has_lost_primary: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,11 +46,15 @@ pub enum Work {
     ReadManifest,
     Resume,
     CatchUp,
-    Hydrate { through: Seq },
+    Hydrate {
+        through: Seq,
+    },
     Intend,
     Send,
     Commit,
     Renew,
+    /// An idle poll finds another server than the one that granted the lease.
+    StartOver,
 }
 
 impl Term {
@@ -64,6 +69,7 @@ impl Term {
             intended: Vec::new(),
             sent: 0,
             published: 0,
+            has_lost_primary: false,
         }
     }
 
@@ -81,7 +87,7 @@ impl Term {
 
     /// The transaction that was reading has died with the old primary. Behind a pooler, the term need not.
     pub fn lose_primary(&mut self) {
-        self.hydrated = None;
+        (self.hydrated, self.has_lost_primary) = (None, true);
         self.intended.iter_mut().for_each(|batch| batch.manifest.is_from_lost_primary = true);
     }
 
@@ -102,6 +108,10 @@ impl Term {
                 postgres.above(self.read_through).for_each(|row| offer(Work::Hydrate { through: row.seq }))
             }
             Stage::Leading => {}
+        }
+        let is_idle = self.hydrated.is_none() && postgres.above(self.read_through).next().is_none();
+        if self.stage == Stage::Leading && self.has_lost_primary && is_idle {
+            offer(Work::StartOver);
         }
         if !self.intended.is_empty() {
             offer(if self.is_committing() { Work::Commit } else { Work::Send });
@@ -178,6 +188,7 @@ impl Term {
                 kafka.commit();
                 (self.published, self.sent) = (self.intended.remove(0).manifest.mark.watermark, 0);
             }
+            Work::StartOver => return None,
             Work::Renew => {
                 require(self.holds_lease(postgres))?;
                 postgres.published = postgres.published.max(self.published);

@@ -52,6 +52,10 @@ async fn a_prepared_transaction_is_waited_for_across_a_restart_that_a_pooler_hid
         pipeline.assert_items_arrive().await;
     }
     assert_eq!(pipeline.clickhouse("SELECT id FROM {db}.items ORDER BY id").await, "1\n2\n4");
+
+    // With nothing left to publish it starts a new term, because that restart could have been a failover.
+    let has_new_term = "SELECT intent_epoch > 1 FROM {schema}.pipeline";
+    eventually("a new term has begun", async || pipeline.sql(has_new_term).await == "t").await;
 }
 
 #[tokio::test]
