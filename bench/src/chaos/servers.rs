@@ -4,6 +4,8 @@ use std::fs;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
 
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
@@ -25,7 +27,9 @@ pub struct Server {
 
 /// Below the ports that the kernel gives to outgoing connections, one of which could take it during a restart.
 fn free_port() -> u16 {
-    std::iter::repeat_with(|| fastrand::u16(10_000..12_000))
+    // A server binds its port later, so none is given out twice.
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(10_000..11_900).into());
+    std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed))
         .find(|port| TcpListener::bind(("127.0.0.1", *port)).is_ok())
         .expect("the search has no end")
 }

@@ -41,11 +41,7 @@ impl Stage {
     pub async fn end(&mut self, signal: Signal) -> Result<()> {
         self.process()?.signal(signal)?;
         let Some(process) = self.process.take() else { return Ok(()) };
-        let finished = process.finish().await?;
-        super::append(&self.logs, &self.name, finished.stderr.as_bytes());
-        if signal == Signal::SIGTERM {
-            finished.with_code(&[0])?;
-        }
+        super::append(&self.logs, &self.name, process.finish().await?.stderr.as_bytes());
         Ok(())
     }
 }
