@@ -87,7 +87,8 @@ def embed_what_is_stale(embed: Embedder, space: str) -> None:
     vectors = dict(zip(texts, embed(texts), strict=True))
     done = [row | {"space": space, "embedding": vectors[row["body"]]} for row in rows]
     sql(f"""WITH stored AS (
-                INSERT INTO embeddings SELECT * FROM json_populate_recordset(NULL::embeddings, {literal(done)})
+                INSERT INTO embeddings
+                SELECT * FROM json_populate_recordset(NULL::embeddings, {literal(done)})
                 ON CONFLICT ({KEY}, space) DO UPDATE
                 SET embedding = excluded.embedding, embedding_input_hash = excluded.embedding_input_hash
                 RETURNING {KEY})
