@@ -7,6 +7,7 @@ use tidemark_connect::clickhouse::Replicas;
 use tidemark_connect::postgres::{Store, Survey};
 use tidemark_connect::{Error, Result};
 use tidemark_producer::Registry;
+use tidemark_schemas::binding::Binding;
 
 use super::init::{Plan, history};
 use super::stream::probe_rows;
@@ -17,6 +18,10 @@ const STATE_RIGHTS: &str = "SELECT string_agg(DISTINCT c.relname, ', ') FROM pg_
      WHERE c.relnamespace = to_regnamespace($1) AND c.relkind = 'r' AND NOT has_table_privilege(c.oid, needed)";
 const OUTBOX_RIGHTS: &str = "SELECT has_sequence_privilege($1, 'USAGE'), has_table_privilege($2, 'DELETE')";
 const MAY_INSTALL: &str = "SELECT has_database_privilege(current_database(), 'CREATE') OR to_regnamespace($1) IS NOT NULL, current_database()::text";
+
+const GUARD_ROLE: &str = "SELECT rolsuper OR rolbypassrls, relkind = 'v' AND NOT EXISTS \
+     (SELECT FROM pg_options_to_table(reloptions) WHERE CASE option_name WHEN 'security_invoker' THEN option_value::bool END) \
+     FROM pg_roles, pg_class c WHERE rolname = $1 AND c.oid = $2";
 
 #[derive(Default)]
 struct Checklist {
@@ -39,16 +44,19 @@ impl Checklist {
 pub async fn check(context: &Context) -> Result<ExitCode> {
     let mut list = Checklist::default();
     list.record("the configuration file", Ok(()));
-    let mut survey = None;
+    let (mut survey, mut is_new) = (None, false);
     if let Some(store) =
         list.record("PostgreSQL answers, is a primary, and is version 14 or later", context.store().await)
     {
         match store.is_installed().await {
-            Ok(false) => before_init(&mut list, context, &store).await,
+            Ok(false) => {
+                is_new = true;
+                before_init(&mut list, context, &store).await
+            }
             _ => survey = installed(&mut list, context, &store).await,
         }
     }
-    kafka(&mut list, context, survey.as_ref()).await;
+    kafka(&mut list, context, survey.as_ref(), is_new).await;
     clickhouse(&mut list, context, survey.as_ref()).await;
     if let Some(registry) = Registry::from_environment().transpose() {
         list.record("the schema registry answers", async { registry?.check().await }.await);
@@ -107,8 +115,35 @@ async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Op
             };
             list.record(&format!("stream {name} can be read in full, and queued"), probe.await);
         }
+        if let Some(role) = binding.spec.search.as_ref().and_then(|search| search.guard_role.as_ref()) {
+            let what = format!("policies can apply to the guard of stream {name}");
+            list.record(&what, guard(store, binding, role).await);
+        }
     }
     Some(survey)
+}
+
+async fn guard(store: &Store, binding: &Binding, role: &str) -> Result<()> {
+    let relation = binding.source.relation();
+    let Some(row) = store.optional(GUARD_ROLE, &[&role, &relation.oid]).await? else {
+        return Err(Error::refused(
+            format!("there is no role {role:?}"),
+            "create it, or correct `guard_role`",
+        ));
+    };
+    if row.get(0) {
+        Err(Error::refused(
+            format!("role {role:?} bypasses row-level security"),
+            "name a role that is no superuser and has no BYPASSRLS in `guard_role`",
+        ))
+    } else if row.get(1) {
+        Err(Error::refused(
+            format!("view {relation} reads its tables as its owner, and not as role {role:?}"),
+            format!("ALTER VIEW {} SET (security_invoker = true)", relation.sql_name()),
+        ))
+    } else {
+        Ok(())
+    }
 }
 
 async fn rights(store: &Store, survey: &Survey) -> Result<()> {
@@ -133,16 +168,19 @@ async fn rights(store: &Store, survey: &Survey) -> Result<()> {
     }
 }
 
-async fn kafka(list: &mut Checklist, context: &Context, survey: Option<&Survey>) -> Option<()> {
+async fn kafka(list: &mut Checklist, context: &Context, survey: Option<&Survey>, is_new: bool) -> Option<()> {
     let reached = async {
         let kafka = context.kafka()?;
         Ok((kafka.blocking(history).await?.0, kafka))
     };
     let (control, kafka) = list.record("Kafka answers", reached.await)?;
-    list.record(
-        "the topics are not another database's",
-        control.check_owner(survey.map(|survey| survey.pipeline.installation.as_str())),
-    );
+    // Without PostgreSQL's word, any owner would look like a stranger, and the mend would be to replace the copy.
+    if is_new || survey.is_some() {
+        list.record(
+            "the topics are not another database's",
+            control.check_owner(survey.map(|survey| survey.pipeline.installation.as_str())),
+        );
+    }
     let topics = kafka.topics(survey?.streams.iter().map(|stream| stream.binding().name()));
     list.record("the topics exist, with the right cleanup policies", kafka.check_topics(&topics).await)
         .map(drop)
