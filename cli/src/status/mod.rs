@@ -262,8 +262,12 @@ impl Status {
         if let Some(problem) = unsound.or_else(|| producer_problem(&pipeline)) {
             self.note_obstacle(problem);
         }
+        // An old gap with only young transactions in it waits for the producer, and not for them.
+        let is_brief = |age: Option<f64>| age.is_some_and(|age| age < BRIEF_GAP_SECONDS);
         match self.gap.clone() {
-            Some(gap) if gap.age_seconds.is_some_and(|age| age < BRIEF_GAP_SECONDS) => {
+            Some(gap)
+                if is_brief(gap.age_seconds) || gap.blockers.iter().all(|it| is_brief(it.age_seconds)) =>
+            {
                 self.problems.push(gap_problem(&gap))
             }
             Some(gap) => self.note_obstacle(gap_problem(&gap)),
