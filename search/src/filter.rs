@@ -17,6 +17,8 @@ const MAX_VALUE_BYTES: usize = 8 << 10;
 pub struct Filter {
     pub column: Column,
     values: Vec<Option<Value<'static>>>,
+    /// The field that is NULL when the column is. For an array, that is its shape.
+    nullable: String,
 }
 
 impl Filter {
@@ -39,9 +41,11 @@ impl Filter {
             let cause = format!("there is no column {} to filter on", quoted(name));
             Failure::invalid(cause, format!("choose among: {}", names.join(", ")))
         })?;
+        let shape =
+            stream.schema().columns().find(|other| other.is_shape && other.attribute == column.attribute);
         let labels = stream.search.labels.get(&column.field);
         let value = |json: &Json| match (json.as_str(), labels) {
-            _ if json.is_null() && column.is_scalar() => Ok(None),
+            _ if json.is_null() && (column.is_scalar() || shape.is_some()) => Ok(None),
             (Some(text), _) if text.len() > MAX_VALUE_BYTES => {
                 let mend = format!("keep it within {MAX_VALUE_BYTES} bytes");
                 Err(Failure::new(
@@ -62,14 +66,15 @@ impl Filter {
             }),
         };
         let values = json.as_array().map_or(std::slice::from_ref(json), Vec::as_slice);
-        Ok(Self { column: column.clone(), values: values.iter().map(value).collect::<Result<_>>()? })
+        let values = values.iter().map(value).collect::<Result<_>>()?;
+        Ok(Self { column: column.clone(), values, nullable: shape.unwrap_or(column).field.clone() })
     }
 
     /// An empty list of values matches nothing.
     pub fn predicate(&self, parameters: &mut Parameters) -> String {
         let (field, kind) = (ident(&self.column.field), self.column.kind());
         let matches = |value: &Option<Value<'_>>| match value {
-            None => format!(" OR isNull({field})"),
+            None => format!(" OR isNull({})", ident(&self.nullable)),
             Some(value) if self.column.is_scalar() => {
                 format!(" OR {field} = {}", parameters.value(value, kind))
             }

@@ -146,6 +146,8 @@ fn settings(scope: &Scope, reader: &RowReader) -> Result<(Vec<String>, Vec<Strin
     let mut settings = vec![
         ("row_security".to_owned(), "on".to_owned()),
         ("statement_timeout".to_owned(), PATIENCE.as_millis().to_string()),
+        // The pipeline yields at once and tries again. A search has only this attempt.
+        ("lock_timeout".to_owned(), PATIENCE.as_millis().to_string()),
     ];
     settings.extend(spec.guard_role.clone().map(|role| ("role".to_owned(), role)));
     for (setting, name) in &spec.guard_settings {

@@ -82,7 +82,7 @@ impl Server {
         }
         let unknown =
             async || refusal(Failure::new(Code::NotFound, "there is no such route", "see /openapi.json"));
-        let routes = routes.fallback(unknown).with_state(server.clone());
+        let routes = routes.fallback(unknown).method_not_allowed_fallback(unknown).with_state(server.clone());
         let serving = axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), routes)
             .with_graceful_shutdown(shutdown.clone().cancelled_owned());
         let (served, _) =

@@ -1,7 +1,7 @@
 //! The guard, while the copy is behind PostgreSQL.
 
 use serde_json::json;
-use tidemark_tests::{Proxy, assert_mentions};
+use tidemark_tests::{Proxy, assert_mentions, eventually};
 
 use crate::support::{Client, NONE, ids, notes, notes_file};
 
@@ -42,7 +42,21 @@ async fn what_postgres_no_longer_vouches_for_is_withheld_and_counted() {
     let keys = json!({"keys": [{"id": 8}, {"id": 1}, {"id": 7}]});
     assert_eq!(ids(&client.ask("get", keys.clone()).await), [8, 7]);
 
+    // A migration's lock outlasts the pipeline's own patience, and must not fail a search.
+    let migration = pipeline.session().await;
+    migration.sql("BEGIN; LOCK notes").await;
+    let release = async {
+        let has_waited = "SELECT count(*) FROM pg_locks WHERE relation = 'notes'::regclass AND NOT granted \
+             AND waitstart < clock_timestamp() - interval '600 ms'";
+        eventually("the guard has waited", async || migration.sql(has_waited).await == "1").await;
+        migration.sql("COMMIT").await;
+    };
+    assert_eq!(ids(&tokio::join!(client.ask("get", keys.clone()), release).0), [8, 7]);
+
     proxy.set_up(false);
+    // An outage is no reason to advise replacing the copy.
+    let checked = pipeline.refused(&["check"]).await;
+    assert!(checked.contains("Kafka answers") && !checked.contains("--take-over"), "{checked}");
     assert_mentions(
         &client.refused("get", keys.clone(), 503).await,
         &["guard_unavailable", "none is admitted"],
@@ -71,4 +85,16 @@ async fn row_level_security_has_the_last_word() {
     assert_eq!((ids(&answer), &answer["dropped"]), (vec![1], &json!({"missing": 1})));
     assert_eq!(client.find(json!({"text": "apple", "scope": {"owner": "bob"}})).await, [3]);
     assert_eq!(client.find(json!({"text": "apple", "scope": {"owner": "ann\0"}})).await, NONE);
+
+    pipeline.ok(&["check"]).await;
+    stage.stop().await;
+    pipeline.sql("CREATE VIEW shown AS SELECT * FROM notes").await;
+    let superuser = pipeline.sql("SELECT current_user").await;
+    for (role, flaw) in
+        [("nobody_here", "no role"), (&superuser, "bypasses"), ("pg_read_all_data", "security_invoker")]
+    {
+        pipeline.configure(&notes_file("view = 'shown'", &format!("guard_role = '{role}'")));
+        pipeline.ok(&["init", "--rebuild", "notes"]).await;
+        assert_mentions(&pipeline.refused(&["check"]).await, &[flaw]);
+    }
 }

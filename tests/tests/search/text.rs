@@ -37,6 +37,7 @@ async fn words_and_phrases_are_found_in_any_script_and_ranked_by_weight() {
         assert_eq!(client.find(json!({"text": text})).await, expected, "{text}");
     }
     assert_eq!(client.find(json!({"text": "apple", "filters": {"tags": "ripe"}})).await, [4]);
+    assert_eq!(client.find(json!({"text": "apple", "filters": {"tags": null}})).await, [2, 1, 3]);
     assert_eq!(client.find(json!({"text": "many"})).await, (100..150).collect::<Vec<_>>());
     assert_eq!(client.find(json!({"text": "many", "limit": 200})).await.len(), 200);
     assert_mentions(&client.refused("search", json!({"text": "many", "limit": 201}), 400).await, &["200"]);
