@@ -4,7 +4,9 @@ mod chaos;
 mod compare;
 mod demo;
 mod faults;
+mod harness;
 mod output;
+mod peers;
 mod pipeline;
 mod process;
 mod usage;
@@ -22,7 +24,7 @@ use tokio::signal::unix::{SignalKind, signal};
 enum Command {
     /// Replicate pgbench's tables through crashes, compare every row, then damage the copy and mend it
     Demo(demo::Options),
-    /// Measure the pipeline with its default settings
+    /// Measure the pipeline with its default settings, beside Debezium and ClickHouse's Kafka engine
     Bench(workloads::Options),
     /// Injure the stages and their servers, and check the promises
     Chaos(chaos::Options),

@@ -34,9 +34,11 @@ pub fn rate(rows: u64, took: Duration) -> u64 {
 }
 
 /// Aligns the first column to the left and the others to the right.
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
-    let rows: Vec<_> = [header.map(str::to_owned)].into_iter().chain(rows).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
+pub fn table<Row: AsRef<[String]>>(header: &[&str], rows: impl IntoIterator<Item = Row>) {
+    let header = header.iter().map(|name| name.to_string()).collect();
+    let rows: Vec<Vec<_>> =
+        [header].into_iter().chain(rows.into_iter().map(|row| row.as_ref().to_vec())).collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     for row in &rows {
         let cells = row.iter().enumerate().map(|(column, cell)| match column {
             0 => format!("{cell:<0$}", width(column)),

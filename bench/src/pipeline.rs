@@ -8,7 +8,8 @@ use reqwest::Url;
 use tempfile::TempDir;
 use tokio_postgres::{Client, NoTls};
 
-use crate::process::{Finished, Process};
+use crate::process::{Finished, Process, beside};
+use crate::usage::Usages;
 
 pub struct Pipeline {
     /// Also the name of its databases.
@@ -30,6 +31,10 @@ pub struct Stages {
 }
 
 impl Stages {
+    pub fn usages(&self) -> Result<Usages> {
+        Ok(vec![("Producer", self.producer.usage()?), ("Sink", self.sink.usage()?)])
+    }
+
     pub async fn stop(self) -> Result<()> {
         self.producer.stop().await?;
         self.sink.stop().await
@@ -40,7 +45,7 @@ pub fn variable(name: &str) -> Result<String> {
     std::env::var(name).ok().with_context(|| format!("{name} is not set; run this through ./dev"))
 }
 
-async fn connect(url: &str) -> Result<Client> {
+pub async fn connect(url: &str) -> Result<Client> {
     let (client, connection) = tokio_postgres::connect(url, NoTls).await.context("PostgreSQL")?;
     tokio::spawn(connection);
     Ok(client)
@@ -48,7 +53,7 @@ async fn connect(url: &str) -> Result<Client> {
 
 impl Pipeline {
     pub async fn create(name: &str) -> Result<Self> {
-        // Says that the servers are disposable, which is why nothing here drops what it made.
+        // Says that the servers are disposable, so a run that fails need not drop what it made.
         variable("TIDEMARK_TEST_SERVERS")?;
         Self::on(name, &variable("TIDEMARK_POSTGRES_URL")?, variable("TIDEMARK_CLICKHOUSE_URL")?).await
     }
@@ -105,17 +110,18 @@ impl Pipeline {
 
     /// Returns once all that is committed is served, and fails at once if a stage stops.
     pub async fn wait(&self, stages: &Stages) -> Result<()> {
-        let watch = async {
-            loop {
-                stages.producer.usage()?;
-                stages.sink.usage()?;
-                tokio::time::sleep(std::time::Duration::from_millis(500)).await;
-            }
-        };
-        tokio::select! {
-            waited = self.run("wait --timeout 30m", &[0]) => waited.map(drop),
-            stopped = watch => stopped,
-        }
+        beside(&[&stages.producer, &stages.sink], self.served()).await
+    }
+
+    pub async fn served(&self) -> Result<()> {
+        self.run("wait --timeout 30m", &[0]).await.map(drop)
+    }
+
+    /// Drops its two databases.
+    pub async fn discard(self) -> Result<()> {
+        self.clickhouse(&format!("DROP DATABASE IF EXISTS {} SYNC", self.name)).await?;
+        let server = connect(&variable("TIDEMARK_POSTGRES_URL")?).await?;
+        Ok(server.batch_execute(&format!("DROP DATABASE {} WITH (FORCE)", self.name)).await?)
     }
 
     pub async fn connect(&self) -> Result<Client> {
@@ -133,11 +139,16 @@ impl Pipeline {
 
     /// Rows come back as tab-separated text.
     pub async fn clickhouse(&self, sql: &str) -> Result<String> {
+        let answer = self.clickhouse_bytes(sql.into()).await.with_context(|| format!("`{sql}`"))?;
+        Ok(String::from_utf8(answer)?)
+    }
+
+    pub async fn clickhouse_bytes(&self, request: Vec<u8>) -> Result<Vec<u8>> {
         let settings = [("mutations_sync", "2"), ("output_format_decimal_trailing_zeros", "1")];
-        let request = self.http.post(&self.clickhouse_url).query(&settings).body(sql.to_owned());
+        let request = self.http.post(&self.clickhouse_url).query(&settings).body(request);
         let response = request.send().await.context("ClickHouse")?;
-        let (status, text) = (response.status(), response.text().await?);
-        ensure!(status.is_success(), "ClickHouse refused `{sql}`: {text}");
-        Ok(text)
+        let (status, answer) = (response.status(), response.bytes().await?);
+        ensure!(status.is_success(), "ClickHouse refused: {}", String::from_utf8_lossy(&answer));
+        Ok(answer.into())
     }
 }

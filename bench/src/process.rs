@@ -11,6 +11,8 @@ use tempfile::NamedTempFile;
 
 use crate::usage::{self, Usage};
 
+pub const SERVER_SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/server");
+
 const POLL: Duration = Duration::from_millis(10);
 const STOP_PATIENCE: Duration = Duration::from_secs(60);
 /// How much of a failed command's output an error quotes.
@@ -105,6 +107,25 @@ impl Finished {
         serde_json::from_str(&self.stdout)
             .with_context(|| format!("`{}` printed no JSON:\n{}", self.name, tail(&self.stderr)))
     }
+}
+
+/// Does `work`, and fails at once if one of `processes` stops.
+pub async fn beside<T>(processes: &[&Process], work: impl Future<Output = Result<T>>) -> Result<T> {
+    let watch = async {
+        loop {
+            processes.iter().try_for_each(|process| process.usage().map(drop))?;
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    };
+    tokio::select! {
+        outcome = work => outcome,
+        stopped = watch => stopped,
+    }
+}
+
+/// Runs a program to its end, which must be a clean one.
+pub async fn succeed(name: &str, command: &mut Command) -> Result<Finished> {
+    Process::spawn(name.to_owned(), command)?.finish().await?.with_code(&[0])
 }
 
 fn read(file: &NamedTempFile) -> Result<String> {

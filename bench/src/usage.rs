@@ -13,6 +13,9 @@ pub struct Usage {
     pub peak_bytes: u64,
 }
 
+/// By the name under which each process is reported.
+pub type Usages = Vec<(&'static str, Usage)>;
+
 impl Usage {
     pub fn of(pid: u32) -> Self {
         let status = read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
@@ -21,10 +24,6 @@ impl Usage {
             cpu_seconds: Stat::of(pid).map_or(0.0, |stat| stat.cpu_seconds),
             peak_bytes: peak.and_then(|kibibytes| kibibytes.parse::<u64>().ok()).unwrap_or(0) * 1024,
         }
-    }
-
-    pub fn peak_megabytes(&self) -> u64 {
-        self.peak_bytes.div_ceil(1_000_000)
     }
 }
 

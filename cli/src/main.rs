@@ -23,6 +23,10 @@ use crate::arguments::{Arguments, Command};
 use crate::context::Context;
 use crate::stages::Stage;
 
+/// It also stands in for `malloc`: librdkafka makes five allocations for a record, and frees them on another thread.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// The exit code for an answer of "no", such as differences found. Errors exit with 2.
 const NO: u8 = 1;
 

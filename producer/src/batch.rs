@@ -1,21 +1,26 @@
-//! From a page of outbox rows to a batch of events.
+//! A batch of events, and how each stream's are read.
 
-use std::collections::HashSet;
 use std::ops::Range;
-use std::time::SystemTime;
 
+use foldhash::{HashMap, HashSet};
 use tidemark_connect::postgres::{Postgres, SourceRow};
-use tidemark_connect::{Error, Result, unix_millis};
+use tidemark_connect::{Error, Result};
 use tidemark_rules::Seq;
-use tidemark_rules::versions::keep_last_of_each_key;
-use tidemark_schemas::binding::Problem;
-use tidemark_schemas::codec::key_text;
-use tokio_postgres::Row;
+use tidemark_schemas::codec::put_key_text;
+use tidemark_schemas::records::partition_of;
+use xxhash_rust::xxh3::xxh3_128;
 
-use crate::plan::{Plan, StreamPlan};
+use crate::changes::Change;
+use crate::plan::StreamPlan;
+use crate::scan::Reservation;
 
 /// What Kafka adds to a record's key and value, with room for our headers.
 const RECORD_OVERHEAD: usize = 512;
+/// With fewer keys, a second query for those that have no row would cost more than the first saves.
+const MIN_KEYS_AMONG: usize = 64;
+/// How many events it takes to foresee the size of the rest, and how far that is trusted.
+const SAMPLED_EVENTS: usize = 100;
+const MAX_FORESEEN_BYTES: usize = 16 << 20;
 
 pub struct Batch {
     pub through: Seq,
@@ -24,7 +29,7 @@ pub struct Batch {
     pub streams: Vec<Events>,
 }
 
-/// One stream's events in seq order, with their bytes in one buffer.
+/// One stream's events in any order, with their bytes in one buffer.
 #[derive(Default)]
 pub struct Events {
     pub bytes: Vec<u8>,
@@ -35,107 +40,15 @@ pub struct Events {
 
 pub struct Event {
     pub seq: Seq,
+    pub partition: usize,
     pub key: Range<usize>,
     /// Empty if not even the key could be encoded.
     pub value: Range<usize>,
     pub parked: Option<Box<str>>,
 }
 
-/// A key to hydrate, under the last seq that it has in the batch.
-pub struct Change<'a> {
-    seq: Seq,
-    pub key: Vec<&'a str>,
-    deleted: bool,
-}
-
-/// The admitted rows of a page, sorted out by stream.
-pub struct Changes<'a> {
-    pub by_stream: Vec<Vec<Change<'a>>>,
-    /// How many of the rows are dealt with. The rest wait behind `obstacle`.
-    pub rows: usize,
-    pub obstacle: Option<Problem>,
-    /// Streams for which the trigger could not say which key had changed.
-    pub unreadable: HashSet<usize>,
-    pub queued_at: i64,
-}
-
-pub fn seq_of(row: &Row) -> Seq {
-    row.get(0)
-}
-
-/// Reads the columns of [`tidemark_schemas::postgres::outbox::PageQuery`].
-pub fn changes<'a>(plan: &Plan, page: &'a [Row]) -> Changes<'a> {
-    let queued_at = page.first().and_then(|row| row.try_get(3).ok());
-    let mut changes = Changes {
-        by_stream: plan.streams.iter().map(|_| Vec::new()).collect(),
-        rows: 0,
-        obstacle: None,
-        unreadable: HashSet::new(),
-        queued_at: unix_millis(queued_at.unwrap_or_else(SystemTime::now)),
-    };
-    for row in page {
-        if let Err(obstacle) = changes.take(plan, row) {
-            changes
-                .by_stream
-                .iter_mut()
-                .for_each(|stream| _ = stream.pop_if(|change| change.seq == seq_of(row)));
-            changes.obstacle = Some(obstacle);
-            break;
-        }
-        changes.rows += 1;
-    }
-    for stream in &mut changes.by_stream {
-        keep_last_of_each_key(stream, |change| &change.key);
-    }
-    changes
-}
-
-impl<'a> Changes<'a> {
-    fn take(&mut self, plan: &Plan, row: &'a Row) -> Result<(), Problem> {
-        let seq = seq_of(row);
-        for &index in plan.streams_of(row.get(1)) {
-            let stream = &plan.streams[index];
-            // The first load covers these, and their keys may be an earlier generation's.
-            if seq <= stream.binding().schema.since {
-                continue;
-            }
-            stream.blocked.clone().map_or(Ok(()), Err)?;
-            let parts: Vec<Option<&str>> = row.try_get(4).unwrap_or_default();
-            let key: Option<Vec<&str>> = match &plan.page.key_places[index] {
-                Some(places) => places.iter().map(|place| parts[*place]).collect(),
-                None => parts.into_iter().collect(),
-            };
-            let deleted = is_delete(plan, seq, row.get(2))?;
-            match key.filter(|key| key.len() == stream.binding().schema.key.len()) {
-                Some(key) => self.by_stream[index].push(Change { seq, key, deleted }),
-                None if plan.survey.outbox.mapping.is_none() => _ = self.unreadable.insert(index),
-                None => {
-                    return Err(Problem::new(
-                        format!("outbox row {seq} has NULL in its key"),
-                        "correct or delete that row",
-                    ));
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-fn is_delete(plan: &Plan, seq: Seq, op: Option<&str>) -> Result<bool, Problem> {
-    let Some(mapping) = plan.survey.outbox.mapping.as_ref().filter(|mapping| mapping.op.is_some()) else {
-        return Ok(false);
-    };
-    let is_among = |known: &[String]| op.is_some_and(|op| known.iter().any(|known| known == op));
-    if is_among(&mapping.upsert_ops) || is_among(&mapping.delete_ops) {
-        return Ok(is_among(&mapping.delete_ops));
-    }
-    Err(Problem::new(
-        format!(
-            "outbox row {seq} has the unknown op {:?}",
-            op.unwrap_or("NULL").chars().take(80).collect::<String>()
-        ),
-        "correct that row, or list the op under `upsert_ops` or `delete_ops` and run `tidemark init`",
-    ))
+fn too_large() -> Error {
+    Error::superseded("the batch is too large")
 }
 
 impl Events {
@@ -147,46 +60,124 @@ impl Events {
         changes: &[Change<'_>],
         mut is_too_much: impl FnMut(usize) -> bool,
     ) -> Result<()> {
+        self.events.reserve(changes.len());
+        let rest = if changes.len() >= MIN_KEYS_AMONG && stream.rows.can_read_among() {
+            self.find_live(postgres, stream, changes, &mut is_too_much).await?
+        } else {
+            changes.iter().collect()
+        };
         let width = stream.binding().schema.key.len();
         let columns: Vec<Vec<&str>> =
-            (0..width).map(|place| changes.iter().map(|change| change.key[place]).collect()).collect();
-        let deleted: Vec<usize> = (0..changes.len()).filter(|place| changes[*place].deleted).collect();
-        self.events.reserve(changes.len());
+            (0..width).map(|place| rest.iter().map(|change| change.key[place]).collect()).collect();
+        let deleted: Vec<usize> = (0..rest.len()).filter(|place| rest[*place].deleted).collect();
         let each = |row: SourceRow<'_>| {
-            self.push(stream, &changes[row.place()], &row);
-            if is_too_much(self.bytes.len()) {
-                Err(Error::superseded("the batch is too large"))
-            } else {
-                Ok(())
-            }
+            self.push_change(stream, rest[row.place()], &row);
+            if is_too_much(self.bytes.len()) { Err(too_large()) } else { Ok(()) }
         };
-        stream.rows.by_keys(postgres, &columns, &deleted, each).await?;
-        assert!(
-            self.events.is_sorted_by_key(|event| event.seq),
-            "a lateral join keeps the order of its keys"
-        );
+        if !rest.is_empty() {
+            stream.rows.by_keys(postgres, &columns, &deleted, each).await?;
+        }
         Ok(())
     }
 
-    fn push(&mut self, stream: &StreamPlan, change: &Change<'_>, row: &SourceRow<'_>) {
-        let repeated = self.events.pop_if(|event| event.seq == change.seq);
-        let start = repeated.as_ref().map_or(self.bytes.len(), |event| event.key.start);
-        self.bytes.truncate(start);
-        if let Err(error) = row.put_record_key(&mut self.bytes) {
-            self.bytes.truncate(start);
-            // A key that cannot be carried was never in the copy, so its absence needs no event.
-            if row.exists() {
-                self.park_key(change, error.to_string());
+    /// Takes the rows that spell their key exactly as it was queued, and returns the other changes.
+    async fn find_live<'a, 'b>(
+        &mut self,
+        postgres: &Postgres,
+        stream: &StreamPlan,
+        changes: &'a [Change<'b>],
+        mut is_too_much: impl FnMut(usize) -> bool,
+    ) -> Result<Vec<&'a Change<'b>>> {
+        // Rows come in key order, so each look into this misses the cache. Text to compare would be two more misses.
+        let mut unfound = HashMap::with_capacity_and_hasher(changes.len(), Default::default());
+        let (mut key, mut wanted) = (Vec::new(), Vec::with_capacity(changes.len()));
+        for (place, change) in changes.iter().enumerate().filter(|(_, change)| !change.deleted) {
+            key.clear();
+            put_key_text(&mut key, &change.key);
+            if unfound.insert(xxh3_128(&key), (change.seq, place)).is_some() {
+                return Ok(changes.iter().collect());
             }
-            return;
+            wanted.push(change.key[0]);
         }
+        let mut is_found = vec![false; changes.len()];
+        let each = |row: SourceRow<'_>| {
+            key.clear();
+            let Some((seq, place)) =
+                row.put_record_key(&mut key).ok().and_then(|()| unfound.remove(&xxh3_128(&key)))
+            else {
+                return Ok(());
+            };
+            is_found[place] = true;
+            self.push(stream, seq, &key, &row, None);
+            if is_too_much(self.bytes.len()) { Err(too_large()) } else { Ok(()) }
+        };
+        stream.rows.among(postgres, wanted, each).await?;
+        Ok(changes.iter().zip(is_found).filter(|(_, is_found)| !is_found).map(|(change, _)| change).collect())
+    }
+
+    /// Adds a load's chunk under its reserved seqs. `false` means that it cannot go this way: the range has
+    /// outgrown them, or has a key that only its queued text could report.
+    pub async fn scan(
+        &mut self,
+        postgres: &Postgres,
+        stream: &StreamPlan,
+        Reservation { scan, seqs, .. }: &Reservation,
+        mut is_too_much: impl FnMut(usize) -> bool,
+    ) -> Result<bool> {
+        // These were read in an earlier snapshot, and may have higher seqs.
+        let hydrated: HashSet<_> =
+            self.events.iter().map(|event| self.bytes[event.key.clone()].to_vec()).collect();
+        self.events.reserve(seqs.len());
+        let (mut unused, mut key, mut fits) = (seqs.iter(), Vec::new(), true);
+        let each = |row: SourceRow<'_>| {
+            key.clear();
+            match (row.put_record_key(&mut key), unused.next()) {
+                (Ok(()), Some(_)) if hydrated.contains(&key) => {}
+                (Ok(()), Some(seq)) => self.push(stream, *seq, &key, &row, None),
+                _ => fits = false,
+            }
+            if is_too_much(self.bytes.len()) { Err(too_large()) } else { Ok(()) }
+        };
+        let range = (&scan.range.0, &scan.range.1);
+        stream.rows.in_range(postgres, scan.partition.as_deref(), range, true, seqs.len() + 1, each).await?;
+        Ok(fits)
+    }
+
+    fn push_change(&mut self, stream: &StreamPlan, change: &Change<'_>, row: &SourceRow<'_>) {
+        // A lateral join yields all the rows of one key together.
+        let repeated = self.events.pop_if(|event| event.seq == change.seq);
+        if let Some(event) = &repeated {
+            self.bytes.truncate(event.key.start);
+        }
+        let mut key = Vec::new();
+        match row.put_record_key(&mut key) {
+            Ok(()) => self.push(
+                stream,
+                change.seq,
+                &key,
+                row,
+                repeated.map(|_| "the view has several rows for this key"),
+            ),
+            Err(error) if row.exists() => self.park_key(stream, change, error.to_string()),
+            // A key that cannot be carried was never in the copy, so its absence needs no event.
+            Err(_) => {}
+        }
+    }
+
+    /// With a `fault`, the row is parked.
+    fn push(&mut self, stream: &StreamPlan, seq: Seq, key: &[u8], row: &SourceRow<'_>, fault: Option<&str>) {
+        let start = self.bytes.len();
+        if self.events.len() == SAMPLED_EVENTS {
+            // Doubling would copy the buffer, and leave as much again behind.
+            let expected = start.div_ceil(SAMPLED_EVENTS) * self.events.capacity();
+            self.bytes.reserve_exact((expected + expected / 16).min(MAX_FORESEEN_BYTES));
+        }
+        self.bytes.extend_from_slice(key);
+        let partition = partition_of(key, stream.partitions);
         let key = start..self.bytes.len();
         self.bytes.extend_from_slice(&stream.frame);
         let body = self.bytes.len();
-        let mut parked = match repeated {
-            Some(_) => Some("the view has several rows for this key".to_owned()),
-            None => row.put_event(change.seq, &mut self.bytes).err(),
-        };
+        let mut parked = fault.map(str::to_owned).or_else(|| row.put_event(seq, &mut self.bytes).err());
         let size = self.bytes.len() - start + RECORD_OVERHEAD;
         if parked.is_none() && size > stream.topic_max_bytes {
             self.met_topic_limit = true;
@@ -198,19 +189,20 @@ impl Events {
         if parked.is_some() {
             // A tombstone takes its place, so that the older version does not pass for the current one.
             self.bytes.truncate(body);
-            row.put_tombstone(change.seq, &mut self.bytes).expect("the key was encoded a moment ago");
+            row.put_tombstone(seq, &mut self.bytes).expect("the key was encoded a moment ago");
         }
         let value = key.end..self.bytes.len();
-        self.events.push(Event { seq: change.seq, key, value, parked: parked.map(Into::into) });
+        self.events.push(Event { seq, partition, key, value, parked: parked.map(Into::into) });
     }
 
     /// Parks a change of which nothing is known but the queued text of its key.
-    pub fn park_key(&mut self, change: &Change<'_>, reason: String) {
+    pub fn park_key(&mut self, stream: &StreamPlan, change: &Change<'_>, reason: String) {
         let start = self.bytes.len();
-        self.bytes.extend_from_slice(key_text(&change.key).as_bytes());
+        put_key_text(&mut self.bytes, &change.key);
         let end = self.bytes.len();
         self.events.push(Event {
             seq: change.seq,
+            partition: partition_of(&self.bytes[start..], stream.partitions),
             key: start..end,
             value: end..end,
             parked: Some(reason.into()),

@@ -87,7 +87,8 @@ impl Lease {
         *self.problem.lock().unwrap_or_else(PoisonError::into_inner) = Some(problem);
     }
 
-    fn is_ours(&self) -> String {
+    /// A condition on the pipeline's row.
+    pub fn is_ours(&self) -> String {
         may_intend(Mark { epoch: self.epoch, watermark: self.intent.load(Ordering::SeqCst) })
     }
 

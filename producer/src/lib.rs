@@ -5,6 +5,7 @@
 //! uncertain outcome is ever built upon.
 
 mod batch;
+mod changes;
 mod lease;
 mod loader;
 mod plan;
@@ -12,6 +13,7 @@ mod publisher;
 mod reader;
 mod recovery;
 mod registry;
+mod scan;
 mod term;
 mod trim;
 

@@ -1,7 +1,8 @@
 //! What the reader needs to know about the streams and their topics, worked out once for each change.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
+use foldhash::HashMap;
 use tidemark_connect::Result;
 use tidemark_connect::kafka::TopicInfo;
 use tidemark_connect::postgres::{RowReader, Survey};
@@ -33,6 +34,7 @@ pub struct StreamPlan {
     pub rows: RowReader,
     /// The bytes before each event.
     pub frame: Vec<u8>,
+    pub partitions: usize,
     pub topic_max_bytes: usize,
     pub blocked: Option<Problem>,
 }
@@ -62,16 +64,20 @@ impl Plan {
     /// `frames` are in the survey's order.
     pub fn new(producer: &Producer, survey: Survey, topics: Topics, frames: Vec<Vec<u8>>) -> Result<Self> {
         let bindings: Vec<_> = survey.streams.iter().map(|stream| stream.binding()).collect();
-        let mut by_outbox_value = HashMap::<_, Vec<_>>::new();
+        let mut by_outbox_value = HashMap::<_, Vec<_>>::default();
         for (index, binding) in bindings.iter().enumerate() {
             by_outbox_value.entry(binding.spec.outbox_value().to_owned()).or_default().push(index);
         }
         let max_row_bytes = producer.config.producer.max_row_bytes.as_u64() as usize;
-        let streams = survey.streams.iter().zip(frames).map(|(stream, frame)| StreamPlan {
-            rows: RowReader::new(stream.binding().clone(), max_row_bytes),
-            frame,
-            topic_max_bytes: topics.max_bytes[&producer.kafka.names().topic(stream.binding().name())],
-            blocked: stream.blocked().cloned(),
+        let streams = survey.streams.iter().zip(frames).map(|(stream, frame)| {
+            let topic = producer.kafka.names().topic(stream.binding().name());
+            StreamPlan {
+                rows: RowReader::new(stream.binding().clone(), max_row_bytes),
+                frame,
+                partitions: topics.info[&topic].partitions,
+                topic_max_bytes: topics.max_bytes[&topic],
+                blocked: stream.blocked().cloned(),
+            }
         });
         Ok(Self {
             streams: streams.collect(),

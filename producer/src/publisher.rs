@@ -3,18 +3,16 @@
 //! After any error the producer is dropped and never used again. A late `EndTxn` from a call that timed out
 //! could otherwise commit the next batch's events without their manifest.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use tidemark_connect::kafka::{Kafka, REQUEST_TIMEOUT, Reporter};
-use tidemark_connect::{Error, Result, failpoint, metrics};
+use tidemark_connect::{Error, Result, failpoint, metrics, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_schemas::names::Names;
-use tidemark_schemas::records::{
-    self, MANIFEST_KEY, Manifest, PARKED_HEADER, PREVIOUS_HEADER, SEQ_HEADER, partition_of,
-};
+use tidemark_schemas::records::{self, MANIFEST_KEY, Manifest, PARKED_HEADER, PREVIOUS_HEADER, SEQ_HEADER};
 use tokio::sync::{mpsc, watch};
 
 use crate::batch::{Batch, Events};
@@ -43,6 +41,8 @@ impl Transactions {
             ("batch.size", &batch_size),
             ("message.max.bytes", &max_bytes),
             ("linger.ms", "10"),
+            // The client's copy of a record is twice its size, so it is given a part of a batch at a time.
+            ("queue.buffering.max.messages", "8000"),
             ("retry.backoff.ms", "2"),
         ]);
         let reporter = kafka.endpoint.reporter();
@@ -79,7 +79,8 @@ impl Transactions {
                 }
                 Err((error, _)) => return Err(self.explain(&error)),
             }
-            self.producer.poll(Duration::from_millis(2));
+            self.producer.poll(Duration::ZERO);
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 
@@ -107,12 +108,21 @@ impl Transactions {
         if records.is_empty() { Ok(()) } else { self.transact(|| records.iter().try_for_each(send)) }
     }
 
-    fn send_events(&self, stream: &str, events: &Events, lasts: &mut [Seq], partitions: usize) -> Result<()> {
+    fn send_events(&self, stream: &str, events: &Events, lasts: &mut [Seq]) -> Result<()> {
         let topic = self.names.topic(stream);
         let (mut seq, mut previous) = (itoa::Buffer::new(), itoa::Buffer::new());
-        for event in &events.events {
+        // One partition after another: the client's thread then finds each request's records side by side in memory.
+        let mut order: Vec<_> = events
+            .events
+            .iter()
+            .enumerate()
+            .map(|(place, event)| (event.partition, event.seq, place))
+            .collect();
+        order.sort_unstable();
+        let now = unix_millis(SystemTime::now());
+        for (partition, _, place) in order {
+            let event = &events.events[place];
             let key = &events.bytes[event.key.clone()];
-            let partition = partition_of(key, partitions);
             let mut headers = OwnedHeaders::new_with_capacity(2)
                 .insert(Header { key: SEQ_HEADER, value: Some(seq.format(event.seq)) })
                 .insert(Header { key: PREVIOUS_HEADER, value: Some(previous.format(lasts[partition])) });
@@ -120,7 +130,8 @@ impl Transactions {
                 tracing::warn!(stream, seq = event.seq, "parking a row: {reason}");
                 headers = headers.insert(Header { key: PARKED_HEADER, value: Some(reason.as_bytes()) });
             }
-            let mut record = BaseRecord::to(&topic).partition(partition as i32).key(key).headers(headers);
+            let mut record =
+                BaseRecord::to(&topic).partition(partition as i32).timestamp(now).key(key).headers(headers);
             record.payload = Some(&events.bytes[event.value.clone()]).filter(|value| !value.is_empty());
             self.send(record)?;
             lasts[partition] = event.seq;
@@ -133,8 +144,8 @@ pub struct Publisher {
     pub transactions: Transactions,
     /// The last one that was committed.
     pub manifest: Manifest,
-    /// Each stream's name and its topic's partitions, in the plan's order.
-    pub streams: Vec<(String, usize)>,
+    /// In the plan's order.
+    pub streams: Vec<String>,
     pub published: watch::Sender<Seq>,
 }
 
@@ -144,10 +155,10 @@ impl Publisher {
         let Self { transactions, manifest, streams, .. } = self;
         (manifest.watermark, manifest.queued_at) = (batch.through, batch.queued_at);
         transactions.transact(|| {
-            for ((stream, partitions), events) in streams.iter().zip(&batch.streams) {
+            for (stream, events) in streams.iter().zip(&batch.streams) {
                 let progress =
                     manifest.streams.get_mut(stream).expect("the manifest lists the plan's streams");
-                transactions.send_events(stream, events, &mut progress.lasts, *partitions)?;
+                transactions.send_events(stream, events, &mut progress.lasts)?;
             }
             let (topic, payload) = (transactions.names.progress_topic(), records::to_json(manifest));
             transactions
@@ -155,7 +166,7 @@ impl Publisher {
         })?;
         self.published.send_replace(batch.through);
         metrics::PUBLISHED.set(batch.through);
-        for ((stream, _), events) in self.streams.iter().zip(&batch.streams) {
+        for (stream, events) in self.streams.iter().zip(&batch.streams) {
             metrics::PUBLISHED_EVENTS.with_label_values(&[stream]).inc_by(events.events.len() as u64);
             metrics::PUBLISHED_BYTES.with_label_values(&[stream]).inc_by(events.bytes.len() as u64);
         }

@@ -4,8 +4,8 @@
 //! restart, even behind a pooler, so all that it saw belongs to one run of the server. Batches are read one
 //! after another, so their snapshots are in seq order.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use tidemark_connect::postgres::Store;
@@ -14,11 +14,14 @@ use tidemark_rules::Seq;
 use tidemark_rules::backoff::Backoff;
 use tidemark_rules::batching::PageSize;
 use tidemark_rules::frontier::Frontier;
+use tidemark_rules::reservation::{Turn, turn};
 use tidemark_schemas::binding::Problem;
 use tokio::sync::mpsc;
 
-use crate::batch::{self, Batch, Changes, Events};
+use crate::batch::{Batch, Events};
+use crate::changes::{Changes, changes, seq_of};
 use crate::plan::{Plan, Topics};
+use crate::scan::Reservation;
 use crate::term::Term;
 
 /// How often the catalog, the sequence and the topics are looked at when no batch does it.
@@ -52,6 +55,7 @@ pub struct Reader<'a> {
     saw_gap: bool,
     /// The seq and stream whose row PostgreSQL itself fails to produce, and why.
     poisoned: Vec<(Seq, usize, String)>,
+    reservation: Option<Reservation>,
     held_since: Option<Instant>,
     gap_logged: Option<Instant>,
 }
@@ -65,6 +69,7 @@ impl<'a> Reader<'a> {
             page: PageSize::new(config.batch_rows.get(), config.batch_bytes.as_u64() as usize),
             saw_gap: false,
             poisoned: Vec::new(),
+            reservation: None,
             held_since: None,
             gap_logged: None,
             term,
@@ -81,6 +86,8 @@ impl<'a> Reader<'a> {
         let mut watched = Instant::now();
         while !producer.shutdown.is_cancelled() {
             self.term.page_rows.store(self.page.rows(), Ordering::Relaxed);
+            // One batch is read while one is sent, and none waits in between.
+            let Ok(slot) = self.batches.clone().reserve_owned().await else { return Ok(()) };
             let began = Instant::now();
             let poll = self.poll().await?;
             let stale = matches!(poll, Poll::Stale);
@@ -102,9 +109,7 @@ impl<'a> Reader<'a> {
                 Poll::Batch { batch, more } => {
                     gap_backoff.reset();
                     self.term.read_through.send_replace(batch.through);
-                    if self.batches.send(batch).await.is_err() {
-                        return Ok(());
-                    }
+                    slot.send(batch);
                     self.flowing(if more { Duration::ZERO } else { interval })
                 }
             };
@@ -184,7 +189,8 @@ impl<'a> Reader<'a> {
         let watermark = self.frontier.watermark();
         let guard = self.store.guard(&plan.survey.outbox, watermark).await?;
         metrics::OUTBOX_HEAD.set(guard.head);
-        if guard.head == watermark {
+        let scan = self.term.scan.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if guard.head == watermark && scan.is_none() && self.reservation.is_none() {
             // A promoted standby can hand the lease back to a producer that has been fenced since. Behind a pooler
             // and with nothing to publish, it would never learn that, or of what the failover took back.
             if guard.server_started != self.term.lease.server_started {
@@ -198,6 +204,9 @@ impl<'a> Reader<'a> {
                 self.store.schema
             );
             self.store.query(&name_it, &[]).await?;
+        }
+        if let Some(scan) = scan {
+            self.reservation = Some(Reservation::draw(&self.store, scan).await?);
         }
         self.store.begin().await?;
         let error = match self.read_batch(&plan).await {
@@ -221,16 +230,18 @@ impl<'a> Reader<'a> {
     }
 
     /// Commits the open transaction if it returns a batch.
-    async fn read_batch(&mut self, plan: &Plan) -> Result<Poll> {
+    async fn read_batch(&mut self, plan: &Arc<Plan>) -> Result<Poll> {
         let outbox = &plan.survey.outbox;
         let watermark = self.frontier.watermark();
         // The order is the barrier: the head, then the holders, then the page, each in a new snapshot.
         let guard = self.store.guard(outbox, watermark).await?;
         let Some(incarnation) = guard.incarnation else { return Ok(Poll::Again) };
+        self.reservation.take_if(|reservation| !reservation.holds_in(plan, &incarnation));
         self.frontier.enter(&incarnation);
         let observed = self.saw_gap;
         if observed {
-            self.frontier.observe(guard.head, &self.store.holders(outbox).await?);
+            let head = guard.head.max(self.reservation.as_ref().map_or(0, Reservation::last));
+            self.frontier.observe(head, &self.store.holders(outbox).await?);
         }
         failpoint("before_page");
         // While a gap holds, one row is enough to learn whether it still does.
@@ -240,18 +251,31 @@ impl<'a> Reader<'a> {
             self.page.rows()
         };
         let page = self.store.query(&plan.page.sql, &[&watermark, &(limit as i64)]).await?;
-        let prefix = self.frontier.admit(page.iter().map(batch::seq_of));
+        let seqs: Vec<Seq> = page.iter().map(seq_of).collect();
+        let reserved = self.reservation.as_ref().map_or(&[][..], |reservation| &reservation.seqs);
+        let (prefix, mut chunk) = match turn(&self.frontier, &seqs, limit, reserved) {
+            Turn::Now(prefix) => (prefix, self.reservation.take()),
+            Turn::Later(prefix) => (prefix, None),
+            Turn::Never => {
+                self.reservation = None;
+                (self.frontier.admit(seqs.iter().copied()), None)
+            }
+        };
         self.saw_gap = self.frontier.wants_barrier(prefix);
         if prefix.gap.is_some() && !observed {
             return Ok(Poll::Again);
         }
-        let changes = batch::changes(plan, &page[..prefix.rows]);
-        let Some(through) = page[..changes.rows].last().map(batch::seq_of) else {
+        let changes = changes(plan, &page[..prefix.rows]);
+        chunk.take_if(|_| changes.obstacle.is_some());
+        let Some(through) = chunk.as_ref().map(Reservation::last).or(seqs[..changes.rows].last().copied())
+        else {
             return Ok(changes
                 .obstacle
-                .map_or(if page.is_empty() { Poll::Idle } else { Poll::Held }, Poll::Obstructed));
+                .map_or(if prefix.gap.is_some() { Poll::Held } else { Poll::Idle }, Poll::Obstructed));
         };
-        let Some(streams) = self.hydrate(plan, &changes).await? else { return Ok(Poll::Again) };
+        let Some(streams) = self.hydrate(plan, &changes, chunk.as_ref()).await? else {
+            return Ok(Poll::Again);
+        };
         // The tables that were read are locked by now, so their columns cannot change after this look.
         if !self.store.is_current(&plan.survey).await? {
             return Ok(Poll::Stale);
@@ -269,47 +293,66 @@ impl<'a> Reader<'a> {
         self.term.lease.commit_intent(&self.store, through).await?;
         self.frontier.advance(through);
         self.poisoned.clear();
-        self.page.record(changes.rows, streams.iter().map(|events| events.bytes.len()).sum());
-        let more = page.len() == limit && changes.rows * 2 > limit;
+        let rows = changes.rows + chunk.as_ref().map_or(0, |chunk| chunk.scan.rows);
+        self.page.record(rows, streams.iter().map(|events| events.bytes.len()).sum());
+        if let Some(chunk) = chunk {
+            _ = chunk.scan.taken.send(through);
+        }
+        let more = (page.len() == limit && changes.rows * 2 > limit) || self.reservation.is_some();
         Ok(Poll::Batch { batch: Batch { through, queued_at: changes.queued_at, streams }, more })
     }
 
-    /// `None` means that the page has to be read again, shorter or with one of its rows set aside.
-    async fn hydrate(&mut self, plan: &Plan, changes: &Changes<'_>) -> Result<Option<Vec<Events>>> {
+    /// `None` means that the page has to be read again: shorter, with one of its rows set aside, or without the chunk.
+    async fn hydrate(
+        &mut self,
+        plan: &Plan,
+        changes: &Changes<'_>,
+        chunk: Option<&Reservation>,
+    ) -> Result<Option<Vec<Events>>> {
         let (mut streams, mut bytes, mut rows) = (Vec::new(), 0, 0);
+        let (watermark, is_one_row) = (self.frontier.watermark(), changes.rows == 1 && chunk.is_none());
         for (index, (stream, keys)) in plan.streams.iter().zip(&changes.by_stream).enumerate() {
             let mut events = Events::default();
-            let poisoned = self
-                .poisoned
-                .iter()
-                .find(|poisoned| (poisoned.0, poisoned.1) == (self.frontier.watermark(), index));
-            if let (Some((.., reason)), [change], 1) = (poisoned, &keys[..], changes.rows) {
-                events.park_key(change, reason.clone());
-            } else if !keys.is_empty() {
-                let mut overflowed = false;
-                let is_too_much = |more| {
-                    rows += 1;
-                    overflowed = changes.rows > 1 && self.page.overflows(bytes + more);
-                    overflowed
-                };
-                match events.hydrate(&self.store, stream, keys, is_too_much).await {
-                    Ok(()) => {}
-                    Err(_) if overflowed => {
-                        // Only a new connection keeps the rest of the result from being sent.
-                        self.store = self.term.producer.connect().await?;
-                        self.store.begin().await?;
-                        self.page.shrink(rows.min(changes.rows));
-                        return Ok(None);
-                    }
-                    Err(error) if error.kind == ErrorKind::BadData => {
-                        if changes.rows == 1 {
-                            self.poisoned.push((self.frontier.watermark(), index, error.without_values()));
-                        }
-                        self.page.shrink(changes.rows);
-                        return Ok(None);
-                    }
-                    Err(error) => return Err(error.during(format!("stream {}", stream.binding().name()))),
+            let poisoned =
+                self.poisoned.iter().find(|poisoned| (poisoned.0, poisoned.1) == (watermark, index));
+            if let (Some((.., reason)), [change], true) = (poisoned, &keys[..], is_one_row) {
+                events.park_key(stream, change, reason.clone());
+                streams.push(events);
+                continue;
+            }
+            let mut overflowed = false;
+            let mut is_too_much = |more| {
+                rows += 1;
+                overflowed = !is_one_row && self.page.overflows(bytes + more);
+                overflowed
+            };
+            let read = async {
+                events.hydrate(&self.store, stream, keys, &mut is_too_much).await?;
+                match chunk.filter(|chunk| chunk.scan.stream == index) {
+                    Some(chunk) => events.scan(&self.store, stream, chunk, &mut is_too_much).await,
+                    None => Ok(true),
                 }
+            };
+            match read.await {
+                Ok(true) => {}
+                Ok(false) => return Ok(None),
+                Err(_) if overflowed => {
+                    // Only a new connection keeps the rest of the result from being sent.
+                    self.store = self.term.producer.connect().await?;
+                    self.store.begin().await?;
+                    self.page.shrink(if chunk.is_some() { rows } else { rows.min(changes.rows) });
+                    return Ok(None);
+                }
+                // The fault may be the chunk's, and then it is met again where its keys are queued or read.
+                Err(error) if chunk.is_some() && error.kind != ErrorKind::Unavailable => return Ok(None),
+                Err(error) if error.kind == ErrorKind::BadData => {
+                    if is_one_row {
+                        self.poisoned.push((watermark, index, error.without_values()));
+                    }
+                    self.page.shrink(changes.rows);
+                    return Ok(None);
+                }
+                Err(error) => return Err(error.during(format!("stream {}", stream.binding().name()))),
             }
             bytes += events.bytes.len();
             streams.push(events);

@@ -14,7 +14,8 @@ use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::records::{self, Manifest, OWNER_KEY, Owner, SchemaRecord, StreamProgress};
 
 use crate::Producer;
-use crate::batch::{self, Batch};
+use crate::batch::Batch;
+use crate::changes::{changes, seq_of};
 use crate::lease::Lease;
 use crate::plan::{Plan, Topics, schemas};
 use crate::publisher::{Publisher, Transactions};
@@ -123,7 +124,7 @@ pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<O
             lasts,
         };
         manifest.streams.insert(schema.stream.clone(), progress);
-        streams.push((schema.stream.clone(), info.partitions));
+        streams.push(schema.stream.clone());
     }
     if let Resume::KafkaWentBack(_) = decision {
         record_incident(
@@ -304,10 +305,10 @@ async fn move_sequence_past(store: &Store, outbox: &Outbox, watermark: Seq) -> R
 async fn requeue(store: &Store, plan: &Plan, mut after: Seq, through: Seq) -> Result<bool> {
     loop {
         let mut page = store.transaction(store.query(&plan.page.sql, &[&after, &REQUEUE_ROWS])).await?;
-        page.retain(|row| batch::seq_of(row) <= through);
+        page.retain(|row| seq_of(row) <= through);
         let Some(last) = page.last() else { return Ok(true) };
-        after = batch::seq_of(last);
-        let changes = batch::changes(plan, &page);
+        after = seq_of(last);
+        let changes = changes(plan, &page);
         for (stream, changes) in
             plan.streams.iter().zip(&changes.by_stream).filter(|(_, changes)| !changes.is_empty())
         {

@@ -1,7 +1,7 @@
 //! One term of leadership: the tasks that it runs, and how it ends.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex};
 
 use tidemark_connect::{Error, ErrorKind, Result, metrics};
 use tidemark_rules::Seq;
@@ -10,6 +10,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use crate::lease::Lease;
 use crate::plan::Plan;
 use crate::reader::Reader;
+use crate::scan::Scan;
 use crate::{Producer, loader, recovery, trim};
 
 /// What the reader shares with the loader and the trimmer.
@@ -23,6 +24,8 @@ pub struct Term<'a> {
     pub page_rows: AtomicUsize,
     /// The loader has queued rows, so the reader need not wait out its interval.
     pub queued: Notify,
+    /// The chunk that the loader would like published from its range.
+    pub scan: Mutex<Option<Scan>>,
 }
 
 /// `Ok` means shutdown, or a change that needs a new term at once.
@@ -54,7 +57,6 @@ async fn work(producer: &Producer, lease: &Lease) -> Result<()> {
     let watermark = *lease.published.borrow();
     tracing::info!(epoch = lease.epoch, watermark, "leading");
 
-    // One batch waits while another is sent, so reading overlaps Kafka's commit and memory stays bounded.
     let (batches, pending) = mpsc::channel(1);
     let mut publishing = tokio::task::spawn_blocking(move || publisher.run(pending));
     let term = Term {
@@ -64,6 +66,7 @@ async fn work(producer: &Producer, lease: &Lease) -> Result<()> {
         read_through: watch::Sender::new(watermark),
         page_rows: AtomicUsize::new(1),
         queued: Notify::new(),
+        scan: Mutex::default(),
     };
     let joined = |result: Result<Result<()>, _>| {
         result.unwrap_or_else(|_| Err(Error::superseded("the publisher's thread ended")))

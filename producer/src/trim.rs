@@ -1,4 +1,4 @@
-//! Deletes published rows from the outbox.
+//! Deletes published rows from the outbox, and frees their space.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -12,17 +12,20 @@ use crate::term::Term;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const CHUNK: Seq = 50_000;
+/// Autovacuum comes by once a minute, in which a busy outbox would grow by millions of dead rows.
+const VACUUM_AFTER: u64 = 100_000;
 
 pub async fn run(term: &Term<'_>) -> Result<Infallible> {
     let store = term.producer.connect().await?;
     let (mut trimmed, mut complained) = (store.pipeline().await?.trimmed, false);
+    let mut dead_rows = 0;
     loop {
         tokio::time::sleep(INTERVAL).await;
         let plan = term.plan.borrow().clone();
         if !plan.survey.outbox.is_trimmed() || *term.lease.published.borrow() <= trimmed {
             continue;
         }
-        match trim(&store, &plan.survey.outbox, &mut trimmed).await {
+        match trim(&store, &plan.survey.outbox, &mut trimmed, &mut dead_rows).await {
             Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
             // A growing outbox is no reason to stop publishing.
             Err(error) if !std::mem::replace(&mut complained, true) => {
@@ -30,11 +33,24 @@ pub async fn run(term: &Term<'_>) -> Result<Infallible> {
             }
             outcome => complained = outcome.is_err(),
         }
+        // A vacuum reads the whole index, so under a backlog it waits until half of that is dead.
+        let outbox = &plan.survey.outbox;
+        if outbox.mapping.is_none()
+            && dead_rows >= VACUUM_AFTER
+            && dead_rows as Seq >= store.head(outbox).await? - trimmed
+        {
+            dead_rows = 0;
+            // On a connection that can be given up if it takes too long. Autovacuum is still there.
+            let vacuum = async { term.producer.connect().await?.script(&outbox.vacuum()).await };
+            if let Err(error) = vacuum.await {
+                tracing::warn!("the outbox was not vacuumed: {error}");
+            }
+        }
     }
 }
 
 /// Goes no further than PostgreSQL's own copy of the watermark, which is what shows later that Kafka lost data.
-async fn trim(store: &Store, outbox: &Outbox, trimmed: &mut Seq) -> Result<()> {
+async fn trim(store: &Store, outbox: &Outbox, trimmed: &mut Seq, dead_rows: &mut u64) -> Result<()> {
     let published = store.pipeline().await?.published;
     while let Some((first, _)) =
         store.first_above(outbox, *trimmed).await?.filter(|(first, _)| *first <= published)
@@ -47,6 +63,7 @@ async fn trim(store: &Store, outbox: &Outbox, trimmed: &mut Seq) -> Result<()> {
             return Err(error.after_cleanup(store.rollback().await));
         }
         store.commit_with(&note).await?;
+        *dead_rows += (through - first + 1) as u64;
         *trimmed = through;
     }
     *trimmed = published;

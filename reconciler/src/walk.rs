@@ -133,7 +133,7 @@ impl Subject<'_> {
             seen += 1;
             Ok(())
         };
-        self.store.transaction(self.rows.in_range(&self.store, range, values, limit, each)).await?;
+        self.store.transaction(self.rows.in_range(&self.store, None, range, values, limit, each)).await?;
         if seen < limit {
             Ok(seen)
         } else {

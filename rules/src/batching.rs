@@ -59,6 +59,12 @@ impl FlushLimits {
     pub fn is_due(&self, rows: usize, bytes: usize, since_last_flush: Duration) -> bool {
         self.is_full(rows, bytes) || since_last_flush >= self.interval
     }
+
+    /// How much of a late flush's delay counts towards the next interval. Without it, a sink whose interval is
+    /// the producer's would drift until every batch waits a whole one. The average rate stays within the limit.
+    pub fn head_start(&self, since_last_flush: Duration) -> Duration {
+        since_last_flush.saturating_sub(self.interval).min(self.interval / 2)
+    }
 }
 
 #[cfg(test)]
@@ -81,6 +87,13 @@ mod tests {
         assert!(page.overflows(101));
         page.shrink(1);
         assert!(!page.overflows(usize::MAX));
+    }
+
+    #[test]
+    fn only_a_late_flush_brings_the_next_forward_and_by_half_an_interval_at_most() {
+        let limits = FlushLimits { rows: 10, bytes: 100, interval: Duration::from_millis(100) };
+        let head_start = |since| limits.head_start(Duration::from_millis(since)).as_millis();
+        assert_eq!([20, 100, 130, 5000].map(head_start), [0, 0, 30, 50]);
     }
 
     #[test]

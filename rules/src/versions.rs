@@ -1,7 +1,8 @@
 //! Which of a key's versions counts.
 
-use std::collections::HashSet;
 use std::hash::Hash;
+
+use foldhash::{HashSet, HashSetExt};
 
 use crate::Seq;
 

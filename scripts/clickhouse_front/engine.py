@@ -20,6 +20,8 @@ _MAX_IDLE = 32
 _STATELESS = (b"SELECT", b"WITH", b"INSERT", b"DESCRIBE", b"DESC", b"EXISTS", b"SHOW")
 # Where the embedded engine's defaults are not a server's.
 _SERVER_DEFAULTS = {"implicit_select": "0", "allow_introspection_functions": "0"}
+# It differs in every request, and would otherwise cost each a new connection.
+_TOKEN = "insert_deduplication_token"
 
 
 class _Connection(Protocol):
@@ -98,11 +100,16 @@ class Engine:
     def _execute(
         self, verb: bytes, text: bytes, context: Context, output_format: str, params: dict[str, str]
     ) -> Result:
+        token = dict(context.settings).get(_TOKEN)
+        shared = tuple((name, "" if name == _TOKEN else value) for name, value in context.settings)
+        context = Context(context.database, shared)
         connection = self._take_idle(context)
         try:
             if connection is None:
                 connection = self._extension.connect(_ADDRESS)
                 _configure(connection, context)
+            if token:
+                connection.query(b"SET %s=%s" % (_TOKEN.encode(), sql.quote(token, "'")), "Null")
             raw = connection.query(text, output_format, params=params)
             summary = {
                 "read_rows": raw.storage_rows_read(),

@@ -5,15 +5,36 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use tidemark_connect::clickhouse::{Hole, ParkedRecord};
 use tidemark_rules::Seq;
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::targets::Lane;
 
-/// One stream's rows as RowBinary.
+const CHUNK_BYTES: usize = 256 << 10;
+
+/// One stream's rows as RowBinary. They are kept in chunks of one size, which the next batch reuses. One growing
+/// buffer would be copied again and again, and leave twice its size behind.
 #[derive(Default)]
 pub struct Rows {
-    pub bytes: Vec<u8>,
+    full: Vec<Bytes>,
+    open: Vec<u8>,
     /// The partition that each row came from, which is needed if ClickHouse refuses the row.
     pub partitions: Vec<i32>,
+}
+
+impl Rows {
+    /// Where to append a row of about `bytes`.
+    pub fn room_for(&mut self, bytes: usize) -> &mut Vec<u8> {
+        if !self.open.is_empty() && self.open.len() + bytes > CHUNK_BYTES {
+            let next = Vec::with_capacity(CHUNK_BYTES.max(bytes));
+            self.full.push(std::mem::replace(&mut self.open, next).into());
+        }
+        &mut self.open
+    }
+
+    pub fn into_parts(mut self) -> (Vec<Bytes>, Vec<i32>) {
+        self.full.push(self.open.into());
+        (self.full, self.partitions)
+    }
 }
 
 /// Where a partition stands once the batch is stored.
@@ -33,6 +54,8 @@ pub struct Batch {
     /// The records read, and the bytes held for them.
     pub records: usize,
     pub bytes: usize,
+    /// Keeps the next batch from being handed over until this one is stored.
+    pub turn: Option<OwnedSemaphorePermit>,
 }
 
 impl Batch {

@@ -15,7 +15,7 @@ use tidemark_rules::Seq;
 use tidemark_rules::ledger::start_offset;
 use tidemark_schemas::records::Manifest;
 use tokio::runtime::Handle;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 
 use crate::Sink;
 use crate::batch::{Batch, Position};
@@ -26,6 +26,7 @@ use crate::targets::{Lane, Targets};
 const POLL: Duration = Duration::from_millis(100);
 /// A silence this long ends a burst of records.
 const STRAGGLER: Duration = Duration::from_millis(2);
+const RECORDS_PER_CLOCK_READING: u64 = 8;
 /// Pausing throws away what was fetched ahead, so a writer is given this long before it is done.
 const PAUSE_AFTER: Duration = Duration::from_secs(1);
 /// How long a partition may stay behind a manifest, with nothing arriving, before Kafka is asked why.
@@ -124,6 +125,8 @@ pub struct Poller {
     runtime: Handle,
     intake: Intake,
     batches: mpsc::Sender<Batch>,
+    /// Is free while the writer has no batch. One fills while one is written, and none waits in between.
+    writer: Arc<Semaphore>,
     /// Tells the writer which lanes are ours.
     lanes: watch::Sender<BTreeSet<Lane>>,
     manifest: watch::Receiver<Arc<Manifest>>,
@@ -150,6 +153,7 @@ impl Poller {
             runtime,
             intake,
             batches,
+            writer: Arc::new(Semaphore::new(1)),
             lanes,
             manifest,
             unopened: None,
@@ -161,10 +165,10 @@ impl Poller {
     /// Returns at shutdown, having handed over what it had read, or when the writer has gone.
     pub fn run(mut self) -> Result<()> {
         let limits = self.sink.limits;
-        let mut flushed: Option<Instant> = None;
+        let mut flushed: Option<(Instant, Duration)> = None;
         let mut looked = Instant::now();
         while !self.batches.is_closed() && !self.sink.shutdown.is_cancelled() {
-            let since_flush = || flushed.map_or(Duration::MAX, |at| at.elapsed());
+            let since_flush = || flushed.map_or(Duration::MAX, |(at, head_start)| at.elapsed() + head_start);
             let wait = if self.intake.is_idle() {
                 POLL
             } else {
@@ -183,7 +187,7 @@ impl Poller {
                 && limits.is_due(batch.records, batch.bytes, since_flush())
                 && self.hand_over()?
             {
-                flushed = Some(Instant::now());
+                flushed = Some((Instant::now(), limits.head_start(since_flush())));
             }
         }
         if !self.intake.is_idle() {
@@ -199,7 +203,7 @@ impl Poller {
     /// Waits up to `wait` for a record, and then takes what follows it closely.
     fn read(&mut self, mut wait: Duration) -> Result<()> {
         let (consumer, began) = (self.group.consumer.clone(), Instant::now());
-        loop {
+        for taken in 1_u64.. {
             let polled = consumer.poll(wait);
             if let Some(assigned) =
                 consumer.context().assigned.lock().unwrap_or_else(PoisonError::into_inner).take()
@@ -218,7 +222,8 @@ impl Poller {
                 }
                 Some(Err(error)) => return self.on_error(&error),
             }
-            if self.is_full() || began.elapsed() > self.sink.limits.interval.min(POLL) {
+            let is_late = || began.elapsed() > self.sink.limits.interval.min(POLL);
+            if self.is_full() || (taken.is_multiple_of(RECORDS_PER_CLOCK_READING) && is_late()) {
                 break;
             }
             wait = STRAGGLER;
@@ -324,14 +329,13 @@ impl Poller {
     /// Says whether the writer took the batch. While it cannot, a full batch pauses the partitions, and polling
     /// goes on so that this member stays in the group.
     fn hand_over(&mut self) -> Result<bool> {
-        let batches = self.batches.clone();
         let patience = if self.is_full() && !self.paused { PAUSE_AFTER } else { Duration::from_millis(5) };
-        let permit = self
-            .runtime
-            .block_on(async { tokio::time::timeout(patience, batches.reserve()).await.ok()?.ok() });
-        let (taken, pause) = (permit.is_some(), permit.is_none() && self.is_full());
-        if let Some(permit) = permit {
-            permit.send(self.intake.take());
+        let free =
+            async { tokio::time::timeout(patience, self.writer.clone().acquire_owned()).await.ok()?.ok() };
+        let turn = self.runtime.block_on(free);
+        let (taken, pause) = (turn.is_some(), turn.is_none() && self.is_full());
+        if taken {
+            _ = self.batches.blocking_send(Batch { turn, ..self.intake.take() });
         }
         if pause != self.paused {
             let consumer = &self.group.consumer;

@@ -20,6 +20,8 @@ use crate::targets::{Lane, Targets};
 /// How many unknown frames are remembered as junk, to save asking Kafka about each again.
 const MAX_JUNK_FRAMES: usize = 1024;
 const MAX_PARKED_KEY_BYTES: usize = 64 << 10;
+/// How much larger than its event a row is likely to be at most.
+const ROW_GROWTH: usize = 1024;
 
 pub struct LaneState {
     pub chain: Chain,
@@ -166,16 +168,17 @@ impl Intake {
             return Ok(false);
         };
         let rows = self.batch.rows.entry(lane.stream).or_default();
-        let start = rows.bytes.len();
+        let out = rows.room_for(body.len() + ROW_GROWTH);
+        let start = out.len();
         let row = decoder
-            .transcode(body, offset, &mut rows.bytes)
+            .transcode(body, offset, out)
             .map_err(|error| format!("the value cannot be decoded: {error}"))?;
         if row.seq != seq {
-            rows.bytes.truncate(start);
+            out.truncate(start);
             return Err("the value's seq is not the header's".to_owned());
         }
+        self.batch.bytes += out.len() - start;
         rows.partitions.push(lane.partition);
-        self.batch.bytes += rows.bytes.len() - start;
         Ok(true)
     }
 
@@ -187,7 +190,7 @@ impl Intake {
             message.key().and_then(key_from_record).and_then(|parts| layout.key_from_text(&parts).ok())
         {
             let rows = self.batch.rows.entry(lane.stream).or_default();
-            layout.put_tombstone(&mut rows.bytes, &key, seq, message.offset());
+            layout.put_tombstone(rows.room_for(key.len() + ROW_GROWTH), &key, seq, message.offset());
             rows.partitions.push(lane.partition);
         }
     }

@@ -30,7 +30,6 @@ pub async fn run(sink: &Sink) -> Result<()> {
     let targets = Arc::new(targets?);
     let group = Group::join(sink, targets.clone())?;
 
-    // One batch fills and one waits while one is written.
     let (batch_sender, batches) = mpsc::channel(1);
     let (manifest_sender, manifests) = mpsc::channel(64);
     let (lane_sender, lanes) = watch::channel(BTreeSet::new());

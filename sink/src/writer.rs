@@ -61,7 +61,7 @@ impl Writer {
 
     /// An empty batch still checks the books, and advances the served watermark if it can.
     pub async fn store(&mut self, batch: Batch) -> Result<BTreeMap<Lane, Position>> {
-        let Batch { rows, holes, mut parked, positions, records, .. } = batch;
+        let Batch { rows, holes, mut parked, positions, records, turn: _turn, .. } = batch;
         let (sink, targets) = (&self.sink, &self.targets);
         let written: Vec<usize> = rows.keys().copied().collect();
         if !rows.is_empty() {
@@ -136,22 +136,19 @@ impl Writer {
     }
 }
 
-async fn send(sink: &Sink, target: &Target, rows: Bytes) -> Result<()> {
+async fn send(sink: &Sink, target: &Target, rows: &[Bytes]) -> Result<()> {
     let (statement, header) = (target.table.queries.insert(), Bytes::from(target.table.layout().header()));
-    Writer::patiently(sink, || sink.clickhouse.insert(&statement, [header.clone(), rows.clone()])).await
+    Writer::patiently(sink, || sink.clickhouse.insert(&statement, [&header].into_iter().chain(rows).cloned()))
+        .await
 }
 
 /// Returns the rows that ClickHouse refused, which are found by halving the insert.
-async fn insert(
-    sink: &Sink,
-    target: &Target,
-    Rows { bytes, partitions }: Rows,
-) -> Result<Vec<(ParkedRecord, Bytes)>> {
-    let (table, bytes) = (&target.table, Bytes::from(bytes));
+async fn insert(sink: &Sink, target: &Target, rows: Rows) -> Result<Vec<(ParkedRecord, Bytes)>> {
+    let (table, (chunks, partitions)) = (&target.table, rows.into_parts());
     let mut refused = Vec::new();
-    match send(sink, target, bytes.clone()).await {
+    match send(sink, target, &chunks).await {
         Err(error) if error.kind == ErrorKind::BadData => {
-            let mut starts = vec![0];
+            let (bytes, mut starts) = (Bytes::from(chunks.concat()), vec![0]);
             for place in 0..partitions.len() {
                 starts.push(starts[place] + table.layout().read(&bytes[starts[place]..])?.bytes.len());
             }
@@ -164,7 +161,7 @@ async fn insert(
                 }
                 let middle = start.midpoint(end);
                 for half in [start..middle, middle..end] {
-                    match send(sink, target, bytes.slice(starts[half.start]..starts[half.end])).await {
+                    match send(sink, target, &[bytes.slice(starts[half.start]..starts[half.end])]).await {
                         Err(error) if error.kind == ErrorKind::BadData => pending.push((half, error)),
                         outcome => outcome?,
                     }
@@ -176,7 +173,9 @@ async fn insert(
     metrics::STORED_ROWS
         .with_label_values(&[table.stream()])
         .inc_by((partitions.len() - refused.len()) as u64);
-    metrics::STORED_BYTES.with_label_values(&[table.stream()]).inc_by(bytes.len() as u64);
+    metrics::STORED_BYTES
+        .with_label_values(&[table.stream()])
+        .inc_by(chunks.iter().map(|chunk| chunk.len() as u64).sum());
     Ok(refused)
 }
 
@@ -191,7 +190,7 @@ async fn set_aside(
     let mut reason = error.without_values();
     let mut tombstone = Vec::new();
     table.layout().put_tombstone(&mut tombstone, row.key, row.seq, row.offset);
-    match send(sink, target, tombstone.into()).await {
+    match send(sink, target, &[tombstone.into()]).await {
         Err(error) if error.kind == ErrorKind::BadData => {
             reason += " (its tombstone was refused too, so an older version may still show)"
         }

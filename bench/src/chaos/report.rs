@@ -48,7 +48,7 @@ impl Report {
         heading("Faults, and seconds from the end of their burst until a later write was served");
         let all = summary("all", self.recoveries.values().flatten().copied().collect());
         let kinds = self.recoveries.iter().map(|(fault, times)| summary(fault, times.clone()));
-        table(["FAULT", "COUNT", "MEDIAN", "WORST"], kinds.chain([all]));
+        table(&["FAULT", "COUNT", "MEDIAN", "WORST"], kinds.chain([all]));
 
         heading("Seconds from a signal to the leader until the standby published");
         let handover = |(signal, target): (Signal, Duration)| {
@@ -61,7 +61,7 @@ impl Report {
             let [name, number, median, worst] = summary(signal, times);
             [name, number, median, worst, format!("{} s, {verdict}", target.as_secs())]
         };
-        table(["SIGNAL", "COUNT", "MEDIAN", "WORST", "TARGET"], HANDOVER_TARGETS.map(handover));
+        table(&["SIGNAL", "COUNT", "MEDIAN", "WORST", "TARGET"], HANDOVER_TARGETS.map(handover));
 
         let [writes, events, reads, waits, pins] =
             [self.writes, self.events, self.reads, self.waits, self.pins].map(|number| count(number as u64));
@@ -70,7 +70,7 @@ impl Report {
         ));
         let of = |breach| self.violations.iter().filter(move |violation| violation.0 == breach);
         table(
-            ["BREACH", "COUNT"],
+            &["BREACH", "COUNT"],
             Breach::ALL.map(|(breach, name)| [name.to_owned(), count(of(breach).count() as u64)]),
         );
         for (breach, detail) in Breach::ALL.iter().flat_map(|(breach, _)| of(*breach).take(SHOWN_VIOLATIONS))

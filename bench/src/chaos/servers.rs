@@ -13,10 +13,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::proxy::Proxy;
-use crate::process::Process;
+use crate::process::{SERVER_SCRIPT, succeed};
 use crate::usage::children;
-
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/server");
 
 /// It is killed when dropped.
 pub struct Server {
@@ -47,7 +45,7 @@ impl Server {
     }
 
     fn command(&self, action: &str) -> Command {
-        let mut command = Command::new(SCRIPT);
+        let mut command = Command::new(SERVER_SCRIPT);
         // A JVM that is restarted this often never earns back what its optimising compiler costs.
         command
             .args([self.kind, action])
@@ -60,11 +58,7 @@ impl Server {
     pub async fn control(&self, action: &str, other: Option<&Server>) -> Result<()> {
         let mut command = self.command(action);
         command.args(other.map(|other| &other.folder));
-        Process::spawn(format!("{action} {}", self.kind), &mut command)?
-            .finish()
-            .await?
-            .with_code(&[0])
-            .map(drop)
+        succeed(&format!("{action} {}", self.kind), &mut command).await.map(drop)
     }
 
     /// Sends it to every process of the server.

@@ -88,7 +88,7 @@ async fn compare(pipeline: &Pipeline) -> Result<u64> {
     let rows = comparisons.iter().map(|(table, seen)| {
         [table.to_string(), count(seen.source_rows), count(seen.copy_rows), count(seen.unmatched)]
     });
-    output::table(["TABLE", "POSTGRESQL", "CLICKHOUSE", "UNMATCHED"], rows);
+    output::table(&["TABLE", "POSTGRESQL", "CLICKHOUSE", "UNMATCHED"], rows);
     comparisons.iter().map(|(table, seen)| seen.require_equal(table).map(|()| seen.source_rows)).sum()
 }
 

@@ -1,88 +1,152 @@
 //! The benchmarks. A figure counts only once both databases have been seen to be equal.
 
-mod backlog;
-mod dataset;
-mod first_load;
-mod latency;
-mod meter;
+mod application;
+mod backfill;
+mod churn;
+mod idle;
+mod large;
+mod limit;
+mod race;
 mod reconcile;
 mod repair;
-mod results;
 mod search;
+mod shapes;
+mod steady;
+
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
+use futures_util::future::LocalBoxFuture;
 
-use crate::output::{count, heading};
-use dataset::{Dataset, KeyType};
-use results::Results;
+use crate::harness::figures::Figures;
+use crate::output::heading;
+use crate::peers::Connect;
+use race::Phase;
+use shapes::Shape;
+
+const ROWS: u64 = 1_000_000;
+const ROUNDS: u32 = 3;
 
 #[derive(Args)]
 pub struct Options {
-    /// Rows in the table, of 300 bytes each
-    #[arg(long, default_value_t = 1_000_000, value_parser = value_parser!(u64).range(1000..=1_000_000_000))]
+    /// Rows in the table, of 300 bytes each. The other workloads scale with it
+    #[arg(long, default_value_t = ROWS, value_parser = value_parser!(u64).range(1000..=100_000_000))]
     rows: u64,
+    /// How often each figure is taken
+    #[arg(long, default_value_t = ROUNDS, value_parser = value_parser!(u32).range(1..=100))]
+    rounds: u32,
     /// Rows for `search`, of 2 kB each and 400 to a user
     #[arg(long, default_value_t = 2_000_000, value_parser = value_parser!(u64).range(10_000..=1_000_000_000))]
     search_rows: u64,
+    /// Leave out Debezium and the Kafka engine, and the targets that are set by them
+    #[arg(long)]
+    no_peers: bool,
+    /// Where the plots go [default: docs/plots, or .dev/plots with other rows or rounds, or no peers]
+    #[arg(long, value_name = "FOLDER")]
+    plots: Option<PathBuf>,
     /// [default: all but `search`]
     workloads: Vec<Workload>,
 }
 
+impl Options {
+    fn plots(&self) -> &Path {
+        let is_standard = (self.rows, self.rounds, self.no_peers) == (ROWS, ROUNDS, false);
+        self.plots.as_deref().unwrap_or(Path::new(if is_standard { "docs/plots" } else { ".dev/plots" }))
+    }
+
+    /// Goes through `items` once for each round. Each round starts one further on, so that none is always first.
+    fn in_turns<'a, T>(&self, items: &'a [T]) -> impl Iterator<Item = &'a T> + use<'a, T> {
+        (0..self.rounds as usize).flat_map(|round| items.iter().cycle().skip(round).take(items.len()))
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Workload {
-    /// Load a table's existing rows
+    /// Load a table's existing rows, beside the peers
     FirstLoad,
+    /// Drain an update of every row, queued in scattered order, beside the peers and the limit
+    Backlog,
+    /// Time 2,000 changes a second from commit to served, beside the peers
+    Steady,
+    /// Load ten times the rows, once
+    Large,
+    /// Drain rows with vectors of 1,024 dimensions
+    Vectors,
+    /// Drain a backlog of which 5% was rolled back
+    Rollbacks,
+    /// Drain a backlog of changes to 1,000 keys
+    HotKeys,
+    /// Drain a backlog that is spread over 50 streams
+    Streams,
+    /// Run pgbench with capture, with wal_level=logical, and with neither
+    Application,
+    /// Watch the outbox through twenty times as many changes as rows, once
+    Churn,
+    /// Watch a pipeline that has nothing to do, once
+    Idle,
     /// Make a full pass of the reconciler
     Reconcile,
-    /// Drain an update of every row, queued in scattered order
-    Backlog,
-    /// Time live changes from commit to served, alone and during a backfill
-    Latency,
-    /// Find and mend one fault of each kind under live writes
-    Repair,
-    /// Make a full pass over a table with a uuid key
+    /// Make a full pass over a table with a uuid key, once
     ReconcileUuid,
+    /// Time live changes from commit to served, alone and during a backfill, once
+    Latency,
+    /// Find and mend one fault of each kind under live writes, once
+    Repair,
     /// Time text and vector search, now and at a pin, beside PostgreSQL
     Search,
 }
 
 pub async fn run(options: &Options) -> Result<()> {
-    let wanted = |workload| options.workloads.is_empty() || options.workloads.contains(&workload);
-    let results = &mut Results::default();
-    if options.workloads != [Workload::Search] {
-        heading(format_args!("Measuring with {} rows of 300 bytes", count(options.rows)));
+    use Workload::*;
+    let wanted = |workload| match options.workloads[..] {
+        // Its rows are stored four times over, which takes some 20 GB.
+        [] => workload != Search,
+        _ => options.workloads.contains(&workload),
+    };
+    let figures = &mut Figures::default();
+
+    let phases = [(FirstLoad, Phase::FirstLoad), (Backlog, Phase::Backlog)];
+    let phases: Vec<_> =
+        phases.into_iter().filter(|(name, _)| wanted(*name)).map(|(_, phase)| phase).collect();
+    let has_peers = !options.no_peers && (!phases.is_empty() || wanted(Steady));
+    let connect = if has_peers { Some(Connect::start().await?) } else { None };
+    if !phases.is_empty() {
+        race::run(options, &phases, connect.as_ref(), figures).await?;
+    }
+    if wanted(Steady) {
+        steady::run(options, connect.as_ref(), figures).await?;
+    }
+    if let Some(connect) = connect {
+        connect.stop().await?;
     }
 
-    // Loading is most of the work of setting up, so these share a table.
-    use Workload::*;
-    if [FirstLoad, Reconcile, Backlog, Latency, Repair].into_iter().any(wanted) {
-        let dataset = &Dataset::create(KeyType::Bigint, options.rows).await?;
-        let loaded = first_load::run(dataset).await?;
-        if wanted(FirstLoad) {
-            results.add("first-load", loaded, None);
-        }
-        if wanted(Reconcile) {
-            results.add("reconcile", reconcile::run(dataset).await?, Some(reconcile::TARGET_RATE));
-        }
-        if wanted(Backlog) {
-            results.add("backlog", backlog::run(dataset).await?, Some(backlog::TARGET_RATE));
-        }
-        if wanted(Latency) {
-            latency::run(dataset, results).await?;
-        }
-        if wanted(Repair) {
-            repair::run(dataset, results).await?;
-        }
+    let shapes = [
+        (Vectors, Shape::Vectors),
+        (Rollbacks, Shape::Rollbacks),
+        (HotKeys, Shape::HotKeys),
+        (Streams, Shape::Streams),
+    ];
+    let shapes: Vec<_> =
+        shapes.into_iter().filter(|(name, _)| wanted(*name)).map(|(_, shape)| shape).collect();
+    if !shapes.is_empty() {
+        shapes::run(options, &shapes, figures).await?;
     }
-    if wanted(ReconcileUuid) {
-        let dataset = &Dataset::create(KeyType::Uuid, options.rows).await?;
-        first_load::run(dataset).await?;
-        results.add("reconcile-uuid", reconcile::run(dataset).await?, Some(reconcile::TARGET_RATE));
-    }
-    // Only when it is named: its rows are stored four times over, which takes some 15 GB.
-    if options.workloads.contains(&Search) {
-        search::run(options.search_rows, results).await?;
+    for workload in Workload::value_variants().iter().filter(|workload| wanted(**workload)) {
+        let measured: LocalBoxFuture<_> = match workload {
+            Large => Box::pin(large::run(options.rows, figures)),
+            Application => Box::pin(application::run(options, figures)),
+            Churn => Box::pin(churn::run(options.rows, figures)),
+            Idle => Box::pin(idle::run(figures)),
+            Reconcile => Box::pin(reconcile::by_bigint(options, figures)),
+            ReconcileUuid => Box::pin(reconcile::by_uuid(options.rows, figures)),
+            Latency => Box::pin(backfill::run(options.rows, figures)),
+            Repair => Box::pin(repair::run(options.rows, figures)),
+            Search => Box::pin(search::run(options.search_rows, figures)),
+            FirstLoad | Backlog | Steady | Vectors | Rollbacks | HotKeys | Streams => continue,
+        };
+        heading(workload.to_possible_value().and_then(|value| value.get_help().cloned()).unwrap_or_default());
+        measured.await?;
     }
     Ok(())
 }

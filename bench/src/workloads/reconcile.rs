@@ -2,25 +2,39 @@
 
 use anyhow::{Result, ensure};
 
-use super::dataset::Dataset;
-use super::meter::{Measurement, Meter};
+use super::Options;
+use crate::harness::dataset::{Dataset, KeyType};
+use crate::harness::figures::{Bound, Figures};
+use crate::harness::meter::Meter;
 use crate::output::during;
 
-pub const TARGET_RATE: u64 = 250_000;
+pub async fn by_bigint(options: &Options, figures: &mut Figures) -> Result<()> {
+    run("Reconcile", KeyType::Bigint, options.rows, options.rounds, figures).await
+}
 
-pub async fn run(dataset: &Dataset) -> Result<Measurement> {
+pub async fn by_uuid(rows: u64, figures: &mut Figures) -> Result<()> {
+    run("Reconcile, uuid key", KeyType::Uuid, rows, 1, figures).await
+}
+
+async fn run(row: &str, key: KeyType, rows: u64, rounds: u32, figures: &mut Figures) -> Result<()> {
+    let dataset = Dataset::filled(key, rows).await?;
+    dataset.capture("").await?;
+    dataset.catch_up().await?;
     let pipeline = &dataset.pipeline;
     let stages = pipeline.start_stages()?;
     pipeline.wait(&stages).await?;
-    let meter = Meter::start(Some(&stages))?;
-    let pass = during("reconciling", pipeline.run("reconcile --once --json", &[0])).await?;
-    let measurement = meter.stop(dataset.rows, &stages, Some(pass.usage))?;
-    let report = &pass.json()?["streams"][0];
-    ensure!(
-        report["source_rows"] == dataset.rows && report["copy_rows"] == dataset.rows,
-        "the pass did not read all {} rows of both sides: {report}",
-        dataset.rows
-    );
+    for _ in 0..rounds {
+        let meter = Meter::start(&stages.usages()?)?;
+        let pass = during("reconciling", pipeline.run("reconcile --once --json", &[0])).await?;
+        let measurement = meter.stop(&[stages.usages()?, vec![("Reconciler", pass.usage)]].concat())?;
+        let report = &pass.json()?["streams"][0];
+        ensure!(
+            report["source_rows"] == rows && report["copy_rows"] == rows,
+            "the pass did not read all {rows} rows of both sides: {report}"
+        );
+        figures.record_work(row, rows, &measurement);
+    }
+    figures.target(format_args!("{row}: rows a second"), figures.rate(row), Bound::AtLeast(250_000.0));
     stages.stop().await?;
-    Ok(measurement)
+    dataset.discard().await
 }

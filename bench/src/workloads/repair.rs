@@ -6,15 +6,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use tokio_postgres::Client;
 
-use super::dataset::{Dataset, TABLE, VALUES};
-use super::meter::Meter;
-use super::results::Results;
 use crate::faults::Victim;
+use crate::harness::dataset::{Dataset, KeyType, TABLE, VALUES};
+use crate::harness::figures::Figures;
+use crate::harness::meter::Meter;
 use crate::output::{count, during, indented, rate};
 
 const WRITE_INTERVAL: Duration = Duration::from_millis(10);
 
-pub async fn run(dataset: &Dataset, results: &mut Results) -> Result<()> {
+pub async fn run(rows: u64, figures: &mut Figures) -> Result<()> {
+    let dataset = Dataset::filled(KeyType::Bigint, rows).await?;
+    dataset.capture("").await?;
     let pipeline = &dataset.pipeline;
     let victim = Victim { table: TABLE, key: "id", value: "revision", rows: dataset.rows };
     let stages = pipeline.start_stages()?;
@@ -22,9 +24,9 @@ pub async fn run(dataset: &Dataset, results: &mut Results) -> Result<()> {
 
     let passes = async {
         let faults = victim.plant(pipeline).await?;
-        let meter = Meter::start(Some(&stages))?;
+        let meter = Meter::start(&stages.usages()?)?;
         let pass = pipeline.run("reconcile --once --repair --json", &[1]).await?;
-        let measurement = meter.stop(dataset.rows, &stages, Some(pass.usage))?;
+        let measurement = meter.stop(&[stages.usages()?, vec![("Reconciler", pass.usage)]].concat())?;
         let report = &pass.json()?["streams"][0];
         victim.require_exactly(&faults, report)?;
         ensure!(report["repaired"] == faults.len(), "not every fault was repaired: {report}");
@@ -38,7 +40,7 @@ pub async fn run(dataset: &Dataset, results: &mut Results) -> Result<()> {
     let (written, began) = (Cell::new(0), Instant::now());
     let (measurement, unchecked) = tokio::select! {
         outcome = during("finding and repairing faults", passes) => outcome?,
-        Err(error) = write(dataset, &writer, &written) => Err(error)?,
+        Err(error) = write(&dataset, &writer, &written) => Err(error)?,
     };
     let writes = count(rate(written.get(), began.elapsed()));
     ensure!(written.get() > 0, "nothing was written during the passes");
@@ -48,12 +50,12 @@ pub async fn run(dataset: &Dataset, results: &mut Results) -> Result<()> {
     pipeline.wait(&stages).await?;
     stages.stop().await?;
     dataset.require_equal().await?;
-    results.add("repair", measurement, None);
+    figures.record_work("Repair", rows, &measurement);
     indented(format_args!(
         "exactly the 5 planted faults were reported and repaired, beside {writes} writes/s\n\
          the next pass found no difference, and left {unchecked} keys unchecked"
     ));
-    Ok(())
+    dataset.discard().await
 }
 
 /// Updates, deletes and inserts until it is dropped. It keeps to odd keys, so it never mends a fault.

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value as Json, json};
 
-use super::results::Results;
+use crate::harness::figures::Bound::AtMost;
+use crate::harness::figures::Figures;
 use crate::output::{count, during, heading, indented, table};
 use crate::pipeline::Pipeline;
 use crate::process::Process;
@@ -160,7 +161,7 @@ async fn granules(pipeline: &Pipeline) -> Result<(u64, u64)> {
     counts().with_context(|| format!("the plan does not use the primary key:\n{plan}"))
 }
 
-pub async fn run(rows: u64, results: &mut Results) -> Result<()> {
+pub async fn run(rows: u64, figures: &mut Figures) -> Result<()> {
     let (pipeline, users) = (&Pipeline::create("search").await?, rows / ROWS_PER_USER);
     during("making the rows", pipeline.postgres.batch_execute(&fill(rows))).await?;
     let has_pgvector = pipeline.postgres.batch_execute("CREATE EXTENSION vector").await.is_ok();
@@ -200,19 +201,19 @@ pub async fn run(rows: u64, results: &mut Results) -> Result<()> {
             lines.push([format!("{arm}{way}"), median, p95]);
         }
         let (p95, target) = (milliseconds(&times[0], 95), TARGET.as_secs_f64() * 1000.0);
-        results.target(p95 <= target, format!("search by {arm}: p95 {p95:.1} ms (at most {target})"));
+        figures.target(format_args!("Search by {arm}: p95 in ms"), p95, AtMost(target));
         let ratio = milliseconds(&times[1], 95) / p95;
-        let text =
-            format!("search by {arm}: a pinned p95 is {ratio:.2} times that (at most {TARGET_PINNED_RATIO})");
-        results.target(ratio <= TARGET_PINNED_RATIO, text);
+        figures.target(
+            format_args!("Search by {arm}: a pinned p95, times that"),
+            ratio,
+            AtMost(TARGET_PINNED_RATIO),
+        );
     }
     let (read, all) = granules(pipeline).await?;
-    results.target(
-        read * 10 <= all,
-        format!("search: the scope leaves {read} of {all} granules (at most a tenth)"),
-    );
+    let what = format_args!("Search: granules that the scope leaves, of {all}");
+    figures.target(what, read as f64, AtMost(all as f64 / 10.0));
     heading(format_args!("Milliseconds for 50 hits, among {} rows of {} users", count(rows), count(users)));
-    table(["SEARCH", "MEDIAN", "P95"], lines);
+    table(&["SEARCH", "MEDIAN", "P95"], lines);
     indented(format_args!(
         "PostgreSQL computes cosines {}",
         if has_pgvector { "with pgvector" } else { "in SQL" }

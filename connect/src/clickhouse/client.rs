@@ -29,11 +29,13 @@ const MUTATION_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 /// How long a request is repeated for a quorum that is still forming.
 const QUORUM_PATIENCE: Duration = Duration::from_secs(5);
 
-const INSERT_SETTINGS: [(&str, &str); 4] = [
+const INSERT_SETTINGS: [(&str, &str); 5] = [
     // An insert must be on disk when it is answered.
     ("async_insert", "0"),
     // Deduplication would drop the replay of rows that were lost.
     ("insert_deduplicate", "0"),
+    // Collapsing versions within an insert is a third of its cost, and every reader collapses them anyway.
+    ("optimize_on_insert", "0"),
     ("input_format_with_types_use_header", "1"),
     ("input_format_skip_unknown_fields", "0"),
 ];

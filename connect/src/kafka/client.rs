@@ -135,10 +135,10 @@ impl KafkaEndpoint {
             ("enable.auto.offset.store", "false"),
             ("auto.offset.reset", "earliest"),
             // Together these bound what is held in memory ahead of the reader.
-            ("queued.max.messages.kbytes", "8192"),
-            ("queued.min.messages", "20000"),
-            ("fetch.max.bytes", "4194304"),
-            ("fetch.queue.backoff.ms", "5"),
+            ("queued.max.messages.kbytes", "4096"),
+            ("queued.min.messages", "8000"),
+            ("fetch.max.bytes", "2097152"),
+            ("fetch.queue.backoff.ms", "2"),
         ];
         self.client_config(&[&shared, tuning].concat())
     }

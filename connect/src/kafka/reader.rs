@@ -1,7 +1,8 @@
 //! Reads one partition at a time, outside any consumer group.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::ops::ControlFlow;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{ptr, slice};
 
@@ -27,18 +28,20 @@ pub struct EventHeaders<'a> {
 
 impl<'a> EventHeaders<'a> {
     pub fn of(message: &'a BorrowedMessage<'_>) -> Option<Self> {
-        let (previous, seq) = read_link(header(message, PREVIOUS_HEADER)?, header(message, SEQ_HEADER)?)?;
-        Some(Self { seq, previous, parked: header(message, PARKED_HEADER) })
+        static NAMES: LazyLock<[CString; 3]> = LazyLock::new(|| {
+            [PREVIOUS_HEADER, SEQ_HEADER, PARKED_HEADER]
+                .map(|name| CString::new(name).expect("it has no NUL"))
+        });
+        let [previous, seq, parked] = NAMES.each_ref().map(|name| header(message, name));
+        let (previous, seq) = read_link(previous?, seq?)?;
+        Some(Self { seq, previous, parked })
     }
 }
 
 /// The last header of this name. The crate's own iterator panics on a name that is not UTF-8, which anyone who
 /// can write to the topic could send.
 #[allow(unsafe_code)]
-fn header<'a>(message: &'a BorrowedMessage<'_>, name: &str) -> Option<&'a [u8]> {
-    let mut terminated = [0_u8; 32];
-    terminated[..name.len()].copy_from_slice(name.as_bytes());
-    let name = CStr::from_bytes_until_nul(&terminated).ok()?;
+fn header<'a>(message: &'a BorrowedMessage<'_>, name: &CStr) -> Option<&'a [u8]> {
     let (mut headers, mut value, mut size) = (ptr::null_mut(), ptr::null(), 0);
     // SAFETY: the message owns its headers and their values, and nothing changes them while it is borrowed.
     unsafe {

@@ -114,11 +114,24 @@ impl Store {
 
     /// Reads the head, and refuses in the same statement whatever would make the barrier unsound.
     pub async fn guard(&self, outbox: &Outbox, floor: Seq) -> Result<Guard> {
-        let incarnation = format!(
+        self.guard_with(outbox, floor, &self.incarnation()).await
+    }
+
+    fn incarnation(&self) -> String {
+        format!(
             "(SELECT concat(token, date_part('epoch', pg_postmaster_start_time())) FROM {}.incarnation)",
             self.schema
+        )
+    }
+
+    /// Draws seqs that no row will have. They rise, and come with the [`Guard::incarnation`] that gave them.
+    pub async fn draw(&self, outbox: &Outbox, count: usize) -> Result<(Vec<Seq>, Option<String>)> {
+        let sql = format!(
+            "SELECT ARRAY(SELECT nextval($1) FROM (SELECT generate_series(1, $2)) each_seq), {}",
+            self.incarnation()
         );
-        self.guard_with(outbox, floor, &incarnation).await
+        let row = self.one(&sql, &[&outbox.sequence_oid, &(count as i64)]).await?;
+        Ok((row.get(0), row.get(1)))
     }
 
     /// The same tests, before the pipeline's own tables exist.

@@ -46,6 +46,7 @@ pub struct RowReader {
     encoder: EventEncoder,
     max_row_bytes: usize,
     by_keys: String,
+    among_keys: Option<String>,
 }
 
 /// A key, and its row if there is one.
@@ -110,6 +111,7 @@ impl RowReader {
         Self {
             encoder: EventEncoder::new(Arc::new(binding.schema.clone())),
             by_keys: RowQueries::new(&binding).by_keys(max_row_bytes),
+            among_keys: RowQueries::new(&binding).among_keys(max_row_bytes),
             binding: Arc::new(binding),
             max_row_bytes,
         }
@@ -149,6 +151,21 @@ impl RowReader {
         self.read(postgres, &self.by_keys, &params, each).await
     }
 
+    pub fn can_read_among(&self) -> bool {
+        self.among_keys.is_some()
+    }
+
+    /// Yields, in any order, the rows whose one key column equals one of `keys`, if [`Self::can_read_among`].
+    pub async fn among(
+        &self,
+        postgres: &Postgres,
+        keys: Vec<&str>,
+        each: impl FnMut(SourceRow<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let Some(sql) = &self.among_keys else { return Ok(()) };
+        self.read(postgres, sql, &[&keys], each).await
+    }
+
     /// Reads nothing, and fails as a real read would for want of a right or an operator.
     pub async fn probe(&self, postgres: &Postgres) -> Result<()> {
         self.by_keys(postgres, &self.columns_of(&[]), &[], |_| Ok(())).await?;
@@ -176,16 +193,18 @@ impl RowReader {
     pub async fn in_range(
         &self,
         postgres: &Postgres,
+        partition: Option<&str>,
         (lower, upper): (&KeyBound, &KeyBound),
         values: bool,
         limit: usize,
         each: impl FnMut(SourceRow<'_>) -> Result<()>,
     ) -> Result<()> {
         let bounds = Bounds { lower: lower.is_some(), upper: upper.is_some() };
+        let queries = self.queries().within(partition);
         let sql = if values {
-            self.queries().rows_in_range(bounds, self.max_row_bytes)
+            queries.rows_in_range(bounds, self.max_row_bytes)
         } else {
-            self.queries().keys_in_range(bounds)
+            queries.keys_in_range(bounds)
         };
         self.read(postgres, &format!("{sql} LIMIT {limit}"), &[lower, upper], each).await
     }

@@ -8,6 +8,7 @@ use super::{CodecError, Result};
 use crate::types::Kind;
 use crate::value::{Value, power_of_ten};
 
+#[inline]
 pub(super) fn put_long(out: &mut Vec<u8>, value: i64) {
     put_varint(out, ((value << 1) ^ (value >> 63)) as u64);
 }
@@ -17,11 +18,13 @@ pub(super) fn put_present(out: &mut Vec<u8>, present: bool) {
     put_long(out, present.into());
 }
 
+#[inline]
 fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     put_long(out, bytes.len() as i64);
     out.extend_from_slice(bytes);
 }
 
+#[inline]
 pub(super) fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
     match value {
         Value::Bool(value) => out.push((*value).into()),
@@ -37,11 +40,13 @@ pub(super) fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
     }
 }
 
+#[inline]
 pub(super) fn long(reader: &mut Reader<'_>) -> Result<i64> {
     let zigzag = reader.varint()?;
     Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }
 
+#[inline]
 pub(super) fn present(reader: &mut Reader<'_>) -> Result<bool> {
     match long(reader)? {
         0 => Ok(false),
@@ -50,6 +55,7 @@ pub(super) fn present(reader: &mut Reader<'_>) -> Result<bool> {
     }
 }
 
+#[inline]
 fn bytes<'a>(reader: &mut Reader<'a>) -> Result<&'a [u8]> {
     let length = long(reader)?;
     reader.take(reader.bounded(length as u64)?)
@@ -64,6 +70,7 @@ pub(super) fn block(reader: &mut Reader<'_>) -> Result<usize> {
     reader.bounded(count.unsigned_abs())
 }
 
+#[inline]
 pub(super) fn value<'a>(reader: &mut Reader<'a>, kind: Kind) -> Result<Value<'a>> {
     let out_of_range = || CodecError::Malformed("a number is out of its type's range");
     Ok(match kind {

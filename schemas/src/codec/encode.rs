@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use serde::Serializer;
 use tidemark_rules::Seq;
 
 use super::postgres::{self, Elements};
@@ -12,8 +13,14 @@ use crate::value::Value;
 
 /// A key as Kafka records, reports and commands show it: a JSON array of its columns' text forms.
 pub fn key_text<S: AsRef<str>>(parts: &[S]) -> String {
-    let parts: Vec<&str> = parts.iter().map(AsRef::as_ref).collect();
-    serde_json::to_string(&parts).expect("strings are valid JSON")
+    let mut text = Vec::new();
+    put_key_text(&mut text, parts);
+    String::from_utf8(text).expect("JSON is UTF-8")
+}
+
+pub fn put_key_text<S: AsRef<str>>(out: &mut Vec<u8>, parts: &[S]) {
+    let mut json = serde_json::Serializer::new(out);
+    json.collect_seq(parts.iter().map(AsRef::as_ref)).expect("a vector accepts every write");
 }
 
 /// Reads what [`key_text`] writes.
@@ -49,7 +56,10 @@ impl EventEncoder {
             out.push(if index == 0 { b'[' } else { b',' });
             let written = match (key_value(column, fields(index))?, column.kind()) {
                 (Value::Int(value), Kind::Int64) => {
-                    serde_json::to_writer(&mut *out, itoa::Buffer::new().format(value))
+                    [b"\"", itoa::Buffer::new().format(value).as_bytes(), b"\""]
+                        .iter()
+                        .for_each(|part| out.extend_from_slice(part));
+                    continue;
                 }
                 (value, kind) => serde_json::to_writer(&mut *out, &value.to_text(kind)),
             };
@@ -79,9 +89,11 @@ impl EventEncoder {
 }
 
 fn key_value<'a>(column: &Column, raw: Option<&'a [u8]>) -> Result<Value<'a>> {
-    raw.ok_or(CodecError::CannotHold("NULL"))
-        .and_then(|raw| postgres::value(column.kind(), raw))
-        .map_err(|error| error.in_column(&column.name))
+    let value = match raw {
+        Some(raw) => postgres::value(column.kind(), raw),
+        None => Err(CodecError::CannotHold("NULL")),
+    };
+    value.map_err(|error| error.in_column(&column.name))
 }
 
 fn put_column(column_type: ColumnType, raw: Option<&[u8]>, out: &mut Vec<u8>) -> Result<()> {

@@ -11,6 +11,7 @@ use crate::value::{DAYS, MICROS_PER_DAY, Value, infinities, power_of_ten};
 /// PostgreSQL counts from 2000-01-01.
 const EPOCH_DAYS: i64 = 10_957;
 
+#[inline]
 pub(super) fn value(kind: Kind, raw: &[u8]) -> Result<Value<'_>> {
     let mut reader = Reader(raw);
     Ok(match kind {
@@ -26,6 +27,7 @@ pub(super) fn value(kind: Kind, raw: &[u8]) -> Result<Value<'_>> {
     })
 }
 
+#[inline]
 fn integer(raw: &[u8]) -> Result<i64> {
     let mut reader = Reader(raw);
     Ok(match raw.len() {

@@ -5,18 +5,21 @@ use super::{CodecError, Result};
 pub(super) struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
+    #[inline]
     pub fn take(&mut self, length: usize) -> Result<&'a [u8]> {
-        let (taken, rest) = self.0.split_at_checked(length).ok_or(CodecError::Truncated)?;
+        let Some((taken, rest)) = self.0.split_at_checked(length) else { return Err(CodecError::Truncated) };
         self.0 = rest;
         Ok(taken)
     }
 
+    #[inline]
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let (taken, rest) = self.0.split_first_chunk().ok_or(CodecError::Truncated)?;
+        let Some((taken, rest)) = self.0.split_first_chunk() else { return Err(CodecError::Truncated) };
         self.0 = rest;
         Ok(*taken)
     }
 
+    #[inline]
     pub fn flag(&mut self) -> Result<bool> {
         match self.array()? {
             [0] => Ok(false),
@@ -25,6 +28,7 @@ impl<'a> Reader<'a> {
         }
     }
 
+    #[inline]
     pub fn varint(&mut self) -> Result<u64> {
         let mut value = 0;
         for shift in (0..64).step_by(7) {
@@ -38,8 +42,9 @@ impl<'a> Reader<'a> {
     }
 
     /// Accepts a count of things that each take a byte or more only if that many bytes remain.
+    #[inline]
     pub fn bounded(&self, count: u64) -> Result<usize> {
-        usize::try_from(count).ok().filter(|count| *count <= self.0.len()).ok_or(CodecError::Truncated)
+        if count <= self.0.len() as u64 { Ok(count as usize) } else { Err(CodecError::Truncated) }
     }
 
     pub fn finish(self) -> Result<()> {
@@ -47,6 +52,7 @@ impl<'a> Reader<'a> {
     }
 }
 
+#[inline]
 pub(super) fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
         out.push(value as u8 | 0x80);

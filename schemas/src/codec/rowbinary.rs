@@ -18,6 +18,7 @@ use crate::types::{ColumnType, Kind};
 use crate::value::Value;
 
 /// The bytes of one value, unless it states its own length.
+#[inline]
 fn width(kind: Kind) -> Option<usize> {
     Some(match kind {
         Kind::Bool => 1,
@@ -36,6 +37,7 @@ fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(bytes);
 }
 
+#[inline]
 pub(super) fn put_value(out: &mut Vec<u8>, value: &Value<'_>, kind: Kind) {
     match value {
         Value::Bool(value) => out.push((*value).into()),

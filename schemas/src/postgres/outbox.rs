@@ -47,10 +47,14 @@ impl Outbox {
     }
 
     /// An expression for the highest visible seq, or `floor` if that is higher. The bound keeps the scan
-    /// out of the dead entries that trimming leaves.
+    /// out of the dead entries that trimming leaves. `max` would read a whole backlog if the outbox was empty
+    /// when it was last vacuumed.
     pub fn head(&self, floor: &str) -> String {
         let seq = self.seq();
-        format!("(SELECT coalesce(max({seq})::int8, {floor}) FROM {} WHERE {seq} > {floor})", self.table())
+        format!(
+            "coalesce((SELECT o.{seq}::int8 FROM {} o WHERE o.{seq} > {floor} ORDER BY o.{seq} DESC LIMIT 1), {floor})",
+            self.table()
+        )
     }
 
     fn queued_at(&self) -> String {
@@ -62,14 +66,19 @@ impl Outbox {
     pub fn first_above(&self) -> String {
         let (seq, queued_at) = (self.seq(), self.queued_at());
         format!(
-            "SELECT {seq}::int8, date_part('epoch', clock_timestamp()) - date_part('epoch', {queued_at}) \
-             FROM {} WHERE {seq} > $1 ORDER BY {seq} LIMIT 1",
+            "SELECT o.{seq}::int8, date_part('epoch', clock_timestamp()) - date_part('epoch', {queued_at}) \
+             FROM {} o WHERE o.{seq} > $1 ORDER BY o.{seq} LIMIT 1",
             self.table()
         )
     }
 
     pub fn trim(&self, after: Seq, through: Seq) -> String {
         format!("DELETE FROM {} WHERE {seq} > {after} AND {seq} <= {through}", self.table(), seq = self.seq())
+    }
+
+    /// It passes over a table that is being vacuumed, or that the role does not own.
+    pub fn vacuum(&self) -> String {
+        format!("VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON) {}", self.table())
     }
 
     /// An expression for whether a row has turned up just below `trimmed`. A sequence that was set back leaves
@@ -140,8 +149,10 @@ impl Outbox {
                 (optional("stream", &mapping.stream)?, optional("op", &mapping.op)?, key, places)
             }
         };
+        // Statistics from when the outbox was nearly empty would have the whole backlog sorted for each page. A
+        // limit that the planner cannot see makes it choose the plan that starts at once.
         let sql = format!(
-            "SELECT o.{seq}::int8, {stream}, {op}, {}, {key} FROM {} o WHERE o.{seq} > $1 ORDER BY o.{seq} LIMIT $2",
+            "SELECT o.{seq}::int8, {stream}, {op}, {}, {key} FROM {} o WHERE o.{seq} > $1 ORDER BY o.{seq} LIMIT (SELECT $2)",
             self.queued_at(),
             self.table(),
             seq = self.seq()

@@ -134,12 +134,17 @@ impl<'a> RowQueries<'a> {
         self.binding.walk_order().into_iter().map(place_to_column).collect()
     }
 
-    /// The outer select list and the subquery `t` that it reads. `OFFSET 0` keeps each value from being
-    /// computed once for its size and again for itself.
+    /// The outer select list and the subquery `t` that it reads. `OFFSET 0` keeps a value from being computed
+    /// once for its size and again for itself, and is left out where each is a plain column.
     fn measured(&self, keys: Vec<String>, with_values: bool, filter: &str, limit: usize) -> (String, String) {
         let (mut inner, mut outer, mut sizes) = (keys, String::new(), vec!["0::int8".to_owned()]);
+        let mut are_plain = self.binding.source.relation().is_table();
         for (place, column) in self.binding.schema.values.iter().enumerate().filter(|_| with_values) {
-            inner.push(format!("{} AS v{place}", value_as_sent(column, self.binding.attribute(column))));
+            let attribute = self.binding.attribute(column);
+            are_plain &= attribute.binary_kind().is_some()
+                && !attribute.is_array
+                && column.column_type != ColumnType::Vector;
+            inner.push(format!("{} AS v{place}", value_as_sent(column, attribute)));
             let measure = match (column.column_type, column.kind()) {
                 (ColumnType::Array(_), _) => "pg_column_size",
                 (ColumnType::Vector, _) | (_, Kind::Text | Kind::Bytes) => "octet_length",
@@ -168,10 +173,11 @@ impl<'a> RowQueries<'a> {
             Absent::Unnoticed => {}
         }
         let subquery = format!(
-            "(SELECT *, {} AS size FROM (SELECT {} FROM {} r WHERE {filter} OFFSET 0) sent OFFSET 0) t",
+            "(SELECT *, {} AS size FROM (SELECT {} FROM {} r WHERE {filter}{}) sent OFFSET 0) t",
             sizes.join(" + "),
             list(inner),
-            self.relation
+            self.relation,
+            if are_plain { "" } else { " OFFSET 0" }
         );
         (outer, subquery)
     }
@@ -201,6 +207,24 @@ impl<'a> RowQueries<'a> {
             list(keys),
             self.bound_keys()
         )
+    }
+
+    /// The rows whose key is in the `text[]` `$1`, in any order. One walk of the index finds them all, at some 60%
+    /// of the cost of [`Self::by_keys`]. `None` unless the key is one plain column of a table without partitions,
+    /// each of which would be searched for every key.
+    pub fn among_keys(&self, limit: usize) -> Option<String> {
+        let [column] = &self.binding.schema.key[..] else { return None };
+        let (attribute, relation) = (self.binding.attribute(column), self.binding.source.relation());
+        let element = match (attribute.type_schema.as_str(), attribute.type_name.as_str()) {
+            _ if attribute.is_array || relation.kind != 'r' || relation.has_children => return None,
+            ("pg_catalog", "int2" | "int4" | "int8") => "int8",
+            ("pg_catalog", "text" | "varchar") => "text",
+            ("pg_catalog", "uuid") => "uuid",
+            _ => return None,
+        };
+        // The subquery hides the number of keys from the planner, which would scan the whole table for so many.
+        let filter = format!("{} = ANY ((SELECT $1::{element}[])::{element}[])", column_of(attribute));
+        Some(self.scan(&filter, true, limit))
     }
 
     fn bound_keys(&self) -> String {
