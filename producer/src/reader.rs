@@ -11,7 +11,7 @@ use std::time::{Duration, Instant, SystemTime};
 use tidemark_connect::postgres::Store;
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
 use tidemark_rules::Seq;
-use tidemark_rules::backoff::Backoff;
+use tidemark_rules::backoff::{Backoff, relaxed};
 use tidemark_rules::batching::PageSize;
 use tidemark_rules::frontier::Frontier;
 use tidemark_rules::reservation::{Turn, turn};
@@ -26,6 +26,7 @@ use crate::term::Term;
 
 /// How often the catalog, the sequence and the topics are looked at when no batch does it.
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_RELAXED_POLL: Duration = Duration::from_millis(500);
 const GAP_LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 enum Poll {
@@ -83,7 +84,7 @@ impl<'a> Reader<'a> {
         let producer = self.term.producer;
         let interval = producer.config.producer.flush_interval;
         let mut gap_backoff = Backoff::new(Duration::from_millis(5), interval);
-        let mut watched = Instant::now();
+        let (mut watched, mut worked) = (Instant::now(), Instant::now());
         while !producer.shutdown.is_cancelled() {
             self.term.page_rows.store(self.page.rows(), Ordering::Relaxed);
             // One batch is read while one is sent, and none waits in between.
@@ -94,7 +95,7 @@ impl<'a> Reader<'a> {
             let pause = match poll {
                 Poll::Idle => {
                     self.report_caught_up(began);
-                    self.flowing(interval)
+                    self.flowing(relaxed(interval, worked.elapsed()).min(MAX_RELAXED_POLL.max(interval)))
                 }
                 Poll::Again | Poll::Stale => Duration::ZERO,
                 Poll::Held => {
@@ -108,6 +109,7 @@ impl<'a> Reader<'a> {
                 }
                 Poll::Batch { batch, more } => {
                     gap_backoff.reset();
+                    worked = began;
                     self.term.read_through.send_replace(batch.through);
                     slot.send(batch);
                     self.flowing(if more { Duration::ZERO } else { interval })

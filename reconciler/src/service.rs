@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::{Duration, Instant, SystemTime};
 
+use tidemark_connect::clickhouse::Hole;
 use tidemark_connect::health::StageHealth;
 use tidemark_connect::postgres::StreamState;
 use tidemark_connect::{Error, ErrorKind, Result, metrics};
@@ -77,7 +78,7 @@ impl Reconciler {
         let mut holes = Vec::new();
         for tick in 0_u64.. {
             if tick % TICKS_PER_HOLE_CHECK == 0 {
-                holes = self.clickhouse.open_holes(&self.clickhouse.tables().await?).await?;
+                holes = self.open_holes().await?;
             }
             if schedules.values().all(|schedule| schedule.failure.is_none()) {
                 health.ready();
@@ -95,12 +96,21 @@ impl Reconciler {
                 let schedule = schedules.entry(name.to_owned()).or_default();
                 if let Some(depth) = self.due(stream, schedule, &owed) {
                     self.run_due(name, depth, schedule, owed, health).await;
-                    holes = self.clickhouse.open_holes(&self.clickhouse.tables().await?).await?;
+                    holes = self.open_holes().await?;
                 }
             }
             tokio::time::sleep(TICK.min(self.config.reconciler.summary_interval)).await;
         }
         unreachable!("the ticks never run out")
+    }
+
+    /// Listing the tables costs several times as much as finding that there is no hole at all.
+    async fn open_holes(&self) -> Result<Vec<Hole>> {
+        if self.clickhouse.has_open_holes().await? {
+            self.clickhouse.open_holes(&self.clickhouse.tables().await?).await
+        } else {
+            Ok(Vec::new())
+        }
     }
 
     fn due(&self, stream: &StreamState, schedule: &Schedule, owed: &Owed) -> Option<Depth> {

@@ -31,3 +31,9 @@ impl Default for Backoff {
         Self::new(Duration::from_millis(100), Duration::from_secs(3))
     }
 }
+
+/// The pause between looks at something that has been quiet for `quiet`. Most of an idle pipeline's cost is its looks.
+pub fn relaxed(usual: Duration, quiet: Duration) -> Duration {
+    const AFTER: Duration = Duration::from_secs(30);
+    if quiet < AFTER { usual } else { usual * 5 }
+}

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use tidemark_connect::{Error, Result, failpoint, metrics};
 use tidemark_rules::Seq;
-use tidemark_rules::backoff::Backoff;
+use tidemark_rules::backoff::{Backoff, relaxed};
+use tidemark_schemas::records::Manifest;
 use tokio::sync::{mpsc, watch};
 
 use crate::batch::Batch;
@@ -48,7 +49,7 @@ pub async fn run(sink: &Sink) -> Result<()> {
     let written = tokio::select! {
         written = write(Writer::new(sink, targets.clone()), &group, batches, manifests, lanes, served_sender) => written,
         never = consumer_lag::watch(&sink.kafka, &targets, || *served.borrow() < Some(latest.borrow().watermark)) => match never {},
-        Err(damage) = watch_tables(sink, &targets) => Err(damage),
+        Err(damage) = watch_tables(sink, &targets, latest.clone()) => Err(damage),
         followed = following => joined(followed),
     };
     // Other sinks may carry on, and what this one last knew would contradict them.
@@ -62,9 +63,21 @@ pub async fn run(sink: &Sink) -> Result<()> {
 }
 
 /// Ends the session when a table or a view has been tampered with, so that the next one puts it right.
-async fn watch_tables(sink: &Sink, targets: &Targets) -> Result<Infallible> {
+async fn watch_tables(
+    sink: &Sink,
+    targets: &Targets,
+    mut latest: watch::Receiver<Arc<Manifest>>,
+) -> Result<Infallible> {
+    let (mut published, mut looked) = (Instant::now(), Instant::now());
     loop {
         tokio::time::sleep(IDLE_CHECK * 2).await;
+        if latest.borrow_and_update().has_changed() {
+            published = Instant::now();
+        }
+        if looked.elapsed() < relaxed(IDLE_CHECK * 2, published.elapsed()) {
+            continue;
+        }
+        looked = Instant::now();
         // The writer reports a server that is away.
         for table in sink.clickhouse.tables().await.unwrap_or_default() {
             if targets.streams.iter().any(|target| target.table.uuid == table.uuid) {
@@ -84,14 +97,14 @@ async fn write(
     served: watch::Sender<Option<Seq>>,
 ) -> Result<()> {
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
-    let mut stored = Instant::now();
+    let (mut stored, mut worked) = (Instant::now(), Instant::now());
     let mut delay = backoff.next_delay();
     writer.store(Batch::default()).await?;
     loop {
         let worth_a_look = writer
             .served
             .waits_for_others(&writer.targets, &writer.books, |lane| lanes.borrow().contains(&lane));
-        let look_at = stored + if worth_a_look { delay } else { IDLE_CHECK };
+        let look_at = stored + if worth_a_look { delay } else { relaxed(IDLE_CHECK, worked.elapsed()) };
         let batch = tokio::select! {
             biased;
             Some(progress) = manifests.recv() => {
@@ -111,6 +124,7 @@ async fn write(
         let positions = writer.store(batch).await?;
         served.send_replace(writer.served.through);
         if !positions.is_empty() {
+            worked = Instant::now();
             failpoint("before_offsets");
             group.commit(&positions);
             failpoint("after_offsets");

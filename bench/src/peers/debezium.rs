@@ -18,14 +18,14 @@ pub struct Connect {
 
 impl Connect {
     pub async fn start() -> Result<Self> {
-        servers::set_wal_level("logical").await?;
-        let url = servers::control("connect", "beside", Some("kafka")).await?;
+        servers::postgres_with_wal_level("postgres", "logical").await?;
+        let url = servers::control("connect", "beside", &["connect", "kafka"]).await?;
         Ok(Self { url, pid: servers::pid("connect")?, http: reqwest::Client::builder().no_proxy().build()? })
     }
 
     pub async fn stop(self) -> Result<()> {
-        servers::control("connect", "stop", None).await?;
-        servers::set_wal_level("replica").await
+        servers::control("connect", "stop", &["connect"]).await?;
+        servers::postgres_with_wal_level("postgres", "replica").await.map(drop)
     }
 
     pub fn usages(&self) -> Usages {

@@ -1,30 +1,50 @@
 //! What capture costs the application: pgbench, with the stages stopped.
+//!
+//! The machine's speed drifts by more than that cost. So each arm has a PostgreSQL of its own, they take short
+//! turns, and each turn is compared with the plain arm's next to it.
 
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
 use super::Options;
-use crate::harness::dataset::Dataset;
-use crate::harness::figures::{Bound, Figures, Table, number};
-use crate::harness::servers::set_wal_level;
-use crate::output::{during, indented};
+use crate::harness::figures::{Bound, Figures, Table};
+use crate::harness::servers::{control, postgres_with_wal_level};
+use crate::harness::topics::Topics;
+use crate::output::during;
+use crate::pipeline::{Pipeline, variable};
 use crate::process::succeed;
 
 const PGBENCH: Table = Table { title: "pgbench", shows_spread: true };
-const RATE: &str = "Transactions/s";
-const PLAIN: &str = "Neither";
-const ONE: &str = "Capture on accounts";
-const ALL: &str = "Capture on all three updated tables";
+const KEPT: &str = "% kept";
+const TURNS_IN_A_ROUND: usize = 5;
+const CLIENTS: &str = "--no-vacuum --protocol prepared --client 4 --jobs 2";
 const TABLES: [&str; 3] = ["pgbench_accounts", "pgbench_tellers", "pgbench_branches"];
 
-/// Each has a name, how many of the tables it captures, and a `wal_level`.
-const ARMS: [(&str, usize, &str); 4] =
-    [(PLAIN, 0, "replica"), (ONE, 1, "replica"), (ALL, 3, "replica"), ("wal_level=logical", 0, "logical")];
+struct Arm {
+    row: &'static str,
+    /// Of its server and its pipeline.
+    name: &'static str,
+    captured: &'static [&'static str],
+    wal_level: &'static str,
+}
 
-async fn pgbench(dataset: &Dataset, arguments: &str) -> Result<String> {
+/// The first is the plain one.
+const ARMS: [Arm; 4] = [
+    Arm { row: "Neither", name: "plain", captured: &[], wal_level: "replica" },
+    Arm { row: "Capture on accounts", name: "accounts", captured: &[TABLES[0]], wal_level: "replica" },
+    Arm {
+        row: "Capture on all three updated tables",
+        name: "three",
+        captured: &TABLES,
+        wal_level: "replica",
+    },
+    Arm { row: "wal_level=logical", name: "logical", captured: &[], wal_level: "logical" },
+];
+
+async fn pgbench(pipeline: &Pipeline, arguments: &str) -> Result<String> {
     let mut command = Command::new("pgbench");
-    command.args(arguments.split(' ')).arg(&dataset.pipeline.postgres_url);
+    command.args(arguments.split(' ')).arg(&pipeline.postgres_url);
     Ok(succeed("pgbench", &mut command).await?.stdout)
 }
 
@@ -33,58 +53,74 @@ fn figure(report: &str, label: &str) -> Result<f64> {
     found.with_context(|| format!("pgbench printed no `{label}`:\n{report}"))
 }
 
-/// Transactions a second, and WAL bytes for each.
-async fn measure(dataset: &Dataset, captured: usize) -> Result<(f64, f64)> {
-    let pipeline = &dataset.pipeline;
-    pgbench(dataset, "-i -q -s 4").await?;
-    if captured > 0 {
-        pipeline.configure(&TABLES[..captured])?;
-        pipeline.run("init", &[0]).await?;
+impl Arm {
+    async fn prepare(&self) -> Result<Pipeline> {
+        let url = postgres_with_wal_level(self.name, self.wal_level).await?;
+        let pipeline = Pipeline::on(self.name, &url, variable("TIDEMARK_CLICKHOUSE_URL")?).await?;
+        pgbench(&pipeline, "--initialize --quiet --scale 4").await?;
+        if !self.captured.is_empty() {
+            pipeline.configure(self.captured)?;
+            pipeline.run("init", &[0]).await?;
+        }
+        // The first change to a page after a checkpoint logs all of it, which would drown what capture logs.
+        pipeline.postgres.batch_execute("CHECKPOINT").await?;
+        pgbench(&pipeline, &format!("{CLIENTS} --transactions 6000")).await?;
+        Ok(pipeline)
     }
-    dataset.settle().await?;
-    // The first change to a page after a checkpoint logs all of it, which would drown what capture logs.
-    pgbench(dataset, "-n -M prepared -c 4 -j 2 -t 6000").await?;
+
+    async fn finish(&self, pipeline: &Pipeline) -> Result<()> {
+        if !self.captured.is_empty() {
+            let (tables, outbox) = (self.captured.len(), pipeline.outbox());
+            let sql =
+                format!("SELECT count(*) = {tables} * (SELECT count(*) FROM pgbench_history) FROM {outbox}");
+            let is_whole: bool = pipeline.postgres.query_one(&sql, &[]).await?.get(0);
+            ensure!(is_whole, "the outbox lacks some of pgbench's changes");
+        }
+        Topics::of(self.name)?.delete().await?;
+        control("postgres", "stop", &[self.name]).await.map(drop)
+    }
+}
+
+/// Transactions a second, and WAL bytes for each.
+async fn turn(pipeline: &Pipeline) -> Result<(f64, f64)> {
     let wal = async || {
-        let row =
-            pipeline.postgres.query_one("SELECT (pg_current_wal_insert_lsn() - '0/0')::float8", &[]).await?;
-        anyhow::Ok(row.get::<_, f64>(0))
+        let sql = "SELECT (pg_current_wal_insert_lsn() - '0/0')::float8";
+        anyhow::Ok(pipeline.postgres.query_one(sql, &[]).await?.get::<_, f64>(0))
     };
     let before = wal().await?;
-    let report = pgbench(dataset, "-n -M prepared -c 4 -j 2 -T 8").await?;
-    let bytes_each = (wal().await? - before) / figure(&report, "actually processed: ")?;
-    if captured > 0 {
-        let sql = format!(
-            "SELECT count(*) = {captured} * (SELECT count(*) FROM pgbench_history) FROM {}",
-            pipeline.outbox()
-        );
-        ensure!(
-            pipeline.postgres.query_one(&sql, &[]).await?.get::<_, bool>(0),
-            "the outbox lacks some of pgbench's changes"
-        );
-    }
-    Ok((figure(&report, "tps = ")?, bytes_each))
+    let report = pgbench(pipeline, &format!("{CLIENTS} --time 2")).await?;
+    Ok((figure(&report, "tps = ")?, (wal().await? - before) / figure(&report, "actually processed: ")?))
 }
 
 pub async fn run(options: &Options, figures: &mut Figures) -> Result<()> {
-    for (row, captured, wal_level) in options.in_turns(&ARMS) {
-        set_wal_level(wal_level).await?;
-        let dataset = Dataset::with_tables(TABLES.map(str::to_owned).into(), "").await?;
-        let (rate, bytes_each) = during(*row, measure(&dataset, *captured)).await?;
-        indented(format_args!("{row}: {} transactions/s", number(rate)));
-        figures.record(PGBENCH, row, RATE, rate);
-        figures.record(PGBENCH, row, "WAL bytes each", bytes_each);
-        dataset.discard().await?;
+    let mut pipelines = Vec::new();
+    for arm in &ARMS {
+        pipelines.push(during(format!("preparing: {}", arm.row), arm.prepare()).await?);
     }
-    for (row, captured, _) in ARMS {
-        let kept = 100.0 * figures.median(PGBENCH, row, RATE) / figures.median(PGBENCH, PLAIN, RATE);
-        figures.record(PGBENCH, row, "% kept", kept);
-        if captured > 0 {
+    let mut sweeps = Vec::new();
+    for sweep in 0..options.rounds as usize * TURNS_IN_A_ROUND {
+        let mut turns = [(0.0, 0.0); ARMS.len()];
+        for place in (sweep..sweep + ARMS.len()).map(|place| place % ARMS.len()) {
+            turns[place] = during(ARMS[place].row, turn(&pipelines[place])).await?;
+        }
+        sweeps.push(turns);
+    }
+    for (place, (arm, pipeline)) in ARMS.iter().zip(&pipelines).enumerate() {
+        arm.finish(pipeline).await?;
+        for turns in &sweeps {
+            let (rate, wal_bytes) = turns[place];
+            figures.record(PGBENCH, arm.row, "Transactions/s", rate);
+            figures.record(PGBENCH, arm.row, KEPT, 100.0 * rate / turns[0].0);
+            figures.record(PGBENCH, arm.row, "WAL bytes each", wal_bytes);
+        }
+        if !arm.captured.is_empty() {
+            let kept = figures.median(PGBENCH, arm.row, KEPT);
             figures.target(
-                format_args!("pgbench, {}: % kept", row.to_lowercase()),
+                format_args!("pgbench, {}: {KEPT}", arm.row.to_lowercase()),
                 kept,
                 Bound::AtLeast(90.0),
             );
         }
     }
-    set_wal_level("replica").await
+    Ok(())
 }

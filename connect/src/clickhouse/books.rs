@@ -1,5 +1,6 @@
 //! The ledger and the holes: what ClickHouse is known to hold, and what it is known to lack.
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tidemark_rules::Seq;
 use tidemark_rules::ledger::Span;
@@ -185,6 +186,15 @@ impl ClickHouse {
             of_tables(tables)
         );
         or_empty(self.rows(&sql).await)
+    }
+
+    /// Also counts those of tables that are gone.
+    pub async fn has_open_holes(&self) -> Result<bool> {
+        let sql = format!(
+            "SELECT mended_at FROM {} FINAL WHERE mended_at = 0 LIMIT 1",
+            self.table("_tidemark_holes")
+        );
+        Ok(!or_empty(self.rows::<IgnoredAny>(&sql).await)?.is_empty())
     }
 
     pub async fn write_holes(&self, holes: &[Hole]) -> Result<()> {
