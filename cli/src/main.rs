@@ -1,5 +1,6 @@
 //! The `tidemark` command.
 
+mod allocator;
 mod arguments;
 mod context;
 mod http;
@@ -23,14 +24,11 @@ use crate::arguments::{Arguments, Command};
 use crate::context::Context;
 use crate::stages::Stage;
 
-/// It also stands in for `malloc`: librdkafka makes five allocations for a record, and frees them on another thread.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// The exit code for an answer of "no", such as differences found. Errors exit with 2.
 const NO: u8 = 1;
 
 fn main() -> ExitCode {
+    allocator::tune();
     let arguments = Arguments::parse();
     output::start_logging(arguments.log_format, arguments.command.is_service());
     let _failpoints = fail::has_failpoints().then(fail_scenario);

@@ -21,3 +21,7 @@ pub const POSTGRES_FORMAT: i32 = 1;
 pub const KAFKA_FORMAT: u32 = 1;
 /// The version of the tables in ClickHouse.
 pub const CLICKHOUSE_FORMAT: u32 = 1;
+
+fn list(items: impl IntoIterator<Item = String>) -> String {
+    items.into_iter().collect::<Vec<_>>().join(", ")
+}

@@ -54,7 +54,7 @@ pub struct Batch {
     /// The records read, and the bytes held for them.
     pub records: usize,
     pub bytes: usize,
-    /// Keeps the next batch from being handed over until this one is stored.
+    /// Keeps the next batch from being handed over until this one's rows are inserted.
     pub turn: Option<OwnedSemaphorePermit>,
 }
 

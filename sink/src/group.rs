@@ -125,7 +125,7 @@ pub struct Poller {
     runtime: Handle,
     intake: Intake,
     batches: mpsc::Sender<Batch>,
-    /// Is free while the writer has no batch. One fills while one is written, and none waits in between.
+    /// Is free while no rows are being inserted. One batch fills meanwhile, and none waits in between.
     writer: Arc<Semaphore>,
     /// Tells the writer which lanes are ours.
     lanes: watch::Sender<BTreeSet<Lane>>,

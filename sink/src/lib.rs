@@ -9,6 +9,7 @@
 mod batch;
 mod consumer_lag;
 mod group;
+mod inserts;
 mod intake;
 mod manifests;
 pub mod replay;

@@ -14,6 +14,7 @@ use tidemark_rules::ledger::Span;
 use tokio::runtime::Handle;
 
 use crate::Sink;
+use crate::inserts::insert_batch;
 use crate::intake::Intake;
 use crate::served::progress;
 use crate::targets::{Lane, Targets};
@@ -161,6 +162,8 @@ fn replay(
     let reader = PartitionReader::new(&sink.kafka)?;
     let mut writer = Writer::new(sink, targets.clone());
     writer.served.push(Arc::new(targets.manifest.clone()));
+    let mut store =
+        |batch| runtime.block_on(async { writer.store(insert_batch(sink, &targets, batch).await?).await });
     let total: i64 = lanes.iter().map(|(_, offsets)| offsets.end - offsets.start).sum();
     let (mut done, mut records) = (0, 0);
     for (lane, offsets) in lanes {
@@ -170,7 +173,7 @@ fn replay(
                 intake.accept(lane.stream, message, || PartitionReader::new(&sink.kafka))?;
                 records += 1;
                 if sink.limits.is_full(intake.batch.records, intake.batch.bytes) {
-                    runtime.block_on(writer.store(intake.take()))?;
+                    store(intake.take())?;
                     advance((done + intake.lanes[lane].next_offset - offsets.start) as u64, total as u64);
                 }
                 Ok(ControlFlow::Continue(()))
@@ -182,7 +185,7 @@ fn replay(
         intake.end_lane(*lane, last.copied().unwrap_or(0));
         done += offsets.end - offsets.start;
     }
-    runtime.block_on(writer.store(intake.take()))?;
+    store(intake.take())?;
     advance(total as u64, total as u64);
     Ok(records)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,7 @@ use tokio::sync::{mpsc, watch};
 
 use crate::batch::Batch;
 use crate::group::{Group, Poller};
+use crate::inserts::{Inserted, insert_batch};
 use crate::manifests::Progress;
 use crate::targets::{Lane, Targets};
 use crate::writer::Writer;
@@ -47,7 +49,7 @@ pub async fn run(sink: &Sink) -> Result<()> {
         result.unwrap_or_else(|_| Err(Error::superseded("a thread of the sink ended")))
     };
     let written = tokio::select! {
-        written = write(Writer::new(sink, targets.clone()), &group, batches, manifests, lanes, served_sender) => written,
+        written = write(sink, &targets, &group, batches, manifests, lanes, served_sender) => written,
         never = consumer_lag::watch(&sink.kafka, &targets, || *served.borrow() < Some(latest.borrow().watermark)) => match never {},
         Err(damage) = watch_tables(sink, &targets, latest.clone()) => Err(damage),
         followed = following => joined(followed),
@@ -89,7 +91,8 @@ async fn watch_tables(
 
 /// Returns when the poller has gone and its last batch is stored.
 async fn write(
-    mut writer: Writer,
+    sink: &Sink,
+    targets: &Arc<Targets>,
     group: &Group,
     mut batches: mpsc::Receiver<Batch>,
     mut manifests: mpsc::Receiver<Progress>,
@@ -99,13 +102,14 @@ async fn write(
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
     let (mut stored, mut worked) = (Instant::now(), Instant::now());
     let mut delay = backoff.next_delay();
-    writer.store(Batch::default()).await?;
+    let (mut writer, mut next) = (Writer::new(sink, targets.clone()), None);
+    writer.store(Inserted::default()).await?;
     loop {
         let worth_a_look = writer
             .served
             .waits_for_others(&writer.targets, &writer.books, |lane| lanes.borrow().contains(&lane));
         let look_at = stored + if worth_a_look { delay } else { relaxed(IDLE_CHECK, worked.elapsed()) };
-        let batch = tokio::select! {
+        let inserted = tokio::select! {
             biased;
             Some(progress) = manifests.recv() => {
                 match progress {
@@ -114,22 +118,35 @@ async fn write(
                 }
                 continue;
             }
+            Some(inserted) = async { next.take() } => inserted,
             batch = batches.recv() => match batch {
-                Some(batch) => batch,
+                Some(batch) => insert_batch(sink, targets, batch).await?,
                 None => return Ok(()),
             },
             Ok(()) = lanes.changed() => continue,
-            () = tokio::time::sleep_until(look_at.into()) => Batch::default(),
+            () = tokio::time::sleep_until(look_at.into()) => Inserted::default(),
         };
-        let positions = writer.store(batch).await?;
-        served.send_replace(writer.served.through);
-        if !positions.is_empty() {
-            worked = Instant::now();
-            failpoint("before_offsets");
-            group.commit(&positions);
-            failpoint("after_offsets");
+        let has_moved = !inserted.positions.is_empty();
+        let mut vouch = pin!(async {
+            let positions = writer.store(inserted).await?;
+            served.send_replace(writer.served.through);
+            if has_moved {
+                failpoint("before_offsets");
+                group.commit(&positions);
+                failpoint("after_offsets");
+            }
+            Ok(())
+        });
+        // The next batch's rows need not wait for this one's books.
+        tokio::select! {
+            biased;
+            vouched = &mut vouch => vouched?,
+            Some(batch) = batches.recv() => next = Some(tokio::try_join!(vouch, insert_batch(sink, targets, batch))?.1),
         }
-        if !positions.is_empty() || !worth_a_look {
+        if has_moved {
+            worked = Instant::now();
+        }
+        if has_moved || !worth_a_look {
             backoff.reset();
         }
         (stored, delay) = (Instant::now(), backoff.next_delay());

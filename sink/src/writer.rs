@@ -1,22 +1,17 @@
-//! Writes a batch to ClickHouse: rows first, and only then what vouches for them.
+//! Writes what vouches for a batch, once its rows are inserted.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use tidemark_connect::clickhouse::{Books, LedgerEntry, ParkedRecord};
+use tidemark_connect::clickhouse::{Books, LedgerEntry};
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
 use tidemark_rules::Seq;
-use tidemark_schemas::codec::{StoredRow, key_text};
 
 use crate::Sink;
-use crate::batch::{Batch, Position, Rows};
+use crate::batch::Position;
+use crate::inserts::Inserted;
 use crate::served::Served;
-use crate::targets::{Lane, Target, Targets};
-
-const CONCURRENT_INSERTS: usize = 4;
+use crate::targets::{Lane, Targets};
 
 pub struct Writer {
     sink: Sink,
@@ -59,19 +54,11 @@ impl Writer {
         }
     }
 
-    /// An empty batch still checks the books, and advances the served watermark if it can.
-    pub async fn store(&mut self, batch: Batch) -> Result<BTreeMap<Lane, Position>> {
-        let Batch { rows, holes, mut parked, positions, records, turn: _turn, .. } = batch;
+    /// Vouches for a batch whose rows are in their tables. An empty one still checks the books, and advances the
+    /// served watermark if it can.
+    pub async fn store(&mut self, inserted: Inserted) -> Result<BTreeMap<Lane, Position>> {
+        let Inserted { streams: written, holes, parked, positions } = inserted;
         let (sink, targets) = (&self.sink, &self.targets);
-        let written: Vec<usize> = rows.keys().copied().collect();
-        if !rows.is_empty() {
-            failpoint("before_insert");
-            let inserts: Vec<_> =
-                rows.into_iter().map(|(stream, rows)| insert(sink, &targets.streams[stream], rows)).collect();
-            parked.extend(stream::iter(inserts).buffer_unordered(CONCURRENT_INSERTS).try_concat().await?);
-            metrics::BATCH_ROWS.with_label_values(&["sink"]).observe(records as f64);
-            failpoint("after_insert");
-        }
         for (record, _) in parked.iter().take(10) {
             tracing::warn!(id = record.id(), "parking a record: {}", record.reason);
         }
@@ -134,76 +121,4 @@ impl Writer {
             None => Ok(()),
         }
     }
-}
-
-async fn send(sink: &Sink, target: &Target, rows: &[Bytes]) -> Result<()> {
-    let (statement, header) = (target.table.queries.insert(), Bytes::from(target.table.layout().header()));
-    Writer::patiently(sink, || sink.clickhouse.insert(&statement, [&header].into_iter().chain(rows).cloned()))
-        .await
-}
-
-/// Returns the rows that ClickHouse refused, which are found by halving the insert.
-async fn insert(sink: &Sink, target: &Target, rows: Rows) -> Result<Vec<(ParkedRecord, Bytes)>> {
-    let (table, (chunks, partitions)) = (&target.table, rows.into_parts());
-    let mut refused = Vec::new();
-    match send(sink, target, &chunks).await {
-        Err(error) if error.kind == ErrorKind::BadData => {
-            let (bytes, mut starts) = (Bytes::from(chunks.concat()), vec![0]);
-            for place in 0..partitions.len() {
-                starts.push(starts[place] + table.layout().read(&bytes[starts[place]..])?.bytes.len());
-            }
-            let mut pending = vec![(0..partitions.len(), error)];
-            while let Some((Range { start, end }, error)) = pending.pop() {
-                if end - start == 1 {
-                    let row = table.layout().read(&bytes[starts[start]..])?;
-                    refused.push(set_aside(sink, target, &row, partitions[start], &error).await?);
-                    continue;
-                }
-                let middle = start.midpoint(end);
-                for half in [start..middle, middle..end] {
-                    match send(sink, target, &[bytes.slice(starts[half.start]..starts[half.end])]).await {
-                        Err(error) if error.kind == ErrorKind::BadData => pending.push((half, error)),
-                        outcome => outcome?,
-                    }
-                }
-            }
-        }
-        outcome => outcome?,
-    }
-    metrics::STORED_ROWS
-        .with_label_values(&[table.stream()])
-        .inc_by((partitions.len() - refused.len()) as u64);
-    metrics::STORED_BYTES
-        .with_label_values(&[table.stream()])
-        .inc_by(chunks.iter().map(|chunk| chunk.len() as u64).sum());
-    Ok(refused)
-}
-
-async fn set_aside(
-    sink: &Sink,
-    target: &Target,
-    row: &StoredRow<'_>,
-    partition: i32,
-    error: &Error,
-) -> Result<(ParkedRecord, Bytes)> {
-    let table = &target.table;
-    let mut reason = error.without_values();
-    let mut tombstone = Vec::new();
-    table.layout().put_tombstone(&mut tombstone, row.key, row.seq, row.offset);
-    match send(sink, target, &[tombstone.into()]).await {
-        Err(error) if error.kind == ErrorKind::BadData => {
-            reason += " (its tombstone was refused too, so an older version may still show)"
-        }
-        outcome => outcome?,
-    }
-    let record = ParkedRecord {
-        stream: table.stream().to_owned(),
-        table_uuid: table.uuid.clone(),
-        partition,
-        offset: row.offset,
-        seq: row.seq,
-        key: key_text(&table.layout().key_to_text(row.key)?),
-        reason,
-    };
-    Ok((record, Bytes::copy_from_slice(row.bytes)))
 }

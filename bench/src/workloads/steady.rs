@@ -16,7 +16,7 @@ use crate::process::beside;
 /// Enough that no key changes twice, which would hide the first change from a look at the peers' rows.
 const ROWS: u64 = 50_000;
 const WARM_UP_SECONDS: u64 = 2;
-const SECONDS: u64 = 12;
+const SECONDS: u64 = 10;
 const WRITES: Writes = Writes { transactions_per_second: 200, rows_each: 10, rollback_every: None };
 const INSERTS: &str = "Inserts/s";
 
@@ -24,22 +24,33 @@ const DEFAULTS: &str = "Tidemark, defaults";
 const ROLLBACKS: &str = "Tidemark, defaults, 5% rollbacks";
 const PEERS: &str = "The peers, 500 ms flush";
 const EAGER: &str = "Tidemark, 100 ms flushes";
+const EAGER_ROWS: &str = "Tidemark, 100 ms flushes, to the rows";
 const EAGER_PEERS: &str = "The peers, 100 ms flush";
 
 #[derive(Clone, Copy)]
 enum Trial<'a> {
-    Tidemark { settings: &'a str, writes: Writes },
-    Peers { connect: &'a Connect, flush_ms: u32 },
+    /// With `to_rows` it is timed as the peers are, and not until the watermark vouches for the change.
+    Tidemark {
+        settings: &'a str,
+        writes: Writes,
+        to_rows: bool,
+    },
+    Peers {
+        connect: &'a Connect,
+        flush_ms: u32,
+    },
 }
 
 impl Trial<'_> {
     async fn run(self, dataset: &Dataset) -> Result<(Latencies, f64)> {
         match self {
-            Self::Tidemark { settings, writes } => {
+            Self::Tidemark { settings, writes, to_rows } => {
                 dataset.capture(settings).await?;
                 let stage = dataset.pipeline.start("run --no-reconcile")?;
                 beside(&[&stage], dataset.pipeline.served()).await?;
-                let timed = time(dataset, writes, Sight::Served).await?;
+                let rows = format!("{}.{TABLE}__rows", dataset.pipeline.name);
+                let timed =
+                    time(dataset, writes, if to_rows { Sight::Rows(&rows) } else { Sight::Served }).await?;
                 stage.stop().await.map(|()| timed)
             }
             Self::Peers { connect, flush_ms } => {
@@ -73,13 +84,16 @@ async fn time(dataset: &Dataset, writes: Writes, sight: Sight<'_>) -> Result<(La
 
 pub async fn run(options: &Options, connect: Option<&Connect>, figures: &mut Figures) -> Result<()> {
     heading("Timing 2,000 changes a second");
-    let ours = |row, settings, writes| Some((row, Trial::Tidemark { settings, writes }));
+    let ours =
+        |row, settings, writes| Some((row, Trial::Tidemark { settings, writes, to_rows: row == EAGER_ROWS }));
+    let eager = "[producer]\nflush_interval = '100ms'\n[sink]\nflush_interval = '100ms'\n";
     let theirs = |row, flush_ms| connect.map(|connect| (row, Trial::Peers { connect, flush_ms }));
     let trials = [
         ours(DEFAULTS, "", WRITES),
         ours(ROLLBACKS, "", Writes { rollback_every: Some(20), ..WRITES }),
         theirs(PEERS, 500),
-        ours(EAGER, "[producer]\nflush_interval = '100ms'\n[sink]\nflush_interval = '100ms'\n", WRITES),
+        ours(EAGER, eager, WRITES),
+        ours(EAGER_ROWS, eager, WRITES),
         theirs(EAGER_PEERS, 100),
     ];
     let trials: Vec<_> = trials.into_iter().flatten().collect();

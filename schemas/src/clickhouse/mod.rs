@@ -5,6 +5,7 @@ pub mod ddl;
 pub mod history;
 pub mod rows;
 
+use crate::list;
 use crate::names::Names;
 use crate::stream::StreamSchema;
 
@@ -65,10 +66,6 @@ pub fn of_current_tables(names: &Names) -> String {
         "table_uuid IN (SELECT toString(uuid) FROM system.tables WHERE database = {})",
         literal(names.pipeline())
     )
-}
-
-fn list(items: impl IntoIterator<Item = String>) -> String {
-    items.into_iter().collect::<Vec<_>>().join(", ")
 }
 
 fn key_fields(schema: &StreamSchema) -> String {

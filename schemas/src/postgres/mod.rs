@@ -6,6 +6,8 @@ pub mod rows;
 
 use tidemark_rules::recovery::Mark;
 
+use crate::list;
+
 pub const DESCRIBE: &str = include_str!("../../sql/describe.sql");
 pub const STAMP: &str = include_str!("../../sql/stamp.sql");
 
@@ -42,10 +44,6 @@ pub fn literal(text: &str) -> String {
 /// and `IS NULL` is also true of a composite whose fields are all NULL.
 fn text_form(value: &str) -> String {
     format!("CASE WHEN num_nulls({value}) = 0 THEN concat({value}) END")
-}
-
-fn list(items: impl IntoIterator<Item = String>) -> String {
-    items.into_iter().collect::<Vec<_>>().join(", ")
 }
 
 /// Fills `{name}` holes in one pass, so that a hole spelt inside a user's identifier stays text.

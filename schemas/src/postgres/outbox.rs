@@ -47,14 +47,10 @@ impl Outbox {
     }
 
     /// An expression for the highest visible seq, or `floor` if that is higher. The bound keeps the scan
-    /// out of the dead entries that trimming leaves. `max` would read a whole backlog if the outbox was empty
-    /// when it was last vacuumed.
+    /// out of the dead entries that trimming leaves.
     pub fn head(&self, floor: &str) -> String {
         let seq = self.seq();
-        format!(
-            "coalesce((SELECT o.{seq}::int8 FROM {} o WHERE o.{seq} > {floor} ORDER BY o.{seq} DESC LIMIT 1), {floor})",
-            self.table()
-        )
+        format!("(SELECT coalesce(max({seq})::int8, {floor}) FROM {} WHERE {seq} > {floor})", self.table())
     }
 
     fn queued_at(&self) -> String {
@@ -66,8 +62,8 @@ impl Outbox {
     pub fn first_above(&self) -> String {
         let (seq, queued_at) = (self.seq(), self.queued_at());
         format!(
-            "SELECT o.{seq}::int8, date_part('epoch', clock_timestamp()) - date_part('epoch', {queued_at}) \
-             FROM {} o WHERE o.{seq} > $1 ORDER BY o.{seq} LIMIT 1",
+            "SELECT {seq}::int8, date_part('epoch', clock_timestamp()) - date_part('epoch', {queued_at}) \
+             FROM {} WHERE {seq} > $1 ORDER BY {seq} LIMIT 1",
             self.table()
         )
     }

@@ -88,3 +88,41 @@ async fn a_locked_table_delays_the_producer_and_nothing_else() {
     migration.sql("COMMIT").await;
     pipeline.assert_items_arrive().await;
 }
+
+#[tokio::test]
+async fn many_keys_that_are_looked_up_together_each_get_their_own_row_or_a_tombstone() {
+    let pipeline = Pipeline::new().await;
+    let caseless =
+        "CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)";
+    pipeline.sql(caseless).await;
+    // Each has a type, the key of row `n`, and another for a row that moves.
+    let tables = [
+        ("small", "smallint", "n - 100", "id + 1000"),
+        ("uuids", "uuid", "md5(n::text)::uuid", "md5(id::text)::uuid"),
+        ("escaped", "varchar(40)", r#"n / 2 || (ARRAY['"', '\"'])[n % 2 + 1]"#, "id || 'x'"),
+        ("spelt", "text COLLATE caseless", "'Bob' || n", "lower(id)"),
+    ];
+    let mut streams = String::new();
+    for (table, key_type, ..) in tables {
+        pipeline.sql(&format!("CREATE TABLE {table} (id {key_type} PRIMARY KEY, n int NOT NULL)")).await;
+        streams += &format!("[[stream]]\nname = '{table}'\ntable = '{table}'\n");
+    }
+    pipeline.init(&streams).await;
+    let _stage = pipeline.run();
+    pipeline.wait().await;
+    for (table, _, key, moved) in tables {
+        pipeline.sql(&format!("INSERT INTO {table} SELECT {key}, n FROM generate_series(1, 200) n")).await;
+        pipeline.wait().await;
+        let changes = format!(
+            "DELETE FROM {table} WHERE n % 5 = 0; UPDATE {table} SET id = {moved} WHERE n % 3 = 0; UPDATE {table} SET n = -n"
+        );
+        pipeline.sql(&changes).await;
+    }
+    pipeline.wait().await;
+    for (table, ..) in tables {
+        pipeline
+            .assert_equal(table, if table == "escaped" { "length(id), ascii(id), n" } else { "id, n" })
+            .await;
+        pipeline.topic(table).assert_ordered();
+    }
+}

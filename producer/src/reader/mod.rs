@@ -1,0 +1,168 @@
+//! The producer's main loop: when to poll the outbox, what to report, and what to watch in between.
+
+mod poll;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant, SystemTime};
+
+use tidemark_connect::postgres::Store;
+use tidemark_connect::{Result, metrics};
+use tidemark_rules::Seq;
+use tidemark_rules::backoff::{Backoff, relaxed};
+use tidemark_rules::batching::PageSize;
+use tidemark_rules::frontier::Frontier;
+use tokio::sync::mpsc;
+
+use self::poll::Poll;
+use crate::batch::Batch;
+use crate::plan::Plan;
+use crate::scan::Reservation;
+use crate::term::Term;
+
+/// How often the catalog, the sequence and the topics are looked at when no batch does it.
+const WATCH_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_RELAXED_POLL: Duration = Duration::from_millis(500);
+const GAP_LOG_INTERVAL: Duration = Duration::from_secs(30);
+
+pub struct Reader<'a> {
+    term: &'a Term<'a>,
+    store: Store,
+    batches: mpsc::Sender<Batch>,
+    plan: Arc<Plan>,
+    frontier: Frontier,
+    page: PageSize,
+    /// The last page had a gap, so the next needs the barrier.
+    saw_gap: bool,
+    /// The seq and stream whose row PostgreSQL itself fails to produce, and why.
+    poisoned: Vec<(Seq, usize, String)>,
+    reservation: Option<Reservation>,
+    held_since: Option<Instant>,
+    gap_logged: Option<Instant>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(term: &'a Term<'a>, store: Store, batches: mpsc::Sender<Batch>) -> Self {
+        let config = &term.producer.config.producer;
+        Self {
+            plan: term.plan.borrow().clone(),
+            frontier: Frontier::new(*term.read_through.borrow()),
+            page: PageSize::new(config.batch_rows.get(), config.batch_bytes.as_u64() as usize),
+            saw_gap: false,
+            poisoned: Vec::new(),
+            reservation: None,
+            held_since: None,
+            gap_logged: None,
+            term,
+            store,
+            batches,
+        }
+    }
+
+    /// Returns at shutdown, or when the term has to start over.
+    pub async fn run(mut self) -> Result<()> {
+        let producer = self.term.producer;
+        let interval = producer.config.producer.flush_interval;
+        let mut gap_backoff = Backoff::new(Duration::from_millis(5), interval);
+        let (mut watched, mut worked) = (Instant::now(), Instant::now());
+        while !producer.shutdown.is_cancelled() {
+            self.term.page_rows.store(self.page.rows(), Ordering::Relaxed);
+            // One batch is read while one is sent, and none waits in between.
+            let Ok(slot) = self.batches.clone().reserve_owned().await else { return Ok(()) };
+            let began = Instant::now();
+            let poll = self.poll().await?;
+            let stale = matches!(poll, Poll::Stale);
+            let pause = match poll {
+                Poll::Idle => {
+                    self.report_caught_up(began);
+                    self.flowing(relaxed(interval, worked.elapsed()).min(MAX_RELAXED_POLL.max(interval)))
+                }
+                Poll::Again | Poll::Stale => Duration::ZERO,
+                Poll::Held => {
+                    self.held_since.get_or_insert(began);
+                    self.report_working();
+                    gap_backoff.next_delay()
+                }
+                Poll::Obstructed(problem) => {
+                    self.term.lease.report(Some(problem.clone()));
+                    producer.health.failed(&problem.into()).min(Duration::from_millis(500))
+                }
+                Poll::Batch { batch, more } => {
+                    gap_backoff.reset();
+                    worked = began;
+                    self.term.read_through.send_replace(batch.through);
+                    slot.send(batch);
+                    self.flowing(if more { Duration::ZERO } else { interval })
+                }
+            };
+            if stale || watched.elapsed() > WATCH_INTERVAL {
+                watched = Instant::now();
+                if !self.watch(stale).await? {
+                    return Ok(());
+                }
+            }
+            if !pause.is_zero() {
+                let due = tokio::time::timeout_at((began + pause).into(), self.term.queued.notified());
+                producer.shutdown.run_until_cancelled(due).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn report_working(&self) {
+        self.term.lease.report(None);
+        self.term.producer.health.ready();
+    }
+
+    /// The outbox had nothing new at `looked`. That counts once the last batch is in Kafka.
+    fn report_caught_up(&self, looked: Instant) {
+        if *self.term.lease.published.borrow() >= self.frontier.watermark() {
+            let looked = metrics::timestamp(SystemTime::now() - looked.elapsed());
+            metrics::CAUGHT_UP.with_label_values(&["producer"]).set(looked);
+        }
+    }
+
+    fn flowing(&mut self, pause: Duration) -> Duration {
+        self.report_working();
+        (self.held_since, self.gap_logged) = (None, None);
+        metrics::GAP_AGE.set(0.0);
+        metrics::GAP_BLOCKER.set(0);
+        pause
+    }
+
+    /// Looks at all that can change without an outbox row. `false` means that the term has to start over.
+    async fn watch(&mut self, stale: bool) -> Result<bool> {
+        let (producer, plan) = (self.term.producer, self.plan.clone());
+        // A table that is gone has no catalog rows to stamp, so its return has to be looked for.
+        let any_blocked = plan.streams.iter().any(|stream| stream.blocked.is_some());
+        if stale || any_blocked || !self.store.is_current(&plan.survey).await? {
+            let Some(plan) = plan.refreshed(producer, self.store.follow().await?)? else {
+                tracing::info!("the streams or their columns have changed");
+                return Ok(false);
+            };
+            self.plan = Arc::new(plan);
+            self.term.plan.send_replace(self.plan.clone());
+        }
+        if self.store.sequence_is_behind(&plan.survey.outbox, self.frontier.watermark()).await? {
+            return Ok(false);
+        }
+        if let Some(since) = self.held_since {
+            self.report_gap(since.elapsed()).await?;
+        }
+        let names = plan.topics.names();
+        Ok(producer.kafka.blocking(move |kafka| kafka.describe(&names)).await? == plan.topics.info)
+    }
+
+    async fn report_gap(&mut self, held: Duration) -> Result<()> {
+        let Some(gap) = self.store.gap(&self.plan.survey.outbox, self.frontier.watermark()).await? else {
+            return Ok(());
+        };
+        metrics::GAP_AGE.set(gap.age_seconds.unwrap_or(0.0).max(held.as_secs_f64()));
+        metrics::GAP_BLOCKER.set(gap.blockers[0].pid.map_or(-1, i64::from));
+        if held > Duration::from_secs(1) && self.gap_logged.is_none_or(|at| at.elapsed() > GAP_LOG_INTERVAL) {
+            self.gap_logged = Some(Instant::now());
+            tracing::warn!("{gap}; nothing later is published until that transaction ends");
+        }
+        Ok(())
+    }
+}
