@@ -101,7 +101,7 @@ async fn seqs_that_a_crash_gave_out_again_are_not_used_for_a_chunk() {
     producer.paused().await;
     // What a crash behind a pooler leaves, if the draw had not reached the disk. No setting makes that certain.
     pipeline.sql("UPDATE {schema}.incarnation SET token = DEFAULT; SELECT setval('{schema}.outbox_seq_seq', 1, false)").await;
-    pipeline.sql("INSERT INTO items SELECT -n, 'new' FROM generate_series(1, 5) n").await;
+    pipeline.sql("INSERT INTO items SELECT 1000000 + n, 'new' FROM generate_series(1, 5) n").await;
     producer.resume();
     assert_whole(&pipeline).await;
 }
