@@ -79,7 +79,7 @@ metrics! {
     PUBLISHED_BYTES: IntCounterVec["stream"] = "tidemark_published_bytes_total", "Bytes of events committed to Kafka.";
     GAP_AGE: Gauge = "tidemark_gap_age_seconds", "How long an open transaction has held the watermark, or 0.";
     GAP_BLOCKER: IntGauge = "tidemark_gap_blocker_pid", "The backend that holds a gap open: -1 if prepared, 0 if none.";
-    LOADED_ROWS: IntCounterVec["stream"] = "tidemark_loaded_rows_total", "Keys queued by first loads and backfills.";
+    LOADED_ROWS: IntCounterVec["stream"] = "tidemark_loaded_rows_total", "Rows passed on by first loads and backfills.";
     LOADS: IntGaugeVec["stream", "state"] = "tidemark_loads", "First loads and backfills that are running or have failed.";
     RESYNCS: IntGaugeVec["stream"] = "tidemark_resyncs_owed", "Changes that fired no trigger, and that the reconciler has yet to follow.";
     LAST_INCIDENT: Gauge = "tidemark_last_incident_timestamp_seconds", "When this process last found that history was lost, or 0.";
