@@ -65,7 +65,7 @@ pub enum Command {
     },
     /// Show watermarks, lag, and whatever holds the pipeline up or is missing from the copy
     Status(Status),
-    /// Have the producer queue rows again
+    /// Have the producer publish rows again
     Backfill {
         /// [default: every stream]
         stream: Option<String>,

@@ -43,7 +43,7 @@ pub async fn backfill(context: &Context, stream: Option<&str>, predicate: Option
         store.owe_load(stream.binding().name(), "backfill", None, predicate).await?;
     }
     output::line(
-        "the producer queues the rows beside live changes; `tidemark wait` returns when they are served",
+        "the producer publishes the rows beside live changes; `tidemark wait` returns when they are served",
     );
     Ok(())
 }

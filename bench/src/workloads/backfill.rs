@@ -34,7 +34,7 @@ pub async fn run(rows: u64, figures: &mut Figures) -> Result<()> {
     beside.record(figures, "100 a second: Tidemark, in a backfill");
     let held_back = beside.milliseconds(100) - alone.milliseconds(50);
     figures.target(
-        "Backfill: ms from the median alone to its slowest live change",
+        "Backfill: ms by which its slowest live change exceeds the usual median",
         held_back,
         Bound::AtMost(1000.0),
     );

@@ -13,7 +13,7 @@ use crate::harness::meter::{Measurement, Meter};
 use crate::harness::topics::client_config;
 use crate::output::during;
 
-pub const ROW: &str = "Backlog: the limit";
+pub const ROW: &str = "Backlog: the servers' bare limit";
 
 const KEYS_IN_A_QUERY: usize = 20_000;
 const ROWS_IN_AN_INSERT: u64 = 50_000;

@@ -20,7 +20,7 @@ use clap::{Args, ValueEnum, value_parser};
 use futures_util::future::LocalBoxFuture;
 
 use crate::harness::figures::Figures;
-use crate::output::heading;
+use crate::output::{count, heading, line};
 use crate::peers::Connect;
 use race::Phase;
 use shapes::Shape;
@@ -105,6 +105,12 @@ pub async fn run(options: &Options) -> Result<()> {
         _ => options.workloads.contains(&workload),
     };
     let figures = &mut Figures::default();
+    if options.rows != ROWS {
+        line(format_args!(
+            "The targets are meant for {} rows. With few, starting up is most of the time.",
+            count(ROWS)
+        ));
+    }
 
     let phases = [(FirstLoad, Phase::FirstLoad), (Backlog, Phase::Backlog)];
     let phases: Vec<_> =

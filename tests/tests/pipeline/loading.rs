@@ -1,6 +1,8 @@
 //! A load's chunks that go from their range into a batch, with no outbox row to fall back on.
 
-use tidemark_tests::{Pipeline, Stage, eventually};
+use tidemark_tests::{Pipeline, Stage, assert_mentions, eventually};
+
+use crate::frontier::assert_held_below;
 
 /// Seven eighths of the batch.
 const CHUNK: i64 = 224;
@@ -104,4 +106,20 @@ async fn seqs_that_a_crash_gave_out_again_are_not_used_for_a_chunk() {
     pipeline.sql("INSERT INTO items SELECT 1000000 + n, 'new' FROM generate_series(1, 5) n").await;
     producer.resume();
     assert_whole(&pipeline).await;
+}
+
+#[tokio::test]
+async fn a_chunk_waits_for_an_open_writer_and_reports_a_key_that_cannot_be_carried() {
+    let pipeline = Pipeline::new().await;
+    let fill = "INSERT INTO items SELECT date '2000-01-01' + n, 'old' FROM generate_series(1, 700) n";
+    pipeline.sql(&format!("CREATE TABLE items (id date PRIMARY KEY, v text); {fill}")).await;
+    pipeline.sql("INSERT INTO items VALUES ('0044-03-15 BC', 'too early')").await;
+    pipeline.init("[[stream]]\nname = 'items'\ntable = 'items'\n[producer]\nbatch_rows = 256").await;
+    let writer = pipeline.session().await;
+    writer.sql("BEGIN; INSERT INTO items VALUES ('2030-01-01', 'open')").await;
+    let stage = pipeline.run();
+    assert_held_below(&pipeline, &stage, 1).await;
+    writer.sql("COMMIT").await;
+    assert_mentions(&pipeline.refused(&["wait", "--timeout", "120"]).await, &["parked", "0044-03-15 BC"]);
+    assert_eq!(pipeline.clickhouse("SELECT count() FROM {db}.items").await, "701");
 }
