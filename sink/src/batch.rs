@@ -9,26 +9,28 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use crate::targets::Lane;
 
-const CHUNK_BYTES: usize = 256 << 10;
+/// Small enough for the allocator to keep in a size class, where a freed chunk is the next to be given out.
+const CHUNK_BYTES: usize = 64 << 10;
 
-/// One stream's rows as RowBinary. They are kept in chunks of one size, which the next batch reuses. One growing
-/// buffer would be copied again and again, and leave twice its size behind.
+/// One stream's rows as RowBinary, cut into full chunks wherever that falls. One growing buffer would leave twice
+/// its size behind, and chunks cut between rows would be partly empty, so that memory depended on the rows' size.
 #[derive(Default)]
 pub struct Rows {
     full: Vec<Bytes>,
     open: Vec<u8>,
     /// The partition that each row came from, which is needed if ClickHouse refuses the row.
-    pub partitions: Vec<i32>,
+    partitions: Vec<i32>,
 }
 
 impl Rows {
-    /// Where to append a row of about `bytes`.
-    pub fn room_for(&mut self, bytes: usize) -> &mut Vec<u8> {
-        if !self.open.is_empty() && self.open.len() + bytes > CHUNK_BYTES {
-            let next = Vec::with_capacity(CHUNK_BYTES.max(bytes));
-            self.full.push(std::mem::replace(&mut self.open, next).into());
+    pub fn push(&mut self, mut row: &[u8], partition: i32) {
+        while let Some((fitting, rest)) = row.split_at_checked(CHUNK_BYTES - self.open.len()) {
+            self.open.extend_from_slice(fitting);
+            self.full.push(std::mem::replace(&mut self.open, Vec::with_capacity(CHUNK_BYTES)).into());
+            row = rest;
         }
-        &mut self.open
+        self.open.extend_from_slice(row);
+        self.partitions.push(partition);
     }
 
     pub fn into_parts(mut self) -> (Vec<Bytes>, Vec<i32>) {
@@ -61,5 +63,22 @@ pub struct Batch {
 impl Batch {
     pub fn is_empty(&self) -> bool {
         self.records == 0 && self.holes.is_empty() && self.positions.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn rows_of_any_size_fill_every_chunk_but_the_last() {
+        let sizes = [CHUNK_BYTES, 1, CHUNK_BYTES - 1, 105_000, 300, 3 * CHUNK_BYTES + 7, 300];
+        let given: Vec<Vec<u8>> = (0..).zip(sizes).map(|(byte, size)| vec![byte; size]).collect();
+        let mut rows = Rows::default();
+        (0..).zip(&given).for_each(|(partition, row)| rows.push(row, partition));
+        let (chunks, partitions) = rows.into_parts();
+        assert_eq!(chunks.concat(), given.concat());
+        assert_eq!(partitions, [0, 1, 2, 3, 4, 5, 6]);
+        assert!(chunks.iter().rev().skip(1).all(|chunk| chunk.len() == CHUNK_BYTES));
     }
 }

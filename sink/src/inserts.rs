@@ -12,7 +12,6 @@ use tidemark_schemas::codec::{StoredRow, key_text};
 use crate::Sink;
 use crate::batch::{Batch, Position, Rows};
 use crate::targets::{Lane, Target, Targets};
-use crate::writer::Writer;
 
 const CONCURRENT_INSERTS: usize = 4;
 
@@ -42,8 +41,7 @@ pub async fn insert_batch(sink: &Sink, targets: &Targets, batch: Batch) -> Resul
 
 async fn send(sink: &Sink, target: &Target, rows: &[Bytes]) -> Result<()> {
     let (statement, header) = (target.table.queries.insert(), Bytes::from(target.table.layout().header()));
-    Writer::patiently(sink, || sink.clickhouse.insert(&statement, [&header].into_iter().chain(rows).cloned()))
-        .await
+    sink.patiently(|| sink.clickhouse.insert(&statement, [&header].into_iter().chain(rows).cloned())).await
 }
 
 /// Returns the rows that ClickHouse refused, which are found by halving the insert.

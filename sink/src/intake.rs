@@ -20,8 +20,6 @@ use crate::targets::{Lane, Targets};
 /// How many unknown frames are remembered as junk, to save asking Kafka about each again.
 const MAX_JUNK_FRAMES: usize = 1024;
 const MAX_PARKED_KEY_BYTES: usize = 64 << 10;
-/// How much larger than its event a row is likely to be at most.
-const ROW_GROWTH: usize = 1024;
 
 pub struct LaneState {
     pub chain: Chain,
@@ -39,11 +37,19 @@ pub struct Intake {
     pub lanes: BTreeMap<Lane, LaneState>,
     pub batch: Batch,
     junk_frames: HashSet<Vec<u8>>,
+    /// Where each row is put together.
+    row: Vec<u8>,
 }
 
 impl Intake {
     pub fn new(targets: Arc<Targets>) -> Self {
-        Self { targets, lanes: BTreeMap::new(), batch: Batch::default(), junk_frames: HashSet::new() }
+        Self {
+            targets,
+            lanes: BTreeMap::new(),
+            batch: Batch::default(),
+            junk_frames: HashSet::new(),
+            row: Vec::new(),
+        }
     }
 
     /// `books` must have been read after `next_offset` was chosen, or they could be behind it and show a hole.
@@ -72,6 +78,8 @@ impl Intake {
     /// Takes the batch, with the positions that storing it reaches.
     pub fn take(&mut self) -> Batch {
         let mut batch = std::mem::take(&mut self.batch);
+        // One huge row must not keep its room for good.
+        self.row = Vec::new();
         for (lane, state) in self.lanes.iter_mut().filter(|(_, state)| state.moved) {
             state.moved = false;
             let next_offset = state.has_read.then_some(state.next_offset);
@@ -167,19 +175,20 @@ impl Intake {
         else {
             return Ok(false);
         };
-        let rows = self.batch.rows.entry(lane.stream).or_default();
-        let out = rows.room_for(body.len() + ROW_GROWTH);
-        let start = out.len();
+        self.row.clear();
         let row = decoder
-            .transcode(body, offset, out)
+            .transcode(body, offset, &mut self.row)
             .map_err(|error| format!("the value cannot be decoded: {error}"))?;
         if row.seq != seq {
-            out.truncate(start);
             return Err("the value's seq is not the header's".to_owned());
         }
-        self.batch.bytes += out.len() - start;
-        rows.partitions.push(lane.partition);
+        self.keep_row(lane);
         Ok(true)
+    }
+
+    fn keep_row(&mut self, lane: Lane) {
+        self.batch.bytes += self.row.len();
+        self.batch.rows.entry(lane.stream).or_default().push(&self.row, lane.partition);
     }
 
     /// Keeps an older version of a parked row from passing for the current one. If this seq was published
@@ -189,9 +198,9 @@ impl Intake {
         if let Some(key) =
             message.key().and_then(key_from_record).and_then(|parts| layout.key_from_text(&parts).ok())
         {
-            let rows = self.batch.rows.entry(lane.stream).or_default();
-            layout.put_tombstone(rows.room_for(key.len() + ROW_GROWTH), &key, seq, message.offset());
-            rows.partitions.push(lane.partition);
+            self.row.clear();
+            layout.put_tombstone(&mut self.row, &key, seq, message.offset());
+            self.keep_row(lane);
         }
     }
 

@@ -18,11 +18,11 @@ mod session;
 mod targets;
 mod writer;
 
-use tidemark_connect::Result;
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::config::Config;
 use tidemark_connect::health::StageHealth;
 use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
+use tidemark_connect::{ErrorKind, Result};
 use tidemark_rules::batching::FlushLimits;
 use tokio_util::sync::CancellationToken;
 
@@ -64,5 +64,17 @@ impl Sink {
             }
         }
         Ok(())
+    }
+
+    /// Repeats a request, with backoff, for as long as ClickHouse is away or overloaded.
+    async fn patiently<T, F: Future<Output = Result<T>>>(&self, request: impl Fn() -> F) -> Result<T> {
+        loop {
+            match request().await {
+                Err(error) if error.kind == ErrorKind::Unavailable && !self.shutdown.is_cancelled() => {
+                    self.health.back_off(&error, &self.shutdown).await;
+                }
+                outcome => return outcome,
+            }
+        }
     }
 }

@@ -105,9 +105,8 @@ async fn write(
     let (mut writer, mut next) = (Writer::new(sink, targets.clone()), None);
     writer.store(Inserted::default()).await?;
     loop {
-        let worth_a_look = writer
-            .served
-            .waits_for_others(&writer.targets, &writer.books, |lane| lanes.borrow().contains(&lane));
+        let worth_a_look =
+            writer.served.waits_for_others(targets, &writer.books, |lane| lanes.borrow().contains(&lane));
         let look_at = stored + if worth_a_look { delay } else { relaxed(IDLE_CHECK, worked.elapsed()) };
         let inserted = tokio::select! {
             biased;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidemark_connect::clickhouse::{Books, LedgerEntry};
-use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
+use tidemark_connect::{Error, Result, failpoint, metrics};
 use tidemark_rules::Seq;
 
 use crate::Sink;
@@ -15,7 +15,7 @@ use crate::targets::{Lane, Targets};
 
 pub struct Writer {
     sink: Sink,
-    pub targets: Arc<Targets>,
+    targets: Arc<Targets>,
     pub served: Served,
     /// As they were last read, with what has been written since.
     pub books: Books,
@@ -39,21 +39,6 @@ impl Writer {
         }
     }
 
-    /// Repeats a request, with backoff, for as long as ClickHouse is away or overloaded.
-    pub async fn patiently<T, F: Future<Output = Result<T>>>(
-        sink: &Sink,
-        request: impl Fn() -> F,
-    ) -> Result<T> {
-        loop {
-            match request().await {
-                Err(error) if error.kind == ErrorKind::Unavailable && !sink.shutdown.is_cancelled() => {
-                    sink.health.back_off(&error, &sink.shutdown).await;
-                }
-                outcome => return outcome,
-            }
-        }
-    }
-
     /// Vouches for a batch whose rows are in their tables. An empty one still checks the books, and advances the
     /// served watermark if it can.
     pub async fn store(&mut self, inserted: Inserted) -> Result<BTreeMap<Lane, Position>> {
@@ -64,11 +49,11 @@ impl Writer {
         }
         // A hole and its filling can be in one batch, and the later write is the one that counts.
         let (found, filled): (Vec<_>, Vec<_>) = holes.into_iter().partition(|hole| hole.mended_at == 0);
-        Self::patiently(sink, || sink.clickhouse.write_holes(&found)).await?;
-        Self::patiently(sink, || sink.clickhouse.write_holes(&filled)).await?;
-        Self::patiently(sink, || sink.clickhouse.park(&parked)).await?;
+        sink.patiently(|| sink.clickhouse.write_holes(&found)).await?;
+        sink.patiently(|| sink.clickhouse.write_holes(&filled)).await?;
+        sink.patiently(|| sink.clickhouse.park(&parked)).await?;
 
-        self.books = Self::patiently(sink, || sink.clickhouse.books()).await?;
+        self.books = sink.patiently(|| sink.clickhouse.books()).await?;
         self.check_books()?;
         targets.streams.iter().for_each(|target| target.note_served(&self.books));
         for table in written
@@ -76,7 +61,7 @@ impl Writer {
             .map(|stream| &targets.streams[*stream].table)
             .filter(|table| self.books.has_parked(table))
         {
-            Self::patiently(sink, || sink.clickhouse.supersede_parked(table)).await?;
+            sink.patiently(|| sink.clickhouse.supersede_parked(table)).await?;
         }
         let entry = |(lane, position): (&Lane, &Position)| {
             LedgerEntry::new(&targets.streams[lane.stream].table, lane.partition, position.through)
@@ -88,7 +73,7 @@ impl Writer {
         if !positions.is_empty() {
             failpoint("before_ledger");
         }
-        Self::patiently(sink, || sink.clickhouse.write_ledger(&entries)).await?;
+        sink.patiently(|| sink.clickhouse.write_ledger(&entries)).await?;
         if !positions.is_empty() {
             failpoint("after_ledger");
         }
