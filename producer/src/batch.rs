@@ -3,12 +3,10 @@
 use std::ops::Range;
 
 use foldhash::{HashMap, HashSet};
+use tidemark_connect::Result;
 use tidemark_connect::postgres::{Postgres, SourceRow};
-use tidemark_connect::{Error, Result};
 use tidemark_rules::Seq;
-use tidemark_schemas::codec::put_key_text;
 use tidemark_schemas::records::partition_of;
-use xxhash_rust::xxh3::xxh3_128;
 
 use crate::changes::Change;
 use crate::plan::StreamPlan;
@@ -47,32 +45,29 @@ pub struct Event {
     pub parked: Option<Box<str>>,
 }
 
-fn too_large() -> Error {
-    Error::superseded("the batch is too large")
-}
-
 impl Events {
-    /// Reads each key's current row. `is_too_much` is asked after each, with the bytes so far.
+    /// Reads each key's current row. `check_size` is called after each, with the bytes so far.
     pub async fn hydrate(
         &mut self,
         postgres: &Postgres,
         stream: &StreamPlan,
         changes: &[Change<'_>],
-        mut is_too_much: impl FnMut(usize) -> bool,
+        mut check_size: impl FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         self.events.reserve(changes.len());
         let rest = if changes.len() >= MIN_KEYS_AMONG && stream.rows.can_read_among() {
-            self.find_live(postgres, stream, changes, &mut is_too_much).await?
+            self.find_live(postgres, stream, changes, &mut check_size).await?
         } else {
             changes.iter().collect()
         };
         let width = stream.binding().schema.key.len();
         let columns: Vec<Vec<&str>> =
-            (0..width).map(|place| rest.iter().map(|change| change.key[place]).collect()).collect();
+            (0..width).map(|place| rest.iter().map(|change| change.key_part(place)).collect()).collect();
         let deleted: Vec<usize> = (0..rest.len()).filter(|place| rest[*place].deleted).collect();
+        let mut key = Vec::new();
         let each = |row: SourceRow<'_>| {
-            self.push_change(stream, rest[row.place()], &row);
-            if is_too_much(self.bytes.len()) { Err(too_large()) } else { Ok(()) }
+            self.push_change(stream, rest[row.place()], &row, &mut key);
+            check_size(self.bytes.len())
         };
         if !rest.is_empty() {
             stream.rows.by_keys(postgres, &columns, &deleted, each).await?;
@@ -86,30 +81,23 @@ impl Events {
         postgres: &Postgres,
         stream: &StreamPlan,
         changes: &'a [Change<'b>],
-        mut is_too_much: impl FnMut(usize) -> bool,
+        mut check_size: impl FnMut(usize) -> Result<()>,
     ) -> Result<Vec<&'a Change<'b>>> {
-        // Rows come in key order, so each look into this misses the cache. Text to compare would be two more misses.
+        let live = || changes.iter().enumerate().filter(|(_, change)| !change.deleted);
         let mut unfound = HashMap::with_capacity_and_hasher(changes.len(), Default::default());
-        let (mut key, mut wanted) = (Vec::new(), Vec::with_capacity(changes.len()));
-        for (place, change) in changes.iter().enumerate().filter(|(_, change)| !change.deleted) {
-            key.clear();
-            put_key_text(&mut key, &change.key);
-            if unfound.insert(xxh3_128(&key), (change.seq, place)).is_some() {
-                return Ok(changes.iter().collect());
-            }
-            wanted.push(change.key[0]);
-        }
+        unfound.extend(live().map(|(place, change)| (change.record_key, (change.seq, place))));
+        let (mut key, wanted) = (Vec::new(), live().map(|(_, change)| change.key_part(0)).collect());
         let mut is_found = vec![false; changes.len()];
         let each = |row: SourceRow<'_>| {
             key.clear();
             let Some((seq, place)) =
-                row.put_record_key(&mut key).ok().and_then(|()| unfound.remove(&xxh3_128(&key)))
+                row.put_record_key(&mut key).ok().and_then(|()| unfound.remove(&key[..]))
             else {
                 return Ok(());
             };
             is_found[place] = true;
             self.push(stream, seq, &key, &row, None);
-            if is_too_much(self.bytes.len()) { Err(too_large()) } else { Ok(()) }
+            check_size(self.bytes.len())
         };
         stream.rows.among(postgres, wanted, each).await?;
         Ok(changes.iter().zip(is_found).filter(|(_, is_found)| !is_found).map(|(change, _)| change).collect())
@@ -122,7 +110,7 @@ impl Events {
         postgres: &Postgres,
         stream: &StreamPlan,
         Reservation { scan, seqs, .. }: &Reservation,
-        mut is_too_much: impl FnMut(usize) -> bool,
+        mut check_size: impl FnMut(usize) -> Result<()>,
     ) -> Result<bool> {
         // These were read in an earlier snapshot, and may have higher seqs.
         let hydrated: HashSet<_> =
@@ -136,25 +124,31 @@ impl Events {
                 (Ok(()), Some(seq)) => self.push(stream, *seq, &key, &row, None),
                 _ => fits = false,
             }
-            if is_too_much(self.bytes.len()) { Err(too_large()) } else { Ok(()) }
+            check_size(self.bytes.len())
         };
         let range = (&scan.range.0, &scan.range.1);
         stream.rows.in_range(postgres, scan.partition.as_deref(), range, true, seqs.len() + 1, each).await?;
         Ok(fits)
     }
 
-    fn push_change(&mut self, stream: &StreamPlan, change: &Change<'_>, row: &SourceRow<'_>) {
+    fn push_change(
+        &mut self,
+        stream: &StreamPlan,
+        change: &Change<'_>,
+        row: &SourceRow<'_>,
+        key: &mut Vec<u8>,
+    ) {
         // A lateral join yields all the rows of one key together.
         let repeated = self.events.pop_if(|event| event.seq == change.seq);
         if let Some(event) = &repeated {
             self.bytes.truncate(event.key.start);
         }
-        let mut key = Vec::new();
-        match row.put_record_key(&mut key) {
+        key.clear();
+        match row.put_record_key(key) {
             Ok(()) => self.push(
                 stream,
                 change.seq,
-                &key,
+                key,
                 row,
                 repeated.map(|_| "the view has several rows for this key"),
             ),
@@ -198,7 +192,7 @@ impl Events {
     /// Parks a change of which nothing is known but the queued text of its key.
     pub fn park_key(&mut self, stream: &StreamPlan, change: &Change<'_>, reason: String) {
         let start = self.bytes.len();
-        put_key_text(&mut self.bytes, &change.key);
+        self.bytes.extend_from_slice(change.record_key);
         let end = self.bytes.len();
         self.events.push(Event {
             seq: change.seq,

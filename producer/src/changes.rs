@@ -1,68 +1,143 @@
 //! From a page of outbox rows to the keys that each stream has to read.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use tidemark_connect::unix_millis;
+use tidemark_connect::postgres::Postgres;
+use tidemark_connect::{Result, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_rules::versions::keep_last_of_each_key;
 use tidemark_schemas::binding::Problem;
+use tidemark_schemas::codec::put_key_text;
 use tokio_postgres::Row;
 
 use crate::plan::Plan;
 
+/// Outbox rows, sorted out by stream as they arrive, while PostgreSQL is still sending the rest.
+pub struct Page {
+    pub seqs: Vec<Seq>,
+    queued_at: Option<SystemTime>,
+    by_stream: Vec<Queued>,
+    /// The place of the first row that cannot be published. Only the seqs of later ones are kept.
+    obstacle: Option<(usize, Problem)>,
+    /// The rows for which the trigger could not say which key had changed, and their streams.
+    unreadable: Vec<(Seq, usize)>,
+}
+
+/// One stream's keys, end to end, so that all of them fit the processor's cache.
+#[derive(Default)]
+struct Queued {
+    entries: Vec<Entry>,
+    record_keys: Vec<u8>,
+    parts: String,
+    /// Where each key starts in `parts`, and then where each of its columns ends.
+    bounds: Vec<usize>,
+}
+
+struct Entry {
+    seq: Seq,
+    deleted: bool,
+    record_key_end: usize,
+}
+
 /// A key to hydrate, under the last seq that it has in the batch.
 pub struct Change<'a> {
     pub seq: Seq,
-    pub key: Vec<&'a str>,
     pub deleted: bool,
+    /// As a Kafka record would have it, if the row spells it as it was queued.
+    pub record_key: &'a [u8],
+    parts: &'a str,
+    bounds: &'a [usize],
 }
 
-/// The admitted rows of a page, sorted out by stream.
+impl<'a> Change<'a> {
+    pub fn key_part(&self, column: usize) -> &'a str {
+        &self.parts[self.bounds[column]..self.bounds[column + 1]]
+    }
+
+    pub fn key(&self) -> Vec<&'a str> {
+        (0..self.bounds.len() - 1).map(|column| self.key_part(column)).collect()
+    }
+}
+
+/// The admitted rows of a page.
 pub struct Changes<'a> {
     pub by_stream: Vec<Vec<Change<'a>>>,
     /// How many of the rows are dealt with. The rest wait behind `obstacle`.
     pub rows: usize,
     pub obstacle: Option<Problem>,
     /// Streams for which the trigger could not say which key had changed.
-    pub unreadable: HashSet<usize>,
+    pub unreadable: BTreeSet<usize>,
     pub queued_at: i64,
 }
 
-pub fn seq_of(row: &Row) -> Seq {
-    row.get(0)
-}
-
-/// Reads the columns of [`tidemark_schemas::postgres::outbox::PageQuery`].
-pub fn changes<'a>(plan: &Plan, page: &'a [Row]) -> Changes<'a> {
-    let queued_at = page.first().and_then(|row| row.try_get(3).ok());
-    let mut changes = Changes {
-        by_stream: plan.streams.iter().map(|_| Vec::new()).collect(),
-        rows: 0,
-        obstacle: None,
-        unreadable: HashSet::new(),
-        queued_at: unix_millis(queued_at.unwrap_or_else(SystemTime::now)),
-    };
-    for row in page {
-        if let Err(obstacle) = changes.take(plan, row) {
-            changes
-                .by_stream
-                .iter_mut()
-                .for_each(|stream| _ = stream.pop_if(|change| change.seq == seq_of(row)));
-            changes.obstacle = Some(obstacle);
-            break;
+impl Queued {
+    fn push(&mut self, seq: Seq, key: &[&str], deleted: bool) {
+        put_key_text(&mut self.record_keys, key);
+        self.entries.push(Entry { seq, deleted, record_key_end: self.record_keys.len() });
+        self.bounds.push(self.parts.len());
+        for part in key {
+            self.parts.push_str(part);
+            self.bounds.push(self.parts.len());
         }
-        changes.rows += 1;
     }
-    for stream in &mut changes.by_stream {
-        keep_last_of_each_key(stream, |change| &change.key);
+
+    fn changes(&self, through: Seq) -> Vec<Change<'_>> {
+        let Some(width) = self.bounds.len().checked_div(self.entries.len()) else { return Vec::new() };
+        let admitted = &self.entries[..self.entries.partition_point(|entry| entry.seq <= through)];
+        let mut start = 0;
+        let change = |(&Entry { seq, deleted, record_key_end }, bounds)| {
+            let record_key = &self.record_keys[std::mem::replace(&mut start, record_key_end)..record_key_end];
+            Change { seq, deleted, record_key, parts: &self.parts, bounds }
+        };
+        let mut changes = admitted.iter().zip(self.bounds.chunks(width)).map(change).collect();
+        keep_last_of_each_key(&mut changes, |change| &change.record_key);
+        changes
     }
-    changes
 }
 
-impl<'a> Changes<'a> {
-    fn take(&mut self, plan: &Plan, row: &'a Row) -> Result<(), Problem> {
-        let seq = seq_of(row);
+impl Page {
+    /// At most `limit` rows above `watermark`.
+    pub async fn read(postgres: &Postgres, plan: &Plan, watermark: Seq, limit: usize) -> Result<Self> {
+        let mut page = Self {
+            seqs: Vec::new(),
+            queued_at: None,
+            by_stream: plan.streams.iter().map(|_| Queued::default()).collect(),
+            obstacle: None,
+            unreadable: Vec::new(),
+        };
+        let each = |row: Row| {
+            let (place, seq) = (page.seqs.len(), row.get(0));
+            page.seqs.push(seq);
+            if place == 0 {
+                page.queued_at = row.try_get(3).ok();
+            }
+            if page.obstacle.is_none() {
+                page.obstacle = page.take(plan, seq, &row).err().map(|problem| (place, problem));
+            }
+            Ok(())
+        };
+        postgres.for_each(&plan.page.sql, &[&watermark, &(limit as i64)], each).await?;
+        Ok(page)
+    }
+
+    /// What the first `admitted` rows ask for.
+    pub fn changes(&self, admitted: usize) -> Changes<'_> {
+        let obstacle = self.obstacle.clone().filter(|(place, _)| *place < admitted);
+        let rows = obstacle.as_ref().map_or(admitted, |(place, _)| *place);
+        let through = self.seqs[..rows].last().copied().unwrap_or(Seq::MIN);
+        let unreadable = self.unreadable.iter().filter(|(seq, _)| *seq <= through);
+        Changes {
+            by_stream: self.by_stream.iter().map(|queued| queued.changes(through)).collect(),
+            rows,
+            obstacle: obstacle.map(|(_, problem)| problem),
+            unreadable: unreadable.map(|(_, stream)| *stream).collect(),
+            queued_at: unix_millis(self.queued_at.filter(|_| admitted > 0).unwrap_or_else(SystemTime::now)),
+        }
+    }
+
+    /// Reads the columns of [`tidemark_schemas::postgres::outbox::PageQuery`].
+    fn take(&mut self, plan: &Plan, seq: Seq, row: &Row) -> Result<(), Problem> {
         for &index in plan.streams_of(row.get(1)) {
             let stream = &plan.streams[index];
             // The first load covers these, and their keys may be an earlier generation's.
@@ -77,8 +152,8 @@ impl<'a> Changes<'a> {
             };
             let deleted = is_delete(plan, seq, row.get(2))?;
             match key.filter(|key| key.len() == stream.binding().schema.key.len()) {
-                Some(key) => self.by_stream[index].push(Change { seq, key, deleted }),
-                None if plan.survey.outbox.mapping.is_none() => _ = self.unreadable.insert(index),
+                Some(key) => self.by_stream[index].push(seq, &key, deleted),
+                None if plan.survey.outbox.mapping.is_none() => self.unreadable.push((seq, index)),
                 None => {
                     return Err(Problem::new(
                         format!("outbox row {seq} has NULL in its key"),

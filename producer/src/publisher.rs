@@ -79,19 +79,22 @@ impl Transactions {
                 }
                 Err((error, _)) => return Err(self.explain(&error)),
             }
-            self.producer.poll(Duration::ZERO);
-            std::thread::sleep(Duration::from_millis(1));
+            self.let_client_work();
         }
+    }
+
+    /// The library's own waits take steps of 100 ms, which would be most of a small batch's latency.
+    fn let_client_work(&self) {
+        self.producer.poll(Duration::ZERO);
+        std::thread::sleep(Duration::from_micros(500));
     }
 
     fn transact(&self, fill: impl FnOnce() -> Result<()>) -> Result<()> {
         self.producer.begin_transaction().map_err(|error| self.explain(&error))?;
         fill()?;
-        // The library's own flush polls in steps of 100 ms, which would be most of a small batch's latency.
         let deadline = Instant::now() + TRANSACTION_TIMEOUT;
         while self.producer.flush(Duration::ZERO).is_err() && Instant::now() < deadline {
-            self.producer.poll(Duration::ZERO);
-            std::thread::sleep(Duration::from_micros(500));
+            self.let_client_work();
         }
         failpoint("before_kafka_commit");
         self.producer.commit_transaction(REQUEST_TIMEOUT).map_err(|error| self.explain(&error))?;

@@ -15,14 +15,14 @@ use tidemark_schemas::records::{self, Manifest, OWNER_KEY, Owner, SchemaRecord, 
 
 use crate::Producer;
 use crate::batch::Batch;
-use crate::changes::{changes, seq_of};
+use crate::changes::Page;
 use crate::lease::Lease;
 use crate::plan::{Plan, Topics, schemas};
 use crate::publisher::{Publisher, Transactions};
 
 /// Up to this far, a sequence is moved by drawing from it. `setval` could take it backwards past a writer.
 const MAX_DRAWN: i64 = 5_000_000;
-const REQUEUE_ROWS: i64 = 10_000;
+const REQUEUE_ROWS: usize = 10_000;
 
 /// `None` means that the stored state was put right, and that a new term should start from it.
 pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<Option<(Plan, Publisher)>> {
@@ -304,15 +304,15 @@ async fn move_sequence_past(store: &Store, outbox: &Outbox, watermark: Seq) -> R
 /// Says whether every row in the range could be queued again.
 async fn requeue(store: &Store, plan: &Plan, mut after: Seq, through: Seq) -> Result<bool> {
     loop {
-        let mut page = store.transaction(store.query(&plan.page.sql, &[&after, &REQUEUE_ROWS])).await?;
-        page.retain(|row| seq_of(row) <= through);
-        let Some(last) = page.last() else { return Ok(true) };
-        after = seq_of(last);
-        let changes = changes(plan, &page);
+        let page = store.transaction(Page::read(store, plan, after, REQUEUE_ROWS)).await?;
+        let in_range = page.seqs.partition_point(|seq| *seq <= through);
+        let Some(last) = page.seqs[..in_range].last() else { return Ok(true) };
+        after = *last;
+        let changes = page.changes(in_range);
         for (stream, changes) in
             plan.streams.iter().zip(&changes.by_stream).filter(|(_, changes)| !changes.is_empty())
         {
-            let keys: Vec<_> = changes.iter().map(|change| change.key.clone()).collect();
+            let keys: Vec<_> = changes.iter().map(|change| change.key()).collect();
             store.queue_keys(&plan.survey.outbox, stream.binding(), &keys).await?;
         }
         if changes.obstacle.is_some() {

@@ -7,13 +7,12 @@
 use std::sync::{Arc, PoisonError};
 
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
-use tidemark_rules::Seq;
 use tidemark_rules::reservation::{Turn, turn};
 use tidemark_schemas::binding::Problem;
 
 use super::Reader;
 use crate::batch::{Batch, Events};
-use crate::changes::{Changes, changes, seq_of};
+use crate::changes::{Changes, Page};
 use crate::plan::{Plan, Topics};
 use crate::scan::Reservation;
 
@@ -100,10 +99,10 @@ impl Reader<'_> {
         } else {
             self.page.rows()
         };
-        let page = self.store.query(&plan.page.sql, &[&watermark, &(limit as i64)]).await?;
-        let seqs: Vec<Seq> = page.iter().map(seq_of).collect();
+        let page = Page::read(&self.store, plan, watermark, limit).await?;
+        let seqs = &page.seqs;
         let reserved = self.reservation.as_ref().map_or(&[][..], |reservation| &reservation.seqs);
-        let (prefix, mut chunk) = match turn(&self.frontier, &seqs, limit, reserved) {
+        let (prefix, mut chunk) = match turn(&self.frontier, seqs, limit, reserved) {
             Turn::Now(prefix) => (prefix, self.reservation.take()),
             Turn::Later(prefix) => (prefix, None),
             Turn::Never => {
@@ -115,7 +114,7 @@ impl Reader<'_> {
         if prefix.gap.is_some() && !observed {
             return Ok(Poll::Again);
         }
-        let changes = changes(plan, &page[..prefix.rows]);
+        let changes = page.changes(prefix.rows);
         chunk.take_if(|_| changes.obstacle.is_some());
         let Some(through) = chunk.as_ref().map(Reservation::last).or(seqs[..changes.rows].last().copied())
         else {
@@ -148,7 +147,7 @@ impl Reader<'_> {
         if let Some(chunk) = chunk {
             _ = chunk.scan.taken.send(through);
         }
-        let more = (page.len() == limit && changes.rows * 2 > limit) || self.reservation.is_some();
+        let more = (seqs.len() == limit && changes.rows * 2 > limit) || self.reservation.is_some();
         Ok(Poll::Batch { batch: Batch { through, queued_at: changes.queued_at, streams }, more })
     }
 
@@ -171,15 +170,15 @@ impl Reader<'_> {
                 continue;
             }
             let mut overflowed = false;
-            let mut is_too_much = |more| {
+            let mut check_size = |more| {
                 rows += 1;
                 overflowed = !is_one_row && self.page.overflows(bytes + more);
-                overflowed
+                if overflowed { Err(Error::superseded("the batch is too large")) } else { Ok(()) }
             };
             let read = async {
-                events.hydrate(&self.store, stream, keys, &mut is_too_much).await?;
+                events.hydrate(&self.store, stream, keys, &mut check_size).await?;
                 match chunk.filter(|chunk| chunk.scan.stream == index) {
-                    Some(chunk) => events.scan(&self.store, stream, chunk, &mut is_too_much).await,
+                    Some(chunk) => events.scan(&self.store, stream, chunk, &mut check_size).await,
                     None => Ok(true),
                 }
             };
