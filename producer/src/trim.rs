@@ -18,11 +18,13 @@ const VACUUM_AFTER: u64 = 100_000;
 pub async fn run(term: &Term<'_>) -> Result<Infallible> {
     let store = term.producer.connect().await?;
     let (mut trimmed, mut complained) = (store.pipeline().await?.trimmed, false);
-    let mut dead_rows = 0;
+    let (mut dead_rows, mut published) = (0, term.lease.published.subscribe());
     loop {
-        tokio::time::sleep(INTERVAL).await;
+        // The file keeps the size of the most that it ever held, so a busy outbox does not wait for the clock.
+        let chunk_end = published.borrow().saturating_add(CHUNK);
+        _ = tokio::time::timeout(INTERVAL, published.wait_for(|published| *published >= chunk_end)).await;
         let plan = term.plan.borrow().clone();
-        if !plan.survey.outbox.is_trimmed() || *term.lease.published.borrow() <= trimmed {
+        if !plan.survey.outbox.is_trimmed() || *published.borrow() <= trimmed {
             continue;
         }
         match trim(&store, &plan.survey.outbox, &mut trimmed, &mut dead_rows).await {
@@ -33,20 +35,32 @@ pub async fn run(term: &Term<'_>) -> Result<Infallible> {
             }
             outcome => complained = outcome.is_err(),
         }
-        // A vacuum reads the whole index, so under a backlog it waits until half of that is dead.
         let outbox = &plan.survey.outbox;
         if outbox.mapping.is_none()
             && dead_rows >= VACUUM_AFTER
-            && dead_rows as Seq >= store.head(outbox).await? - trimmed
+            && let Err(error) = vacuum(term, &store, outbox, trimmed, &mut dead_rows).await
         {
+            // Autovacuum is still there.
+            tracing::warn!("the outbox was not vacuumed: {error}");
             dead_rows = 0;
-            // On a connection that can be given up if it takes too long. Autovacuum is still there.
-            let vacuum = async { term.producer.connect().await?.script(&outbox.vacuum()).await };
-            if let Err(error) = vacuum.await {
-                tracing::warn!("the outbox was not vacuumed: {error}");
-            }
         }
     }
+}
+
+async fn vacuum(
+    term: &Term<'_>,
+    store: &Store,
+    outbox: &Outbox,
+    trimmed: Seq,
+    dead_rows: &mut u64,
+) -> Result<()> {
+    // A vacuum reads the whole index, so under a backlog it waits until half of that is dead.
+    if *dead_rows as Seq >= store.head(outbox).await? - trimmed {
+        // On a connection that can be given up if it takes too long.
+        term.producer.connect().await?.script(&outbox.vacuum()).await?;
+        *dead_rows = 0;
+    }
+    Ok(())
 }
 
 /// Goes no further than PostgreSQL's own copy of the watermark, which is what shows later that Kafka lost data.

@@ -47,10 +47,14 @@ impl Outbox {
     }
 
     /// An expression for the highest visible seq, or `floor` if that is higher. The bound keeps the scan
-    /// out of the dead entries that trimming leaves.
+    /// out of the dead entries that trimming leaves. It is hidden from the planner, which would walk through
+    /// them to find where the index ends.
     pub fn head(&self, floor: &str) -> String {
         let seq = self.seq();
-        format!("(SELECT coalesce(max({seq})::int8, {floor}) FROM {} WHERE {seq} > {floor})", self.table())
+        format!(
+            "(SELECT coalesce(max({seq})::int8, {floor}) FROM {} WHERE {seq} > (SELECT {floor}))",
+            self.table()
+        )
     }
 
     fn queued_at(&self) -> String {
@@ -146,9 +150,11 @@ impl Outbox {
             }
         };
         // Statistics from when the outbox was nearly empty would have the whole backlog sorted for each page. A
-        // limit that the planner cannot see makes it choose the plan that starts at once.
+        // limit that the planner cannot see makes it choose the plan that starts at once. The bound is
+        // hidden as in `head`.
         let sql = format!(
-            "SELECT o.{seq}::int8, {stream}, {op}, {}, {key} FROM {} o WHERE o.{seq} > $1 ORDER BY o.{seq} LIMIT (SELECT $2)",
+            "SELECT o.{seq}::int8, {stream}, {op}, {}, {key} FROM {} o WHERE o.{seq} > (SELECT $1) \
+             ORDER BY o.{seq} LIMIT (SELECT $2)",
             self.queued_at(),
             self.table(),
             seq = self.seq()

@@ -15,6 +15,11 @@ async fn statistic(pipeline: &Pipeline, expression: &str) -> u64 {
     pipeline.sql(&sql).await.parse().unwrap()
 }
 
+async fn until_trimmed(pipeline: &Pipeline, through: u64) {
+    let is_trimmed = format!("SELECT trimmed = {through} FROM {{schema}}.pipeline");
+    eventually("the outbox is trimmed", async || pipeline.sql(&is_trimmed).await == "t").await;
+}
+
 #[tokio::test]
 async fn a_backlog_is_read_once_under_the_statistics_of_an_emptier_outbox() {
     const ROWS: u64 = 10_000;
@@ -30,8 +35,7 @@ async fn a_backlog_is_read_once_under_the_statistics_of_an_emptier_outbox() {
         pipeline.sql(sql).await;
     }
     let producer = pipeline.start(&["produce"]);
-    let is_trimmed = format!("SELECT trimmed = {} FROM {{schema}}.pipeline", 2 * ROWS);
-    eventually("the outbox is trimmed", async || pipeline.sql(&is_trimmed).await == "t").await;
+    until_trimmed(&pipeline, 2 * ROWS).await;
     producer.stop().await;
     // A backend reports its counts as it ends.
     let backends = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'tidemark' AND datname = current_database()";
@@ -46,4 +50,30 @@ async fn the_producer_vacuums_what_it_has_trimmed() {
     pipeline.sql(&queue(100_000)).await;
     let _producer = pipeline.start(&["produce"]);
     eventually("the outbox is vacuumed", async || statistic(&pipeline, "vacuum_count").await > 0).await;
+}
+
+#[tokio::test]
+async fn a_poll_does_not_walk_through_what_was_trimmed() {
+    // Too few for a vacuum, and some 240 pages of the index.
+    const ROWS: u64 = 90_000;
+    let pipeline = Pipeline::with_items().await;
+    for sql in [
+        "ALTER TABLE {schema}.outbox SET (autovacuum_enabled = false)",
+        &queue(ROWS),
+        "ANALYZE {schema}.outbox",
+    ] {
+        pipeline.sql(sql).await;
+    }
+    let _producer = pipeline.start(&["produce"]);
+    until_trimmed(&pipeline, ROWS).await;
+    let mut readings = Vec::new();
+    for _ in 0..2 {
+        let scans = statistic(&pipeline, "idx_scan").await;
+        eventually("it has polled", async || statistic(&pipeline, "idx_scan").await > scans + 40).await;
+        let pages =
+            statistic(&pipeline, "pg_stat_get_blocks_fetched('{schema}.outbox_pkey'::regclass)").await;
+        readings.push((statistic(&pipeline, "idx_scan").await, pages));
+    }
+    let pages_each = (readings[1].1 - readings[0].1) / (readings[1].0 - readings[0].0);
+    assert!(pages_each < 40, "a scan read {pages_each} pages");
 }
