@@ -128,6 +128,20 @@ impl Pipeline {
         connect(&self.postgres_url).await
     }
 
+    /// The WAL's position in bytes, which rises while its files are reused.
+    pub async fn wal_position(&self) -> Result<f64> {
+        let sql = "SELECT (pg_current_wal_insert_lsn() - '0/0')::float8";
+        Ok(self.postgres.query_one(sql, &[]).await?.get(0))
+    }
+
+    pub fn pgbench(&self, arguments: &str) -> Result<Process> {
+        let mut command = Command::new("pgbench");
+        Process::spawn(
+            format!("pgbench {arguments}"),
+            command.args(arguments.split(' ')).arg(&self.postgres_url),
+        )
+    }
+
     pub fn outbox(&self) -> String {
         format!("tidemark_{}.outbox", self.name)
     }

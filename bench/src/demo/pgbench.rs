@@ -1,7 +1,5 @@
 //! PostgreSQL's own benchmark, as the application.
 
-use std::process::Command;
-
 use anyhow::Result;
 
 use crate::output::{count, during, indented};
@@ -14,9 +12,8 @@ pub const KEYED_TABLES: [(&str, &str); 3] =
 pub const KEYLESS_TABLE: &str = "pgbench_history";
 
 fn start(pipeline: &Pipeline, arguments: &str) -> Result<Process> {
-    let name = format!("pgbench {arguments}");
-    indented(format_args!("$ {name}"));
-    Process::spawn(name, Command::new("pgbench").args(arguments.split(' ')).arg(&pipeline.postgres_url))
+    indented(format_args!("$ pgbench {arguments}"));
+    pipeline.pgbench(arguments)
 }
 
 pub async fn initialise(pipeline: &Pipeline, scale: u64) -> Result<()> {

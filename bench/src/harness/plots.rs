@@ -51,6 +51,7 @@ impl Plot<'_> {
             .caption(self.title, ("sans-serif", 20))
             .margin(10)
             .margin_left(LABEL_WIDTH)
+            .margin_right(40)
             .x_label_area_size(30)
             .build_cartesian_2d(0.0..widest * 1.15, self.rows.len() as f64..0.0)?;
         let mut mesh = chart.configure_mesh();

@@ -3,8 +3,6 @@
 //! The machine's speed drifts by more than that cost. So each arm has a PostgreSQL of its own, they take short
 //! turns, and each turn is compared with the plain arm's next to it.
 
-use std::process::Command;
-
 use anyhow::{Context, Result, ensure};
 
 use super::Options;
@@ -13,7 +11,6 @@ use crate::harness::servers::{control, postgres_with_wal_level};
 use crate::harness::topics::Topics;
 use crate::output::during;
 use crate::pipeline::{Pipeline, variable};
-use crate::process::succeed;
 
 const PGBENCH: Table = Table { title: "pgbench", shows_spread: true };
 const KEPT: &str = "% kept";
@@ -43,9 +40,7 @@ const ARMS: [Arm; 4] = [
 ];
 
 async fn pgbench(pipeline: &Pipeline, arguments: &str) -> Result<String> {
-    let mut command = Command::new("pgbench");
-    command.args(arguments.split(' ')).arg(&pipeline.postgres_url);
-    Ok(succeed("pgbench", &mut command).await?.stdout)
+    Ok(pipeline.pgbench(arguments)?.finish().await?.with_code(&[0])?.stdout)
 }
 
 fn figure(report: &str, label: &str) -> Result<f64> {
@@ -83,13 +78,12 @@ impl Arm {
 
 /// Transactions a second, and WAL bytes for each.
 async fn turn(pipeline: &Pipeline) -> Result<(f64, f64)> {
-    let wal = async || {
-        let sql = "SELECT (pg_current_wal_insert_lsn() - '0/0')::float8";
-        anyhow::Ok(pipeline.postgres.query_one(sql, &[]).await?.get::<_, f64>(0))
-    };
-    let before = wal().await?;
+    let before = pipeline.wal_position().await?;
     let report = pgbench(pipeline, &format!("{CLIENTS} --time 2")).await?;
-    Ok((figure(&report, "tps = ")?, (wal().await? - before) / figure(&report, "actually processed: ")?))
+    Ok((
+        figure(&report, "tps = ")?,
+        (pipeline.wal_position().await? - before) / figure(&report, "actually processed: ")?,
+    ))
 }
 
 pub async fn run(options: &Options, figures: &mut Figures) -> Result<()> {

@@ -34,13 +34,14 @@ async fn write(dataset: &Dataset, changes: u64) -> Result<()> {
     dataset.pipeline.served().await
 }
 
-/// Looks once the outbox is trimmed. The poll asks for the rows above the watermark, as the producer does.
+/// Looks once the outbox is trimmed. The poll asks for the head and the page, as the producer does.
 async fn look(dataset: &Dataset, row: &str, figures: &mut Figures) -> Result<()> {
     let (postgres, outbox) = (&dataset.pipeline.postgres, dataset.pipeline.outbox());
     let trimmed = format!("SELECT trimmed = intent, intent FROM tidemark_{}.pipeline", dataset.pipeline.name);
     until("the outbox was trimmed", async || Ok(postgres.query_one(&trimmed, &[]).await?.get(0))).await?;
     let watermark: i64 = postgres.query_one(&trimmed, &[]).await?.get(1);
-    let poll = format!("SELECT * FROM {outbox} WHERE seq > {watermark} ORDER BY seq LIMIT 20000");
+    let above = format!("FROM {outbox} WHERE seq > (SELECT {watermark}::int8)");
+    let poll = format!("SELECT max(seq) {above}; SELECT * {above} ORDER BY seq LIMIT (SELECT 20000)");
     const POLLS: u32 = 500;
     for _ in 0..9 {
         let began = Instant::now();

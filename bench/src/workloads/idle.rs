@@ -18,21 +18,20 @@ const QUIETING: Duration = Duration::from_secs(45);
 /// Holds one of the reconciler's summaries.
 const WATCHED: Duration = Duration::from_secs(60);
 
-/// All that is stored. The last is the WAL's position, which rises while its files are reused.
+/// All that is stored, and last the WAL's position.
 async fn stored(dataset: &Dataset) -> Result<[(&'static str, f64); 4]> {
     let (pipeline, topics) = (&dataset.pipeline, &dataset.topics);
-    let sql =
-        "SELECT pg_database_size(current_database())::float8, (pg_current_wal_insert_lsn() - '0/0')::float8";
-    let postgres = pipeline.postgres.query_one(sql, &[]).await?;
+    let size =
+        pipeline.postgres.query_one("SELECT pg_database_size(current_database())::float8", &[]).await?;
     let inserts = format!(
         "SELECT sum(last) FROM (SELECT max(max_block_number) AS last FROM system.parts WHERE database = '{}' GROUP BY table)",
         pipeline.name
     );
     Ok([
-        ("PostgreSQL's tables, bytes", postgres.get(0)),
+        ("PostgreSQL's tables, bytes", size.get(0)),
         ("Kafka, records", topics.written(&topics.partitions(true)?)? as f64),
         ("ClickHouse, inserts", pipeline.clickhouse(&inserts).await?.trim().parse()?),
-        ("WAL written, bytes", postgres.get(1)),
+        ("WAL written, bytes", pipeline.wal_position().await?),
     ])
 }
 
