@@ -13,9 +13,15 @@ use tokio_postgres::Row;
 
 use crate::plan::Plan;
 
+/// A page is sized by the last, whose keys may have been far shorter. It ends with the row that passes this.
+const MAX_KEY_BYTES: usize = 4 << 20;
+
 /// Outbox rows, sorted out by stream as they arrive, while PostgreSQL is still sending the rest.
 pub struct Page {
     pub seqs: Vec<Seq>,
+    /// The outbox had no further row if there are fewer than this.
+    pub limit: usize,
+    key_bytes: usize,
     queued_at: Option<SystemTime>,
     by_stream: Vec<Queued>,
     /// The place of the first row that cannot be published. Only the seqs of later ones are kept.
@@ -101,6 +107,8 @@ impl Page {
     pub async fn read(postgres: &Postgres, plan: &Plan, watermark: Seq, limit: usize) -> Result<Self> {
         let mut page = Self {
             seqs: Vec::new(),
+            limit,
+            key_bytes: 0,
             queued_at: None,
             by_stream: plan.streams.iter().map(|_| Queued::default()).collect(),
             obstacle: None,
@@ -108,6 +116,10 @@ impl Page {
         };
         let each = |row: Row| {
             let (place, seq) = (page.seqs.len(), row.get(0));
+            if page.key_bytes > MAX_KEY_BYTES {
+                page.limit = place;
+                return Ok(());
+            }
             page.seqs.push(seq);
             if place == 0 {
                 page.queued_at = row.try_get(3).ok();
@@ -152,7 +164,10 @@ impl Page {
             };
             let deleted = is_delete(plan, seq, row.get(2))?;
             match key.filter(|key| key.len() == stream.binding().schema.key.len()) {
-                Some(key) => self.by_stream[index].push(seq, &key, deleted),
+                Some(key) => {
+                    self.key_bytes += key.iter().map(|part| part.len()).sum::<usize>();
+                    self.by_stream[index].push(seq, &key, deleted);
+                }
                 None if plan.survey.outbox.mapping.is_none() => self.unreadable.push((seq, index)),
                 None => {
                     return Err(Problem::new(

@@ -16,6 +16,9 @@ use crate::subject::{Key, Subject};
 
 /// A key weighs this much more than a value in a chunk's byte budget, since keys are held and values are not.
 const KEY_WEIGHT: usize = 16;
+/// What one side of a chunk holds at most, and one key more. A chunk is sized by the last, whose keys may have
+/// been far shorter.
+const MAX_KEY_BYTES: usize = 4 << 20;
 
 /// Where a walk stands.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +59,28 @@ struct CopyPage {
     more_after: Option<Key>,
 }
 
+/// Counts the keys that one side of a chunk holds.
+#[derive(Default)]
+struct KeyBudget {
+    keys: usize,
+    bytes: usize,
+    has_refused: bool,
+}
+
+impl KeyBudget {
+    fn is_spent(&self) -> bool {
+        self.bytes > MAX_KEY_BYTES
+    }
+
+    fn admits(&mut self, key: &[u8]) -> bool {
+        self.has_refused = self.is_spent();
+        if !self.has_refused {
+            (self.keys, self.bytes) = (self.keys + 1, self.bytes + key.len());
+        }
+        !self.has_refused
+    }
+}
+
 impl Subject<'_> {
     pub fn start(&self) -> Position {
         let (binding, key) = (self.binding(), &self.table.schema().key);
@@ -76,11 +101,24 @@ impl Subject<'_> {
         }
     }
 
-    pub async fn chunk(&self, position: &Position, rows: usize) -> Result<Chunk> {
+    /// Takes fewer than `rows` where their keys would not fit.
+    pub async fn chunk(&self, position: &Position, mut rows: usize) -> Result<Chunk> {
+        loop {
+            let mut budget = KeyBudget::default();
+            let chunk = self.read_chunk(position, rows, &mut budget).await?;
+            if !budget.has_refused {
+                return Ok(chunk);
+            }
+            rows = rows.min(budget.keys);
+        }
+    }
+
+    /// The chunk is incomplete if `budget` has refused one of PostgreSQL's keys.
+    async fn read_chunk(&self, position: &Position, rows: usize, budget: &mut KeyBudget) -> Result<Chunk> {
         match position {
-            Position::Both(lower) => self.both_sides(lower, rows).await,
+            Position::Both(lower) => self.both_sides(lower, rows, budget).await,
             Position::Copy(after) => self.copy_side(after.as_ref(), rows).await,
-            Position::Source(lower) => self.source_side(lower, rows).await,
+            Position::Source(lower) => self.source_side(lower, rows, budget).await,
             Position::Surplus { after, upper } => {
                 let page =
                     self.copy_page(Some(after), self.stored_bound(upper).flatten().as_ref(), rows).await?;
@@ -105,13 +143,16 @@ impl Subject<'_> {
         let sql = queries
             .newest_page(&queries.key_between(after.map(Vec::as_slice), upper.map(Vec::as_slice))?, rows);
         let (mut page, mut seen) = (CopyPage { live: Vec::new(), more_after: None }, 0);
+        let mut budget = KeyBudget::default();
         self.clickhouse
             .stored_rows(&self.table, &sql, |row| {
-                page.live.extend(
-                    self.table.layout().summarise(&row).content.map(|digest| (row.key.to_vec(), digest)),
-                );
+                if page.more_after.is_some() {
+                    return;
+                }
+                let digest = self.table.layout().summarise(&row).content.filter(|_| budget.admits(row.key));
+                page.live.extend(digest.map(|digest| (row.key.to_vec(), digest)));
                 seen += 1;
-                if seen == rows {
+                if seen == rows || budget.is_spent() {
                     page.more_after = Some(row.key.to_vec());
                 }
             })
@@ -145,26 +186,27 @@ impl Subject<'_> {
         self.store.transaction(self.rows.chunk_end(&self.store, None, lower, rows)).await
     }
 
-    async fn both_sides(&self, lower: &KeyBound, rows: usize) -> Result<Chunk> {
+    async fn both_sides(&self, lower: &KeyBound, rows: usize, budget: &mut KeyBudget) -> Result<Chunk> {
         let upper = self.source_chunk_end(lower, rows).await?;
         let (Some(after), Some(through)) = (self.stored_bound(lower), self.stored_bound(&upper)) else {
             return Ok(Chunk::empty(Position::Copy(None)));
         };
         let (mut digester, mut source) = (self.digester(), Vec::with_capacity(rows));
+        let each =
+            |row: &SourceRow<'_>| source.extend(digester.row(row).filter(|(key, _)| budget.admits(key)));
         let (source_rows, page) = tokio::join!(
-            self.source_range((lower, &upper), true, rows, |row| source.extend(digester.row(row))),
+            self.source_range((lower, &upper), true, rows, each),
             self.copy_page(after.as_ref(), through.as_ref(), 2 * rows + 1000)
         );
         let (source_rows, page) = (source_rows?, page?);
-        let (copy_rows, key_bytes) =
-            (page.live.len(), source.iter().map(|(key, _)| key.len()).sum::<usize>());
+        let copy_rows = page.live.len();
         let (mut unseen, mut suspects) = unmatched(source, page.live);
         if page.more_after.is_some() {
             // The rest of the copy's range becomes suspect anyway, so only keys that it lacks are added here.
             unseen = self.not_live(unseen).await?;
         }
         suspects.extend(unseen);
-        let bytes = digester.bytes.max(key_bytes * KEY_WEIGHT);
+        let bytes = digester.bytes.max(budget.bytes * KEY_WEIGHT);
         Ok(Chunk { suspects, source_rows, copy_rows, bytes, next: after_range(page.more_after, upper) })
     }
 
@@ -184,12 +226,12 @@ impl Subject<'_> {
         Ok(Chunk { suspects, source_rows: 0, copy_rows, bytes, next })
     }
 
-    async fn source_side(&self, lower: &KeyBound, rows: usize) -> Result<Chunk> {
+    async fn source_side(&self, lower: &KeyBound, rows: usize, budget: &mut KeyBudget) -> Result<Chunk> {
         let upper = self.source_chunk_end(lower, rows).await?;
         let (mut digester, mut keys) = (self.digester(), Vec::new());
-        let source_rows =
-            self.source_range((lower, &upper), false, rows, |row| keys.extend(digester.key(row))).await?;
-        let bytes = keys.iter().map(Vec::len).sum::<usize>() * KEY_WEIGHT;
+        let each = |row: &SourceRow<'_>| keys.extend(digester.key(row).filter(|key| budget.admits(key)));
+        let source_rows = self.source_range((lower, &upper), false, rows, each).await?;
+        let bytes = budget.bytes * KEY_WEIGHT;
         let next = if upper.is_some() { Position::Source(upper) } else { Position::End };
         Ok(Chunk { suspects: self.not_live(keys).await?, source_rows, copy_rows: 0, bytes, next })
     }

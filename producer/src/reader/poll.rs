@@ -100,7 +100,7 @@ impl Reader<'_> {
             self.page.rows()
         };
         let page = Page::read(&self.store, plan, watermark, limit).await?;
-        let seqs = &page.seqs;
+        let (seqs, limit) = (&page.seqs, page.limit);
         let reserved = self.reservation.as_ref().map_or(&[][..], |reservation| &reservation.seqs);
         let (prefix, mut chunk) = match turn(&self.frontier, seqs, limit, reserved) {
             Turn::Now(prefix) => (prefix, self.reservation.take()),

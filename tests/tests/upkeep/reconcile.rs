@@ -51,6 +51,37 @@ async fn one_fault_of_each_kind_is_found_and_repaired_under_live_writes() {
 }
 
 #[tokio::test]
+async fn long_keys_behind_short_ones_are_published_and_compared_in_bounded_memory() {
+    const LIMIT_MEGABYTES: u64 = 150;
+    let pipeline = Pipeline::new().await;
+    // One sorts as ClickHouse does, and the other is walked from each side.
+    let tables = [("bytes", "C", 4000), ("words", "en-x-icu", 400)];
+    for (table, collation, _) in tables {
+        pipeline.sql(&format!("CREATE TABLE {table} (k text COLLATE \"{collation}\" PRIMARY KEY)")).await;
+    }
+    pipeline.init(&streams(&tables.map(|(table, ..)| table))).await;
+    let (producer, _sink) = (pipeline.start(&["produce"]), pipeline.start(&["sink"]));
+    pipeline.wait().await;
+    for (table, _, long) in tables {
+        let key = "CASE WHEN n > 2400 THEN 'z' || n || repeat('x', 20000) ELSE 'a' || n END";
+        pipeline
+            .sql(&format!("INSERT INTO {table} SELECT {key} FROM generate_series(1, 2400 + {long}) n"))
+            .await;
+    }
+    pipeline.wait().await;
+    let service = pipeline.start(&["reconcile"]);
+    let clean_passes = || service.log().matches("a full pass found no difference").count();
+    eventually("both are found equal", async || clean_passes() == tables.len()).await;
+    let peaks = [producer.peak_megabytes(), service.peak_megabytes()];
+    assert!(peaks.iter().all(|peak| *peak < LIMIT_MEGABYTES), "{peaks:?}");
+    let report = reconcile(&pipeline, &[]).await;
+    for (place, (.., long)) in tables.into_iter().enumerate() {
+        let (stream, rows) = (&report["streams"][place], &json!(2400 + long));
+        assert_eq!((found(stream), &stream["source_rows"], &stream["copy_rows"]), (json!({}), rows, rows));
+    }
+}
+
+#[tokio::test]
 async fn every_kind_of_key_is_walked_whole_in_small_chunks() {
     let pipeline = Pipeline::new().await;
     let word = "(ARRAY['a', 'B', 'é', '_', 'Z', ' z', '''', '\"'])[n % 8 + 1] || n";
