@@ -8,6 +8,7 @@ mod batch;
 mod changes;
 mod lease;
 mod loader;
+mod pacer;
 mod plan;
 mod publisher;
 mod reader;

@@ -5,7 +5,6 @@
 //! load resumes where it stopped. The next chunk waits for the pipeline to take the last, so a live change never
 //! finds much of a load ahead of it.
 
-use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
@@ -15,9 +14,9 @@ use tidemark_connect::postgres::{KeyBound, Load, Param, Store};
 use tidemark_connect::{ErrorKind, Result, failpoint, metrics};
 use tidemark_rules::Seq;
 use tidemark_schemas::postgres::rows::Bounds;
-use tidemark_schemas::stream::StreamSchema;
 use tokio::sync::oneshot;
 
+use crate::pacer::Pacer;
 use crate::plan::{Plan, StreamPlan};
 use crate::scan::Scan;
 use crate::term::Term;
@@ -27,10 +26,6 @@ const RETRY_FAILED_AFTER: Duration = Duration::from_secs(5);
 const MIN_CHUNK: usize = 64;
 /// For loads into a pipeline that is already serving.
 const GENTLE_CHUNK: usize = 4_000;
-/// How far beyond their flush interval the sinks may fall behind such a load.
-const SINK_SLACK: Duration = Duration::from_millis(250);
-/// After this long without progress the sinks are taken to be stopped, and no longer pace the load.
-const SINK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A chunk that the reader has taken from its range, and that the load's cursor has yet to pass.
 struct Scanned {
@@ -44,23 +39,14 @@ struct Scanned {
 struct Loader<'a> {
     term: &'a Term<'a>,
     store: Store,
-    /// When recent chunks were queued, and their last seqs.
-    unserved: VecDeque<(Instant, Seq)>,
-    served: (Instant, Seq),
+    pacer: Pacer<'a>,
     last_seq: Seq,
     scanned: Option<Scanned>,
 }
 
 pub async fn run(term: &Term<'_>) -> Result<Infallible> {
     let store = term.producer.connect().await?;
-    let mut loader = Loader {
-        term,
-        store,
-        unserved: VecDeque::new(),
-        served: (Instant::now(), 0),
-        last_seq: 0,
-        scanned: None,
-    };
+    let mut loader = Loader { term, store, pacer: Pacer::new(term.producer), last_seq: 0, scanned: None };
     let mut failed_at: Option<Instant> = None;
     loop {
         let retry = failed_at.is_none_or(|at| at.elapsed() > RETRY_FAILED_AFTER);
@@ -132,8 +118,7 @@ impl Loader<'_> {
         let progress = if gentle { &self.term.lease.published } else { &self.term.read_through };
         _ = progress.subscribe().wait_for(|through| *through >= previous).await;
         if gentle {
-            self.unserved.push_back((Instant::now(), seq));
-            self.wait_for_sinks(schema).await;
+            self.pacer.follow(schema, seq).await;
         }
         if let Some(rate) = rate {
             tokio::time::sleep_until((began + Duration::from_secs_f64(rows as f64 / rate as f64)).into())
@@ -252,29 +237,6 @@ impl Loader<'_> {
             tracing::info!(stream = load.stream, reason = load.reason, "all rows are queued");
         }
         Ok(Some((queued, seq)))
-    }
-
-    async fn wait_for_sinks(&mut self, schema: &StreamSchema) {
-        let producer = self.term.producer;
-        let overdue =
-            |(at, _): &mut (Instant, Seq)| at.elapsed() > producer.config.sink.flush_interval + SINK_SLACK;
-        while let Some((_, seq)) = self.unserved.pop_front_if(overdue) {
-            let Some(clickhouse) = &producer.clickhouse else { continue };
-            let is_patient = |served: &(Instant, Seq)| served.0.elapsed() < SINK_PATIENCE;
-            while self.served.1 < seq {
-                let ledger =
-                    tokio::time::timeout(SINK_SLACK, clickhouse.ledger()).await.ok().and_then(Result::ok);
-                let served = ledger.and_then(|ledger| ledger.served(schema)).unwrap_or(0);
-                if served > self.served.1 {
-                    self.served = (Instant::now(), served);
-                } else if is_patient(&self.served) {
-                    tokio::time::sleep(Duration::from_millis(50)).await;
-                } else {
-                    self.unserved.clear();
-                    break;
-                }
-            }
-        }
     }
 
     async fn record_failure(&self, load: &Load, error: &str) -> Result<()> {

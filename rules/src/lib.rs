@@ -7,6 +7,7 @@ pub mod frontier;
 pub mod fusion;
 pub mod guard;
 pub mod ledger;
+pub mod pace;
 pub mod pins;
 pub mod query;
 pub mod reclaim;

@@ -37,6 +37,20 @@ async fn backfill_queues_the_rows_that_it_is_asked_for_and_lets_live_changes_pas
 }
 
 #[tokio::test]
+async fn a_backfill_is_published_whole_while_no_sink_runs() {
+    // Far more chunks than may be under way at once.
+    let (pipeline, run) = serving(2000, "[producer]\nbatch_rows = 128").await;
+    run.stop().await;
+    unseen(&pipeline, "UPDATE items SET v = 'new'").await;
+    let _producer = pipeline.start(&["produce"]);
+    pipeline.ok(&["backfill"]).await;
+    let loads = "SELECT count(*) FROM {schema}.loads";
+    eventually("the backfill has ended", async || pipeline.sql(loads).await == "0").await;
+    let _sink = pipeline.start(&["sink"]);
+    pipeline.assert_items_arrive().await;
+}
+
+#[tokio::test]
 async fn a_stream_is_added_and_removed_by_editing_the_file() {
     let (pipeline, _run) = serving(10, "").await;
     let writer =
