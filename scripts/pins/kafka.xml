@@ -6,7 +6,8 @@
   <version>0</version>
   <packaging>pom</packaging>
   <properties>
-    <kafka.version>4.4.0</kafka.version>
+    <!-- 4.3 and 4.4 can leave a transaction hanging when they are killed; see docs/runbook.md. -->
+    <kafka.version>4.2.1</kafka.version>
   </properties>
   <dependencies>
     <dependency>

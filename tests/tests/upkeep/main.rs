@@ -4,6 +4,7 @@ mod backfill;
 mod brake;
 mod broker;
 mod counterexamples;
+mod hanging;
 mod parked;
 mod reclaim;
 mod reconcile;
