@@ -72,9 +72,9 @@ pub fn check(history: &History) -> Vec<Violation> {
         history.events.iter().rev().map(|event| (event.seq, *event)).collect();
 
     let mut found = Vec::new();
-    check_nothing_is_skipped(history, &journal, &published, &mut found);
+    check_nothing_is_skipped(history, &published, &mut found);
     check_order(history, &mut found);
-    check_contents(&journal, &published, &mut found);
+    check_contents(history, &journal, &published, &mut found);
     check_claims(history, &mut found);
     let mut seen = HashMap::new();
     history.reads.iter().for_each(|read| check_read(read, &journal, &mut seen, &mut found));
@@ -82,21 +82,17 @@ pub fn check(history: &History) -> Vec<Violation> {
     found
 }
 
-fn check_nothing_is_skipped(
-    history: &History,
-    journal: &Journal,
-    published: &BTreeMap<Seq, Event>,
-    found: &mut Vec<Violation>,
-) {
+fn check_nothing_is_skipped(history: &History, published: &BTreeMap<Seq, Event>, found: &mut Vec<Violation>) {
     let committed: HashSet<_> = history.journal.iter().map(|write| write.id).collect();
     for id in history.acknowledged.iter().filter(|id| !committed.contains(id)) {
         found.push((Breach::Loss, format!("write {id} was acknowledged, and PostgreSQL does not have it")));
     }
-    // Only a later write to the key in the same batch may stand in for a write.
+    // Only a later event of the key in the same batch may stand in for a write.
     let batch = |seq| history.manifests.partition_point(|manifest| manifest.watermark < seq);
-    for write in history.journal.iter().filter(|write| !published.contains_key(&write.seq)) {
-        let next = journal.of(write.key).get(journal.version_at(write.key, write.seq));
-        if next.is_none_or(|next| batch(next.seq) != batch(write.seq)) {
+    for write in &history.journal {
+        let mut rest_of_batch =
+            published.range(write.seq..).take_while(|(seq, _)| batch(**seq) == batch(write.seq));
+        if !rest_of_batch.any(|(_, event)| event.key == write.key) {
             found.push((Breach::Loss, format!("{write:?} committed and was never published")));
         }
     }
@@ -123,11 +119,17 @@ fn check_order(history: &History, found: &mut Vec<Violation>) {
 }
 
 /// An event may be newer than its seq. It is never older, nor older than the key's previous event.
-fn check_contents(journal: &Journal, published: &BTreeMap<Seq, Event>, found: &mut Vec<Violation>) {
+fn check_contents(
+    history: &History,
+    journal: &Journal,
+    published: &BTreeMap<Seq, Event>,
+    found: &mut Vec<Violation>,
+) {
+    let drawn_for: HashMap<_, _> = history.journal.iter().map(|write| (write.seq, write.key)).collect();
     let mut versions = HashMap::new();
     for event in published.values() {
         let own = journal.version_at(event.key, event.seq);
-        if own.checked_sub(1).is_none_or(|place| journal.of(event.key)[place].seq != event.seq) {
+        if !drawn_for.get(&event.seq).map_or(history.has_backfills, |key| *key == event.key) {
             found.push((Breach::Phantom, format!("{event:?} has a seq that no write to its key committed")));
         } else if event.is_tombstone != event.value.is_none() {
             found.push((
@@ -246,14 +248,32 @@ mod tests {
                 read(5, Claim::View { whole: true }, &[(2, 40)]),
             ],
             pins: vec![PinRead { pin: 4, answer: Ok(digest(&[(1, 20), (2, 40)].into())) }],
+            has_backfills: false,
         }
+    }
+
+    /// Publishes key 1 again, in the second batch.
+    fn backfill(history: &mut History, value: WriteId) {
+        let again = Event { seq: 3, previous: 2, value: Some(value), ..history.events[0] };
+        history.events[1].previous = again.seq;
+        history.events.insert(1, again);
+    }
+
+    #[test]
+    fn a_backfills_event_must_be_as_new_as_its_seq() {
+        let breaches = |value| {
+            let mut history = History { has_backfills: true, pins: Vec::new(), ..sound() };
+            backfill(&mut history, value);
+            check(&history).into_iter().map(|violation| violation.0).collect::<Vec<_>>()
+        };
+        assert_eq!([20, 10].map(breaches), [vec![], vec![Breach::Disorder]]);
     }
 
     #[test]
     fn each_broken_promise_is_found_and_named() {
         assert_eq!(check(&sound()), []);
         type Damage = fn(&mut History);
-        let cases: [(Breach, Damage); 19] = [
+        let cases: [(Breach, Damage); 20] = [
             (Breach::Loss, |history| history.acknowledged.push(30)),
             (Breach::Loss, |history| history.journal.push(Write { id: 60, seq: 6, key: 3, deletes: false })),
             (Breach::Loss, |history| {
@@ -263,7 +283,8 @@ mod tests {
             (Breach::Disorder, |history| history.events[1].previous = 3),
             (Breach::Disorder, |history| history.manifests[2].epoch = 0),
             (Breach::Disorder, |history| history.events[0].value = Some(10)),
-            (Breach::Phantom, |history| history.events[2].key = 2),
+            (Breach::Loss, |history| history.events[2].key = 2),
+            (Breach::Phantom, |history| backfill(history, 20)),
             (Breach::Phantom, |history| history.reads[2].rows.push((3, 30))),
             (Breach::Resurrection, |history| history.events[1].is_tombstone = true),
             (Breach::Resurrection, |history| history.reads[2].rows.push((1, 20))),

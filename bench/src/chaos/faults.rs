@@ -30,6 +30,7 @@ pub enum Fault {
     Delay(Service),
     LoseReply(Service),
     ResetOffsets,
+    Backfill,
     Replay,
     Merge,
     Reclaim,
@@ -49,6 +50,7 @@ impl fmt::Display for Fault {
             Self::Delay(to) => write!(f, "connections delayed, {to:?}"),
             Self::LoseReply(to) => write!(f, "reply to a write lost, {to:?}"),
             Self::ResetOffsets => f.write_str("offsets reset backward"),
+            Self::Backfill => f.write_str("backfill"),
             Self::Replay => f.write_str("replay"),
             Self::Merge => f.write_str("forced merges"),
             Self::Reclaim => f.write_str("reclaim"),
@@ -91,7 +93,7 @@ impl Deck {
                 self.left.extend([LoseReply(to); 3]);
             }
             self.left.extend([EndStage(Role::Leader), EndStage(Role::Sink), ResetOffsets, Replay, Reclaim]);
-            self.left.extend([Merge; 3]);
+            self.left.extend([Merge, Merge, Merge, Backfill, Backfill, Backfill]);
             self.random.shuffle(&mut self.left);
         }
         self.left.pop().expect("the deck was just filled")

@@ -85,4 +85,6 @@ pub struct History {
     pub manifests: Vec<Manifest>,
     pub reads: Vec<Read>,
     pub pins: Vec<PinRead>,
+    /// Events may then have seqs that no write drew.
+    pub has_backfills: bool,
 }

@@ -1,6 +1,6 @@
 //! Inflicts a fault, and then takes its cause away. What follows is the product's to mend.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::path::Path;
 use std::time::Duration;
 
@@ -31,6 +31,8 @@ pub struct Nemesis<'a> {
     /// For each node, a lock for its processes and one for its proxy.
     locks: Vec<[Mutex<()>; 2]>,
     leader: RefCell<String>,
+    /// One was asked for, whether or not the command said that it was taken.
+    pub has_backfilled: Cell<bool>,
 }
 
 fn has(bytes: &[u8], part: &[u8]) -> bool {
@@ -62,7 +64,16 @@ impl<'a> Nemesis<'a> {
         logs: &'a Path,
     ) -> Self {
         let locks = servers.nodes().map(|_| Default::default()).collect();
-        Self { pipeline, servers, stages, topics, logs, locks, leader: RefCell::default() }
+        Self {
+            pipeline,
+            servers,
+            stages,
+            topics,
+            logs,
+            locks,
+            leader: RefCell::default(),
+            has_backfilled: Cell::new(false),
+        }
     }
 
     /// Notes who has the lease, and returns its epoch.
@@ -145,6 +156,10 @@ impl<'a> Nemesis<'a> {
                 let (topics, mut random) = (self.topics.clone(), random.fork());
                 tokio::task::spawn_blocking(move || topics.rewind(&mut random)).await??;
                 first.start().and(second.start())?;
+            }
+            Fault::Backfill => {
+                self.has_backfilled.set(true);
+                return Ok(self.command("backfill").await);
             }
             Fault::Replay => return Ok(self.command("replay --from earliest").await),
             Fault::Reclaim => return Ok(self.command("reclaim").await),

@@ -25,8 +25,8 @@ use crate::pipeline::Pipeline;
 /// A pipeline that serves nothing new for this long after a burst counts as needing a manual restart.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(180);
 const STREAM: &str = "pin_retention = '24h'\n";
-/// So that more pauses outlast them, and more flushes meet a fault.
-const IMPATIENT: &str = "[producer]\nlease = '2s'\n[sink]\nflush_interval = '200ms'\n\
+/// So that more pauses outlast them, more flushes meet a fault, and a backfill has many chunks.
+const IMPATIENT: &str = "[producer]\nlease = '2s'\nbatch_rows = 128\n[sink]\nflush_interval = '200ms'\n\
      [kafka.properties]\n'session.timeout.ms' = '2000'\n";
 
 pub struct Round<'a> {
@@ -95,13 +95,14 @@ impl Round<'_> {
             never = writers.run(pipeline, self.random.u64(..)) => match never {},
             never = readers.run(self.random.fork()) => match never {},
         };
+        let has_backfills = scene.nemesis.has_backfilled.get();
         drop(scene);
         if let Err(error) = survived {
             self.report.violations.push((Breach::ManualRestart, format!("{error:#}")));
             return Ok(());
         }
 
-        let history = gather(pipeline, writers, readers, topics).await?;
+        let history = gather(pipeline, writers, readers, topics, has_backfills).await?;
         self.judge(&history, &handovers)?;
         if self.report.violations.is_empty() {
             self.promote(pipeline, stages, writers).await?;
@@ -188,6 +189,7 @@ async fn gather(
     writers: &Writers,
     readers: &Readers<'_>,
     topics: Topics,
+    has_backfills: bool,
 ) -> Result<History> {
     // A last look at pins from all over the round, with everything merged.
     pipeline.clickhouse(&format!("OPTIMIZE TABLE {}.items__history FINAL", pipeline.name)).await?;
@@ -204,6 +206,7 @@ async fn gather(
         manifests,
         reads: std::mem::take(&mut *readers.reads.lock().await),
         pins: readers.pins.take(),
+        has_backfills,
     })
 }
 
