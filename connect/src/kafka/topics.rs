@@ -88,13 +88,18 @@ impl Kafka {
             .map_err(|error| self.explain(&error))?;
         self.check_results(created, RDKafkaErrorCode::TopicAlreadyExists, "create")?;
 
-        // The controller answers before every broker knows of the topic.
+        // The controller answers before every broker knows of the topic, and a broker names a partition's leader
+        // before that has opened its log.
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         loop {
             let wanted = missing.clone();
-            match self.blocking(move |kafka| kafka.require(&wanted)).await {
+            let are_ready = move |kafka: &Self| {
+                kafka.require(&wanted)?;
+                wanted.iter().try_for_each(|topic| kafka.offsets(topic, 0).map(drop))
+            };
+            match self.blocking(are_ready).await {
                 Err(_) if Instant::now() < deadline => tokio::time::sleep(Duration::from_millis(20)).await,
-                outcome => return outcome.map(|_| missing),
+                outcome => return outcome.map(|()| missing),
             }
         }
     }
