@@ -76,6 +76,7 @@ pub async fn run(context: &Context, timeout: Duration) -> Result<ExitCode> {
         .and_then(Result::ok)
         .flatten();
     output::error(&match hold {
+        Some(hold) if cause.contains(&hold.cause) => Error::refused(cause, hold.mend),
         Some(hold) => Error::refused(format!("{cause}; {}", hold.cause), hold.mend),
         None => Error::refused(cause, "see `tidemark status`, or allow more time with --timeout"),
     });

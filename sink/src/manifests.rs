@@ -113,8 +113,13 @@ pub fn follow(
         }
         if checked.elapsed() > TOPIC_CHECK_INTERVAL {
             let now = kafka.require(&topics)?;
-            if now != described || targets.streams.iter().any(|target| now[&target.topic] != target.info) {
-                tracing::warn!("a topic was made again, or given more partitions");
+            let prepared = targets.streams.iter().map(|target| (&target.topic, &target.info));
+            if let Some((topic, before)) =
+                described.iter().chain(prepared).find(|(topic, info)| now[*topic] != **info)
+            {
+                let change =
+                    if now[topic].id == before.id { "has more partitions" } else { "was made again" };
+                tracing::warn!("topic {topic} {change}");
                 return Err(outdated());
             }
             checked = Instant::now();

@@ -79,6 +79,7 @@ pub fn describe_resync(resync: &Resync) -> String {
     format!("stream {} is owed a resync, because {}", resync.stream, resync.reason)
 }
 
+const MEND_LOAD: &str = "mend the cause, or replace it with another `tidemark backfill`";
 const RECONCILE: &str = "a running reconciler mends it, and so does `tidemark reconcile --once --repair`";
 
 pub fn hole_problem(hole: &Hole) -> Problem {
@@ -115,7 +116,9 @@ pub async fn what_holds(context: &Context) -> Result<Option<Problem>> {
     let Survey { pipeline, outbox, streams, .. } = store.survey().await?;
     let gap = store.gap(&outbox, pipeline.intent.watermark).await?;
     let unattended = !pipeline.has_reconciler && !store.resyncs().await?.is_empty();
+    let failed = store.loads().await?.into_iter().find(|load| load.error.is_some());
     Ok((producer_problem(&pipeline).or(gap.as_ref().map(gap_problem)))
+        .or(failed.map(|load| Problem::new(describe_load(&load), MEND_LOAD)))
         .or(streams.iter().find_map(|stream| {
             stream.state.finding.as_deref().map(|finding| finding_problem(stream.binding().name(), finding))
         }))
@@ -299,7 +302,7 @@ impl Status {
             for load in loads.iter().filter(|load| load.stream == name) {
                 self.streams[place].loads.push(describe_load(load));
                 let (lack, mend) = if load.error.is_some() {
-                    ("a failed load", "mend the cause, or replace it with another `tidemark backfill`")
+                    ("a failed load", MEND_LOAD)
                 } else {
                     ("a load under way", "`tidemark wait` returns when it is done")
                 };

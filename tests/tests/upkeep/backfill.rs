@@ -16,6 +16,14 @@ async fn backfill_queues_the_rows_that_it_is_asked_for_and_lets_live_changes_pas
     for mistake in ["nothing = 1", "true) OR (true", "true; DELETE FROM items"] {
         assert_mentions(&pipeline.refused(&["backfill", "--where", mistake]).await, &["--where", "id, v"]);
     }
+    pipeline.ok(&["backfill", "--where", "1 / (id - 20) = 1"]).await;
+    pipeline.problem("has failed").await;
+    assert_mentions(
+        &pipeline.refused(&["wait", "--timeout", "0"]).await,
+        &["division by zero", "replace it"],
+    );
+    pipeline.ok(&["backfill", "--where", "id = 20"]).await;
+    pipeline.wait().await;
     assert_clean(&pipeline).await;
 
     // So slow that the backfill outlasts the test's patience.
