@@ -32,7 +32,7 @@ services:
       test: [CMD, pg_isready, --host=127.0.0.1, --username=shop]
 
   kafka:
-    image: apache/kafka:4.2.1
+    image: apache/kafka:4.4.0
     environment:
       KAFKA_NODE_ID: 1
       KAFKA_PROCESS_ROLES: broker,controller
