@@ -270,6 +270,16 @@ mod tests {
     }
 
     #[test]
+    fn a_seq_that_was_drawn_for_another_key_is_a_phantom_even_beside_a_backfill() {
+        for has_backfills in [false, true] {
+            let mut history = History { has_backfills, ..sound() };
+            history.events[2].key = 2;
+            let found = check(&history);
+            assert!(found.iter().any(|violation| violation.0 == Breach::Phantom), "{found:?}");
+        }
+    }
+
+    #[test]
     fn each_broken_promise_is_found_and_named() {
         assert_eq!(check(&sound()), []);
         type Damage = fn(&mut History);
