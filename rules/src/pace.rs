@@ -7,7 +7,7 @@ use crate::Seq;
 
 /// How far beyond their flush interval the sinks may fall behind.
 const SLACK: Duration = Duration::from_millis(250);
-/// This many chunks may always be under way, so that sinks that are merely far off do not starve the load.
+/// The window never shrinks below this many chunks, so that sinks that are merely far off do not starve the load.
 const MIN_WINDOW: usize = 6;
 /// Over how many allowances the sinks' speed is averaged, since they serve in steps.
 const MEMORY: u32 = 3;
@@ -37,7 +37,12 @@ impl Pace {
         while self.unserved.pop_front_if(|(_, last)| *last <= watermark).is_some() {
             self.served.push_back(now);
         }
-        while self.served.pop_front_if(|at| *at + self.allowance * MEMORY < now).is_some() {}
+        self.served.drain(..self.outdated(now));
+    }
+
+    /// How many of the served chunks are too old to say how quick the sinks are.
+    fn outdated(&self, now: Duration) -> usize {
+        self.served.partition_point(|at| *at + self.allowance * MEMORY < now)
     }
 
     /// For when nothing is being served, and so no live change can be held up.
@@ -46,8 +51,7 @@ impl Pace {
     }
 
     pub fn must_wait(&self, now: Duration) -> bool {
-        let recent =
-            self.served.len() - self.served.partition_point(|at| *at + self.allowance * MEMORY < now);
+        let recent = self.served.len() - self.outdated(now);
         // A quarter more, or the load could never find out that the sinks have room.
         let window = (recent + recent / 4).div_ceil(MEMORY as usize).max(MIN_WINDOW);
         self.unserved.len() >= window
