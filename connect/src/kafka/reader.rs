@@ -95,7 +95,7 @@ impl PartitionReader {
                 return Err(Error::new(
                     ErrorKind::Unavailable,
                     cause,
-                    "it ends when a producer starts, or after 30 seconds. If this lasts for minutes, the broker has left it \
+                    "it ends when a producer starts, or when it times out. If this lasts for minutes, the broker has left it \
                      hanging: abort it as docs/runbook.md says",
                 ));
             }
