@@ -4,6 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use tidemark_rules::Seq;
+use tidemark_search::Object;
 use tidemark_sink::replay;
 
 /// Keeps a ClickHouse copy of PostgreSQL tables through Kafka, and proves it whole.
@@ -56,7 +58,7 @@ pub enum Command {
     /// Run the search server, which needs TIDEMARK_SEARCH_TOKEN
     Serve,
     /// Search a stream within a scope; with --key get rows, and with no query list them
-    Search(Box<crate::search::Search>),
+    Search(Box<Search>),
     /// Return once all that has been committed is served, and print that watermark
     Wait {
         /// How long to wait
@@ -238,8 +240,59 @@ pub enum Parked {
     },
 }
 
+#[derive(Debug, Args)]
+pub struct Search {
+    pub stream: String,
+    /// Whose rows: one for each scope column that has no default
+    #[arg(long, value_name = "COLUMN=VALUE", value_parser = assignment, num_args = 1..)]
+    pub scope: Vec<(String, String)>,
+    /// Words, and phrases in double quotes; all must occur
+    #[arg(long, value_name = "QUERY", allow_hyphen_values = true)]
+    pub text: Option<String>,
+    /// Numbers with commas between them, in brackets or not
+    #[arg(long, value_name = "NUMBERS", allow_hyphen_values = true)]
+    pub vector: Option<String>,
+    /// The embedding space of the vector, which must be the stream's
+    #[arg(long, requires = "vector")]
+    pub space: Option<String>,
+    /// Only rows with this value; repeat a column to allow several
+    #[arg(long, value_name = "COLUMN=VALUE", value_parser = assignment)]
+    pub filter: Vec<(String, String)>,
+    /// Get the row with this key, a JSON object as a hit has it
+    #[arg(long, value_name = "JSON", value_parser = object, conflicts_with_all = ["text", "vector", "cursor"])]
+    pub key: Vec<Object>,
+    /// Continue a listing
+    #[arg(long, conflicts_with_all = ["text", "vector"])]
+    pub cursor: Option<String>,
+    /// Hits for each arm, or rows for a page, up to 200 [default: 50]
+    #[arg(long)]
+    pub limit: Option<usize>,
+    /// Read at this pin
+    #[arg(long, value_name = "WATERMARK")]
+    pub at: Option<Seq>,
+    /// First wait until this watermark is served
+    #[arg(long, value_name = "WATERMARK")]
+    pub at_least: Option<Seq>,
+    /// How long to wait for --at-least
+    #[arg(long, default_value = "30s", value_parser = duration)]
+    pub timeout: Duration,
+    /// Print one JSON object
+    #[arg(long)]
+    pub json: bool,
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=')
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .ok_or("write it as COLUMN=VALUE")
+}
+
+fn object(text: &str) -> Result<Object, &'static str> {
+    serde_json::from_str(text).map_err(|_| r#"write it like {"id": 7}"#)
+}
+
 /// A bare number is seconds.
-pub fn duration(text: &str) -> Result<Duration, String> {
+fn duration(text: &str) -> Result<Duration, String> {
     let parsed = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
     parsed
         .map(|duration| duration.min(Duration::from_secs(1 << 32)))

@@ -1,18 +1,25 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
+use std::time::Duration;
+
 use axum::Router;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
+use tidemark_connect::clickhouse::ClickHouse;
+use tidemark_connect::config::Config;
 use tidemark_connect::health::Health;
 use tidemark_connect::{Error, Result, metrics};
+use tidemark_rules::verdict;
 use tokio::net::TcpListener;
 
 const VARIABLE: &str = "TIDEMARK_LISTEN";
 const DEFAULT_ADDRESS: &str = "127.0.0.1:9464";
+/// The other metrics are still wanted while ClickHouse is away.
+const VERDICT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// Serves in the background until the process ends.
-pub async fn start(pipeline: String, health: Health) -> Result<()> {
+/// Serves in the background until the process ends. With `clickhouse`, the metrics have the verdicts.
+pub async fn start(config: &Config, health: Health, clickhouse: Option<ClickHouse>) -> Result<()> {
     let listener = match std::env::var(VARIABLE).ok().filter(|address| !address.is_empty()) {
         Some(address) => TcpListener::bind(address).await,
         // Several stages may share a host, and none of them was asked for this port.
@@ -30,8 +37,14 @@ pub async fn start(pipeline: String, health: Health) -> Result<()> {
         })?;
     tracing::info!(%address, "listening for /metrics, /healthz and /readyz");
     metrics::BUILD.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
-    let scrape =
-        async move || ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render(&pipeline));
+    let pipeline = config.name.clone();
+    let streams: Vec<_> = config.streams.iter().map(|stream| stream.name.clone()).collect();
+    let scrape = move || async move {
+        if let Some(clickhouse) = &clickhouse {
+            export_verdicts(clickhouse, &streams).await;
+        }
+        ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render(&pipeline))
+    };
     let routes = Router::new()
         .route("/metrics", get(scrape))
         .route("/healthz", get(async || "ok\n"))
@@ -39,6 +52,23 @@ pub async fn start(pipeline: String, health: Health) -> Result<()> {
         .with_state(health);
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(())
+}
+
+/// Reads `_tidemark_served` for each scrape, so the two cannot differ.
+async fn export_verdicts(clickhouse: &ClickHouse, streams: &[String]) {
+    let recorded = tokio::time::timeout(VERDICT_TIMEOUT, Box::pin(clickhouse.recorded_verdicts())).await;
+    let recorded = recorded.ok().and_then(Result::ok);
+    let unlisted = if recorded.is_some() { verdict::Reason::Lag } else { verdict::Reason::Unobserved };
+    for stream in streams {
+        let row = recorded.iter().flatten().find(|row| row.stream == *stream);
+        let state = row.map_or(unlisted.state(), |row| row.verdict);
+        for each in verdict::State::ALL {
+            metrics::VERDICT.with_label_values(&[stream, each.name()]).set((each == state).into());
+        }
+        if let Some(millis) = row.and_then(|row| row.as_of_millis) {
+            metrics::AS_OF.with_label_values(&[stream]).set(millis as f64 / 1000.0);
+        }
+    }
 }
 
 async fn ready(State(health): State<Health>) -> (StatusCode, String) {

@@ -2,7 +2,7 @@
 
 mod allocator;
 mod arguments;
-mod context;
+mod check;
 mod http;
 mod output;
 mod parked;
@@ -10,6 +10,7 @@ mod progress;
 mod reconcile;
 mod search;
 mod setup;
+mod signals;
 mod stages;
 mod status;
 mod upkeep;
@@ -19,13 +20,10 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
 use tidemark_connect::Result;
+use tidemark_control::Context;
 
 use crate::arguments::{Arguments, Command};
-use crate::context::Context;
 use crate::stages::Stage;
-
-/// The exit code for an answer of "no", such as differences found. Errors exit with 2.
-const NO: u8 = 1;
 
 fn main() -> ExitCode {
     allocator::tune();
@@ -64,8 +62,8 @@ async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
     let done = |()| ExitCode::SUCCESS;
     match arguments.command {
         Command::Init(options) => Box::pin(setup::init(context, &options)).await.map(done),
-        Command::Check => setup::check(context).await,
-        Command::Uninstall(options) => setup::uninstall(context, &options).await.map(done),
+        Command::Check => Box::pin(check::run(context)).await,
+        Command::Uninstall(options) => Box::pin(setup::uninstall(context, &options)).await.map(done),
         Command::Run { no_reconcile } => {
             stages::run(context, &stages::configured(context, !no_reconcile)?).await
         }
@@ -75,8 +73,8 @@ async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
         Command::Sink => stages::run(context, &[Stage::Sink]).await,
         Command::Reconcile(options) if options.once => reconcile::once(context, &options).await,
         Command::Reconcile(_) => stages::run(context, &[Stage::Reconciler]).await,
-        Command::Wait { timeout } => wait::run(context, timeout).await,
-        Command::Status(options) => status::run(context, &options).await,
+        Command::Wait { timeout } => Box::pin(wait::run(context, timeout)).await,
+        Command::Status(options) => Box::pin(status::run(context, &options)).await,
         Command::Backfill { stream, predicate } => {
             upkeep::backfill(context, stream.as_deref(), predicate.as_deref()).await.map(done)
         }

@@ -11,6 +11,9 @@ use tracing_subscriber::EnvFilter;
 use crate::arguments::LogFormat;
 use crate::progress;
 
+/// The exit code for an answer of "no", such as differences found. Errors exit with 2.
+pub const NO: u8 = 1;
+
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
 /// Writes a log line without tearing a progress bar.

@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use serde_json::json;
 use tidemark_connect::clickhouse::{ClickHouse, ParkedRecord, ParkedState, Table};
-use tidemark_connect::postgres::{Store, Survey};
 use tidemark_connect::{Error, Result};
+use tidemark_control::assess::{parked_problem, until_served};
+use tidemark_control::{Context, Store, Survey, tables};
 use tidemark_rules::Seq;
 
 use crate::arguments::Parked;
-use crate::context::{Context, current_tables};
-use crate::{NO, output, status, wait};
+use crate::output::{self, NO};
 
 /// The most records that one command takes. Run it again for more.
 const MAX_RECORDS: usize = 100_000;
@@ -20,7 +20,8 @@ const QUEUE_CHUNK: usize = 5_000;
 pub async fn run(context: &Context, command: Parked) -> Result<ExitCode> {
     let (store, clickhouse) = (context.store().await?, context.clickhouse()?);
     let survey = store.survey().await?;
-    let tables = current_tables(&clickhouse, &survey).await?;
+    store.check_may_write(&survey.pipeline, &clickhouse, &context.config).await?;
+    let tables = tables::current(&clickhouse, &survey).await?;
     let waiting = async |ids: &[String]| waiting(&clickhouse, &survey, &tables, ids).await;
     match command {
         Parked::List { stream, json } => list(&waiting(stream.as_slice()).await?, json),
@@ -50,7 +51,7 @@ pub async fn run(context: &Context, command: Parked) -> Result<ExitCode> {
                 left.len()
             ));
             if let Some(record) = left.first() {
-                output::error(&status::parked_problem(record).into());
+                output::error(&parked_problem(record).into());
                 return Ok(ExitCode::from(NO));
             }
         }
@@ -129,7 +130,7 @@ async fn retry(
         }
     }
     let Some(&(_, last)) = retried.last() else { return Ok(()) };
-    tokio::time::timeout(timeout, wait::until_served(clickhouse, survey, last)).await.map_err(|_| {
+    tokio::time::timeout(timeout, until_served(clickhouse, survey, last)).await.map_err(|_| {
         Error::refused(
             "the keys are queued, but were not served in time",
             "see `tidemark status`, and then `tidemark parked list`",

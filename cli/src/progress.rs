@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tidemark_connect::Result;
-use tidemark_connect::postgres::{Load, Store, StreamState};
+use tidemark_control::loads::Load;
+use tidemark_control::{Store, StreamState};
 
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
@@ -51,16 +52,24 @@ pub struct LoadBars {
 }
 
 impl LoadBars {
-    pub async fn show(&mut self, store: &Store, streams: &[StreamState], loads: &[Load]) -> Result<()> {
+    pub async fn show(
+        &mut self,
+        store: &Store,
+        streams: impl Iterator<Item = &StreamState> + Clone,
+        loads: &[Load],
+    ) -> Result<()> {
         let mut labels = Vec::new();
         self.estimates.retain(|id, _| loads.iter().any(|load| load.id == *id));
-        for load in loads.iter().filter(|load| load.error.is_none()) {
-            let Some(stream) = streams.iter().find(|stream| stream.binding.name() == load.stream) else {
+        for load in loads.iter().filter(|load| !load.has_failed()) {
+            let Some(stream) = streams.clone().find(|stream| stream.binding.name() == load.stream) else {
                 continue;
             };
             let estimate = match self.estimates.get(&load.id) {
                 Some(estimate) => *estimate,
-                None => store.estimate_rows(&stream.binding, load.partition.as_deref()).await.unwrap_or(0),
+                None => store
+                    .estimate_rows(&stream.binding, load.partition(&stream.binding).flatten())
+                    .await
+                    .unwrap_or(0),
             };
             self.estimates.insert(load.id, estimate);
             let label = format!("{} ({})", load.stream, load.reason);

@@ -3,11 +3,11 @@
 use std::process::ExitCode;
 
 use tidemark_connect::Result;
+use tidemark_control::Context;
 use tidemark_reconciler::{Depth, Options, Outcome, Reconciler, Report, StreamReport};
-use tidemark_rules::verdict::Difference;
+use tidemark_rules::comparison::Difference;
 
 use crate::arguments::Reconcile;
-use crate::context::Context;
 use crate::output::{self, counted, or_dash};
 use crate::progress::Progress;
 

@@ -1,68 +1,14 @@
 //! `search`: one request, without a server.
 
-use std::time::Duration;
-
-use clap::Args;
 use serde_json::Value as Json;
 use tidemark_connect::{Error, Result};
-use tidemark_rules::Seq;
+use tidemark_control::Context;
 use tidemark_search::{Answer, Hit, Object, Operation, Request, Searcher};
 
-use crate::context::Context;
+use crate::arguments::Search;
 use crate::output::{self, or_dash};
 
 const SHOWN_CHARACTERS: usize = 100;
-
-#[derive(Debug, Args)]
-pub struct Search {
-    pub stream: String,
-    /// Whose rows: one for each scope column that has no default
-    #[arg(long, value_name = "COLUMN=VALUE", value_parser = assignment, num_args = 1..)]
-    scope: Vec<(String, String)>,
-    /// Words, and phrases in double quotes; all must occur
-    #[arg(long, value_name = "QUERY", allow_hyphen_values = true)]
-    text: Option<String>,
-    /// Numbers with commas between them, in brackets or not
-    #[arg(long, value_name = "NUMBERS", allow_hyphen_values = true)]
-    vector: Option<String>,
-    /// The embedding space of the vector, which must be the stream's
-    #[arg(long, requires = "vector")]
-    space: Option<String>,
-    /// Only rows with this value; repeat a column to allow several
-    #[arg(long, value_name = "COLUMN=VALUE", value_parser = assignment)]
-    filter: Vec<(String, String)>,
-    /// Get the row with this key, a JSON object as a hit has it
-    #[arg(long, value_name = "JSON", value_parser = object, conflicts_with_all = ["text", "vector", "cursor"])]
-    key: Vec<Object>,
-    /// Continue a listing
-    #[arg(long, conflicts_with_all = ["text", "vector"])]
-    cursor: Option<String>,
-    /// Hits for each arm, or rows for a page, up to 200 [default: 50]
-    #[arg(long)]
-    limit: Option<usize>,
-    /// Read at this pin
-    #[arg(long, value_name = "WATERMARK")]
-    at: Option<Seq>,
-    /// First wait until this watermark is served
-    #[arg(long, value_name = "WATERMARK")]
-    at_least: Option<Seq>,
-    /// How long to wait for --at-least
-    #[arg(long, default_value = "30s", value_parser = crate::arguments::duration)]
-    timeout: Duration,
-    /// Print one JSON object
-    #[arg(long)]
-    json: bool,
-}
-
-fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=')
-        .map(|(name, value)| (name.to_owned(), value.to_owned()))
-        .ok_or("write it as COLUMN=VALUE")
-}
-
-fn object(text: &str) -> Result<Object, &'static str> {
-    serde_json::from_str(text).map_err(|_| r#"write it like {"id": 7}"#)
-}
 
 fn numbers(text: &str) -> Result<Vec<f32>> {
     let numbers = text.trim().trim_start_matches('[').trim_end_matches(']').split(',');
@@ -133,7 +79,7 @@ fn show(answer: &Answer, text_columns: &[String]) {
     let standing = if answer.pinned { "pinned at" } else { "complete through" };
     output::line(format_args!("{} hits, {standing} watermark {}", answer.hits.len(), answer.watermark));
     if !answer.whole {
-        output::line("! the copy has a hole or a parked row, which `tidemark status` shows");
+        output::line("! the copy is behind or not whole; `tidemark status` says why");
     }
     for (reason, count) in &answer.dropped {
         output::line(format_args!("withheld {count} as {}", reason.name()));

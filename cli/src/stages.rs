@@ -5,18 +5,20 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use tidemark_connect::health::Health;
-use tidemark_connect::postgres::{Load, Resync};
-use tidemark_connect::{Error, Result, metrics};
+use tidemark_connect::{Result, metrics};
+use tidemark_control::assess::until_served;
+use tidemark_control::loads::Load;
+use tidemark_control::{Context, Resync};
 use tidemark_producer::Producer;
 use tidemark_reconciler::Reconciler;
 use tidemark_search::Server;
 use tidemark_sink::Sink;
-use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::signal::unix::SignalKind;
 use tokio_util::sync::CancellationToken;
 
-use crate::context::Context;
+use crate::http;
 use crate::progress::LoadBars;
-use crate::{http, wait};
+use crate::signals::listen;
 
 /// Below Kubernetes' default grace period. Leaving sooner loses nothing; the work is only done again.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
@@ -45,12 +47,6 @@ pub fn configured(context: &Context, reconciles: bool) -> Result<Vec<Stage>> {
     Ok(stages)
 }
 
-pub fn listen(kind: SignalKind) -> Result<Signal> {
-    signal(kind).map_err(|error| {
-        Error::refused(format!("cannot listen for signals: {error}"), "check the process's limits")
-    })
-}
-
 pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
     let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
     let (config, health) = (&context.config, Health::default());
@@ -68,7 +64,7 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
     let server = has(Stage::Search)
         .then(|| Server::new(config).map(|made| (made, health.stage("search"))))
         .transpose()?;
-    http::start(config.name.clone(), health).await?;
+    http::start(config, health, has(Stage::Sink).then(|| context.clickhouse()).transpose()?).await?;
 
     // Each stage is boxed: its future is hundreds of kilobytes, and a debug build copies that on the stack.
     let producing = Box::pin(async {
@@ -80,7 +76,7 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
             None => shutdown.cancelled().await,
         }
         if has(Stage::Producer) && has(Stage::Sink) {
-            _ = tokio::time::timeout(HANDOVER_TIMEOUT, wait::until_published_is_served(context)).await;
+            _ = tokio::time::timeout(HANDOVER_TIMEOUT, until_published_is_served(context)).await;
         }
         sink_shutdown.cancel();
         Ok(())
@@ -104,6 +100,11 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+async fn until_published_is_served(context: &Context) -> Result<()> {
+    let survey = context.store().await?.survey().await?;
+    until_served(&context.clickhouse()?, &survey, survey.pipeline.published).await
+}
+
 async fn spawned(stage: Option<impl Future<Output = Result<()>> + Send + 'static>) -> Result<()> {
     let Some(stage) = stage else { return Ok(()) };
     tokio::spawn(stage).await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
@@ -121,7 +122,7 @@ fn export_owed(context: &Context, loads: &[Load], resyncs: &[Resync]) {
         _ = (running(&stream.name), failed(&stream.name), owed(&stream.name));
     }
     for load in loads {
-        if load.error.is_some() { failed(&load.stream) } else { running(&load.stream) }.inc();
+        if load.has_failed() { failed(&load.stream) } else { running(&load.stream) }.inc();
     }
     resyncs.iter().for_each(|resync| owed(&resync.stream).inc());
 }
@@ -137,7 +138,7 @@ async fn watch_loads(context: &Context) -> Infallible {
             let loads = store.loads().await?;
             let streams = if loads.is_empty() { Vec::new() } else { store.streams().await? };
             export_owed(context, &loads, &store.resyncs().await?);
-            bars.show(&store, &streams, &loads).await?;
+            bars.show(&store, streams.iter(), &loads).await?;
             tokio::time::sleep(Duration::from_millis(if loads.is_empty() { 3000 } else { 250 })).await;
         }
     };

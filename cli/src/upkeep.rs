@@ -5,17 +5,19 @@ use std::process::ExitCode;
 use bytesize::ByteSize;
 use tidemark_connect::health::StageHealth;
 use tidemark_connect::{Error, Result};
+use tidemark_control::assess::{hole_problem, until_served};
+use tidemark_control::loads::Origin;
+use tidemark_control::{Context, tables};
 use tidemark_reconciler::expire::queue_expired;
 use tidemark_reconciler::reclaim::{self, Reclaimed};
+use tidemark_rules::loads::Scope;
 use tidemark_schemas::postgres::rows::{Bounds, RowQueries};
 use tidemark_sink::{Sink, replay};
 use tokio_util::sync::CancellationToken;
 
 use crate::arguments::{Reclaim, Replay};
-use crate::context::{Context, current_tables};
 use crate::output::{self, or_dash};
 use crate::progress::Progress;
-use crate::{status, wait};
 
 pub async fn backfill(context: &Context, stream: Option<&str>, predicate: Option<&str>) -> Result<()> {
     let store = context.store().await?;
@@ -32,16 +34,19 @@ pub async fn backfill(context: &Context, stream: Option<&str>, predicate: Option
             predicate.unwrap_or("true")
         );
         for query in [keys, alone] {
-            store.transaction(store.query(&format!("EXPLAIN {query}"), &[])).await.map_err(|error| {
+            store.query(&format!("EXPLAIN {query}"), &[]).await.map_err(|error| {
                 let mend =
                     format!("give --where a SQL condition on: {}", binding.source.relation().column_list());
                 Error::new(error.kind, format!("stream {}: {}", binding.name(), error.problem.cause), mend)
             })?;
         }
     }
+    let transaction = store.begin().await?;
     for stream in streams {
-        store.owe_load(stream.binding().name(), "backfill", None, predicate).await?;
+        let scope = Scope { partition: None, predicate: predicate.map(str::to_owned) };
+        transaction.add_load(stream.binding().name(), Origin::Backfill, scope).await?;
     }
+    transaction.commit().await?;
     output::line(
         "the producer publishes the rows beside live changes; `tidemark wait` returns when they are served",
     );
@@ -89,7 +94,7 @@ pub async fn replay(context: &Context, Replay { stream, from, dry_run }: Replay)
     output::line(format_args!("replayed {events} events"));
     let clickhouse = context.clickhouse()?;
     for hole in clickhouse.open_holes(&clickhouse.tables().await?).await? {
-        output::line(format_args!("! {}", status::hole_problem(&hole)));
+        output::line(format_args!("! {}", hole_problem(&hole)));
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -98,16 +103,17 @@ pub async fn reclaim(context: &Context, arguments: &Reclaim) -> Result<()> {
     let (clickhouse, kafka) = (context.clickhouse()?, context.kafka()?);
     let store = context.store().await?;
     let survey = store.survey().await?;
+    store.check_may_write(&survey.pipeline, &clickhouse, &context.config).await?;
     let patience = context.config.reconciler.patience;
     let chosen = survey.select(arguments.stream.as_deref())?;
     let mut streams = Vec::new();
-    for table in current_tables(&clickhouse, &survey).await? {
+    for table in tables::current(&clickhouse, &survey).await? {
         if chosen.iter().any(|stream| stream.binding().name() == table.stream()) {
             table.check_engine()?;
             let (expired, queued) =
                 queue_expired(&store, &survey, &clickhouse, &table, arguments.dry_run).await?;
             if let Some(seq) = queued {
-                let served = tokio::time::timeout(patience, wait::until_served(&clickhouse, &survey, seq));
+                let served = tokio::time::timeout(patience, until_served(&clickhouse, &survey, seq));
                 served.await.map_err(|_| {
                     Error::refused(
                         format!("the tombstones for {expired} expired rows of stream {} are queued, and not yet served", table.stream()),

@@ -1,186 +1,130 @@
-//! `wait`: returns once all that was committed before the call is served.
+//! `wait`: returns once the verdict on all that was committed before the call is whole.
 
 use std::process::ExitCode;
 use std::time::Duration;
 
-use tidemark_connect::clickhouse::{Books, ClickHouse, ParkedState};
-use tidemark_connect::postgres::{Store, Survey};
 use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_control::Context;
+use tidemark_control::assess::{Assessment, Assessor, gap_problem, producer_problem};
 use tidemark_rules::Seq;
-use tidemark_rules::backoff::Backoff;
+use tidemark_rules::verdict::{Reason, State};
 use tidemark_schemas::binding::Problem;
+use tokio::time::Instant;
 
-use crate::context::{Context, current_tables};
+use crate::output::{self, NO};
 use crate::progress::LoadBars;
-use crate::{NO, output, status};
 
-enum Look {
-    Served(Seq),
-    /// What is still being waited for.
-    Pending(String),
-    /// More waiting will not help.
-    Incomplete(Problem),
-}
+/// The first look is always taken in full, so a timeout of zero asks whether it is served already.
+const FIRST_LOOK: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_millis(150);
+/// For finding out why the time ran out.
+const LAST_LOOK: Duration = Duration::from_secs(5);
 
 struct Waiter<'a> {
     context: &'a Context,
-    clickhouse: ClickHouse,
-    session: Option<(Store, Survey)>,
+    assessor: Option<Assessor>,
     /// The outbox's head at the call, or when PostgreSQL could first be reached.
-    target: Option<Seq>,
+    head: Option<Seq>,
+    /// When PostgreSQL last said that a stream was not whole.
+    troubled_at: Option<i64>,
     bars: LoadBars,
 }
 
+fn may_pass(error: &Error) -> bool {
+    error.kind.is_stale()
+        || matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Busy | ErrorKind::Outdated)
+}
+
 pub async fn run(context: &Context, timeout: Duration) -> Result<ExitCode> {
-    let mut waiter = Waiter {
-        context,
-        clickhouse: context.clickhouse()?,
-        session: None,
-        target: None,
-        bars: LoadBars::default(),
-    };
-    let deadline = tokio::time::Instant::now() + timeout;
-    let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(150));
-    let mut last = Ok("no server has answered".to_owned());
-    // The first look is always taken in full, so a timeout of zero asks whether it is served already.
-    let mut limit = deadline.max(tokio::time::Instant::now() + Duration::from_secs(5));
-    while let Ok(look) = tokio::time::timeout_at(limit, waiter.look()).await {
-        last = match look {
-            Ok(Look::Served(watermark)) => {
-                output::line(watermark);
+    context.clickhouse()?;
+    let mut waiter =
+        Waiter { context, assessor: None, head: None, troubled_at: None, bars: LoadBars::default() };
+    let deadline = Instant::now() + timeout;
+    let (mut limit, mut last) = (deadline.max(Instant::now() + FIRST_LOOK), None);
+    while let Ok(look) = tokio::time::timeout_at(limit, Box::pin(waiter.look())).await {
+        limit = deadline;
+        match (&look, &waiter.assessor) {
+            (Ok(seen), Some(assessor)) if seen.verdict.state() == State::Whole => {
+                if seen.pipeline().leader.is_some() {
+                    assessor.until_recorded(waiter.troubled_at).await;
+                }
+                output::line(seen.served.unwrap_or(0));
                 return Ok(ExitCode::SUCCESS);
             }
-            Ok(Look::Incomplete(problem)) => {
-                output::error(&Error::from(problem).during("the copy is not whole"));
-                return Ok(ExitCode::from(NO));
+            (Ok(seen), Some(assessor)) => {
+                let lasting = seen.verdict.needs_operator(seen.pipeline().has_reconciler);
+                if let Some(finding) = seen.findings.iter().find(|finding| Some(finding.reason) == lasting) {
+                    output::error(&Error::from(finding.problem.clone()).during("the copy is not whole"));
+                    return Ok(ExitCode::from(NO));
+                }
+                _ = tokio::time::timeout_at(deadline, assessor.pause(seen)).await;
             }
-            Ok(Look::Pending(reason)) => Ok(reason),
-            Err(error)
-                if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Busy | ErrorKind::Superseded) =>
-            {
-                waiter.session = None;
-                Err(error)
+            (Err(error), _) if !may_pass(error) => return Err(error.clone()),
+            _ => {
+                waiter.assessor = None;
+                tokio::time::sleep_until(deadline.min(Instant::now() + RETRY_AFTER)).await;
             }
-            Err(error) => return Err(error),
-        };
-        limit = deadline;
-        if tokio::time::timeout_at(deadline, tokio::time::sleep(backoff.next_delay())).await.is_err() {
+        }
+        last = Some(look);
+        if Instant::now() >= deadline {
             break;
         }
     }
-    drop(waiter);
-    let cause = format!("not served after {}: {}", humantime::format_duration(timeout), last?);
-    let hold = tokio::time::timeout(Duration::from_secs(3), status::what_holds(context))
-        .await
-        .ok()
-        .and_then(Result::ok)
-        .flatten();
-    output::error(&match hold {
-        Some(hold) if cause.contains(&hold.cause) => Error::refused(cause, hold.mend),
-        Some(hold) => Error::refused(format!("{cause}; {}", hold.cause), hold.mend),
-        None => Error::refused(cause, "see `tidemark status`, or allow more time with --timeout"),
-    });
+    drop(waiter.bars);
+    let Problem { cause, mend } = match last.transpose()? {
+        Some(seen) => why_not_served(context, &seen).await,
+        None => Problem::new("no server has answered", "see `tidemark status`"),
+    };
+    output::error(&Error::refused(
+        format!("not served after {}: {cause}", humantime::format_duration(timeout)),
+        mend,
+    ));
     Ok(ExitCode::from(NO))
 }
 
-/// The pipeline's served watermark, which is the lowest of its streams'.
-pub fn served(books: &Books, survey: &Survey) -> Option<Seq> {
-    survey.streams.iter().map(|stream| books.served(&stream.binding().schema)).min().flatten()
-}
-
 impl Waiter<'_> {
-    async fn look(&mut self) -> Result<Look> {
-        let (store, survey) = match &mut self.session {
-            Some(session) => session,
-            none => {
-                let store = self.context.store().await?;
-                let survey = store.survey().await?;
-                none.insert((store, survey))
-            }
+    async fn look(&mut self) -> Result<Assessment> {
+        let assessor = match &mut self.assessor {
+            Some(assessor) => assessor,
+            none => none.insert(Assessor::new(self.context).await?),
         };
-        let target = match self.target {
-            Some(target) => target,
-            None => *self.target.insert(store.head(&survey.outbox).await?),
-        };
-        if !store.is_current(survey).await? {
-            *survey = store.survey().await?;
+        assessor.head = self.head;
+        let mut seen = assessor.assess(None).await?;
+        self.head = assessor.head;
+        seen.failure.take().map_or(Ok(()), Err)?;
+        if seen.source.streams.iter().any(|said| !said.is_empty()) {
+            self.troubled_at = Some(seen.source.observed.observed_at);
         }
-        for stream in &survey.streams {
-            let lost = stream
-                .current()
-                .warnings()
-                .into_iter()
-                .find(|warning| warning.loses_changes)
-                .map(|warning| warning.problem);
-            if let Some(problem) = stream.blocked().cloned().or(lost) {
-                return Ok(Look::Incomplete(problem));
-            }
-            if matches!(stream.change, Ok(Some(_))) {
-                return Ok(Look::Pending(format!(
-                    "the producer has yet to notice a change to stream {}",
-                    stream.binding().name()
-                )));
-            }
-        }
-
-        // Asked before the watermark is read as well, so that one which ends meanwhile has its repairs below it.
-        if let Some(resync) = store.resyncs().await?.first() {
-            return Ok(Look::Pending(status::describe_resync(resync)));
-        }
-        // A load leaves its last seq behind as it ends, so the streams are read after the loads.
-        let (loads, streams) = (store.loads().await?, store.streams().await?);
-        self.bars.show(store, &streams, &loads).await?;
-        if let Some(load) = loads.iter().max_by_key(|load| load.error.is_some()) {
-            return Ok(Look::Pending(status::describe_load(load)));
-        }
-        let target = streams.iter().map(|stream| stream.loaded_through).fold(target, Seq::max);
-        let served = served(&self.clickhouse.ledger().await?, survey);
-        let Some(watermark) = served.filter(|served| *served >= target) else {
-            return Ok(Look::Pending(format!(
-                "the served watermark is {} and must reach {target}",
-                served.unwrap_or(0)
-            )));
-        };
-
-        // Read after the watermark: whatever is missing below it has been recorded by now.
-        let pipeline = store.pipeline().await?;
-        if watermark > pipeline.intent.watermark
-            || store.sequence_is_behind(&survey.outbox, watermark).await?
-        {
-            return Ok(Look::Pending(
-                "the copy is ahead of PostgreSQL, which has gone back in time".to_owned(),
-            ));
-        }
-        if let Some(resync) = store.resyncs().await?.first() {
-            return Ok(Look::Pending(status::describe_resync(resync)));
-        }
-        let tables = current_tables(&self.clickhouse, survey).await?;
-        if let Some(damage) = tables.iter().find_map(|table| table.check_intact().err()) {
-            return Ok(Look::Pending(damage.problem.cause));
-        }
-        if let Some(hole) = self.clickhouse.open_holes(&tables).await?.first() {
-            return Ok(if pipeline.has_reconciler {
-                Look::Pending(hole.to_string())
-            } else {
-                Look::Incomplete(status::hole_problem(hole))
-            });
-        }
-        let parked = self.clickhouse.parked(&tables, ParkedState::Waiting, None).await?;
-        Ok(parked
-            .first()
-            .map_or(Look::Served(watermark), |record| Look::Incomplete(status::parked_problem(record))))
+        let streams = assessor.survey().streams.iter().map(|stream| &stream.state);
+        self.bars.show(assessor.store(), streams, &seen.source.loads).await?;
+        Ok(seen)
     }
 }
 
-/// Polls until the served watermark has reached `seq`, whatever is missing below it.
-pub async fn until_served(clickhouse: &ClickHouse, survey: &Survey, seq: Seq) -> Result<()> {
-    while served(&clickhouse.ledger().await?, survey) < Some(seq) {
-        tokio::time::sleep(Duration::from_millis(50)).await;
+/// The most pressing reason, and what keeps the stages from ending it.
+async fn why_not_served(context: &Context, seen: &Assessment) -> Problem {
+    let hold = async {
+        let (assessor, pipeline) = (Assessor::new(context).await.ok()?, seen.pipeline());
+        let gap = assessor.store().gap(&assessor.survey().outbox, pipeline.intent.watermark).await.ok()?;
+        match producer_problem(pipeline).or(gap.as_ref().map(gap_problem)) {
+            None => assessor.sink_problem(seen).await,
+            held => held,
+        }
+    };
+    let hold = tokio::time::timeout(LAST_LOOK, Box::pin(hold)).await.ok().flatten();
+    // A stage's error is the hold, and is not said twice.
+    let Some(first) = seen.findings.iter().find(|finding| finding.reason != Reason::Stalled) else {
+        return Problem::new("the copy is behind", "see `tidemark status`");
+    };
+    let Problem { cause, mend } = first.problem.clone();
+    match hold {
+        Some(hold) => Problem::new(format!("{cause}; {}", hold.cause), hold.mend),
+        None if first.reason == Reason::Resync && !seen.pipeline().has_reconciler => {
+            Problem::new(format!("{cause}; no reconciler is running"), mend)
+        }
+        None if first.reason.state() == State::Behind => {
+            Problem::new(cause, "see `tidemark status`, or allow more time with --timeout")
+        }
+        None => Problem::new(cause, mend),
     }
-    Ok(())
-}
-
-pub async fn until_published_is_served(context: &Context) -> Result<()> {
-    let survey = context.store().await?.survey().await?;
-    until_served(&context.clickhouse()?, &survey, survey.pipeline.published).await
 }

@@ -15,24 +15,68 @@ pub enum ErrorKind {
     Busy,
     /// Something in the request's data was refused. Its neighbours may be fine.
     BadData,
-    /// Another process has taken over, or the state that this one relied on has changed.
+    /// A result passed its limit, and fewer rows may not.
+    TooLarge,
+    /// Another process has taken over.
     Superseded,
+    /// A table, a schema or a setting is no longer as it was read.
+    Changed,
+    /// A table, a column or a row of Tidemark's own is not there.
+    Missing,
     NotInitialised,
+    /// The pipeline's tables await a migration.
+    Outdated,
     /// Nothing will change until an operator acts.
     Refused,
+}
+
+impl ErrorKind {
+    /// Whether reading the state again and starting over can help.
+    pub fn is_stale(self) -> bool {
+        matches!(self, Self::Superseded | Self::Changed | Self::Missing)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Server {
+    Postgres,
+    Kafka,
+    ClickHouse,
+    Registry,
+}
+
+impl Server {
+    pub const ALL: [Self; 4] = [Self::Postgres, Self::Kafka, Self::ClickHouse, Self::Registry];
+
+    /// As metrics and logs have it.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Postgres => "postgresql",
+            Self::Kafka => "kafka",
+            Self::ClickHouse => "clickhouse",
+            Self::Registry => "registry",
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
 pub struct Error {
     pub kind: ErrorKind,
     pub problem: Problem,
+    pub server: Option<Server>,
+    /// The server's own: a SQLSTATE, or a ClickHouse error's number.
+    pub code: Option<Box<str>>,
+    pub stream: Option<Box<str>>,
+    pub column: Option<Box<str>>,
     /// What also went wrong while cleaning up after this.
     pub cleanup: Option<Box<Error>>,
 }
 
+const START_OVER: &str = "a running stage starts over by itself, and a command can be repeated";
+
 impl Error {
     pub fn new(kind: ErrorKind, cause: impl Into<String>, mend: impl Into<String>) -> Self {
-        Self { kind, problem: Problem::new(cause, mend), cleanup: None }
+        Self { kind, ..Problem::new(cause, mend).into() }
     }
 
     pub fn refused(cause: impl Into<String>, mend: impl Into<String>) -> Self {
@@ -40,11 +84,21 @@ impl Error {
     }
 
     pub fn superseded(cause: impl Into<String>) -> Self {
-        Self::new(
-            ErrorKind::Superseded,
-            cause,
-            "a running stage starts over by itself, and a command can be repeated",
-        )
+        Self::new(ErrorKind::Superseded, cause, START_OVER)
+    }
+
+    pub fn changed(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Changed, cause, START_OVER)
+    }
+
+    pub fn missing(cause: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Missing, cause, START_OVER)
+    }
+
+    /// Says which server it came from, unless that is known already.
+    pub fn at(mut self, server: Server) -> Self {
+        self.server.get_or_insert(server);
+        self
     }
 
     /// Says what was being done.
@@ -53,11 +107,8 @@ impl Error {
         self
     }
 
-    /// The cause, for a report that is stored. A message about bad data ends by quoting that data, which is cut.
-    pub fn without_values(&self) -> String {
-        let cause = &self.problem.cause;
-        let quoted = cause.find(": \"").filter(|_| self.kind == ErrorKind::BadData);
-        cause[..quoted.unwrap_or(cause.len())].to_owned()
+    pub fn of_stream(self, stream: &str) -> Self {
+        Self { stream: Some(stream.into()), ..self.during(format_args!("stream {stream}")) }
     }
 
     /// Keeps this as the error, whatever became of the clean-up.
@@ -86,7 +137,15 @@ impl std::error::Error for Error {}
 
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Self {
-        Self { kind: ErrorKind::Refused, problem, cleanup: None }
+        Self {
+            kind: ErrorKind::Refused,
+            problem,
+            server: None,
+            code: None,
+            stream: None,
+            column: None,
+            cleanup: None,
+        }
     }
 }
 
@@ -97,6 +156,11 @@ impl From<CodecError> for Error {
             "if the ClickHouse table was altered by hand, run `tidemark init --rebuild STREAM`",
         )
     }
+}
+
+/// A server's message about bad data ends by quoting that data, which no error may carry.
+pub(crate) fn without_values(message: &str, kind: ErrorKind) -> &str {
+    message.split_once(": \"").filter(|_| kind == ErrorKind::BadData).map_or(message, |(said, _)| said)
 }
 
 /// An error's message with those of its sources, which is where libraries keep the real cause.

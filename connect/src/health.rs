@@ -7,28 +7,16 @@ use std::time::{Duration, Instant};
 use tidemark_rules::backoff::Backoff;
 use tokio_util::sync::CancellationToken;
 
-use crate::{Error, ErrorKind, metrics};
+use crate::{Error, ErrorKind, Server, metrics};
 
 /// How often an unchanged failure is logged again.
 const REPEAT_AFTER: Duration = Duration::from_secs(30);
 
-/// The word by which an error names each server, and the `cause` label that it then gets.
-const SERVERS: [(&str, &str); 4] = [
-    ("PostgreSQL", "postgresql"),
-    ("Kafka", "kafka"),
-    ("ClickHouse", "clickhouse"),
-    ("schema registry", "registry"),
-];
+/// The `cause` label of an error that is no server's.
 const OTHER_CAUSE: &str = "other";
 
 fn causes() -> impl Iterator<Item = &'static str> {
-    SERVERS.into_iter().map(|(_, cause)| cause).chain([OTHER_CAUSE])
-}
-
-/// The server that the error names first. Each client begins its errors with its server's name.
-fn cause_of(error: &Error) -> &'static str {
-    let named = SERVERS.iter().filter_map(|(word, cause)| Some((error.problem.cause.find(word)?, *cause)));
-    named.min().map_or(OTHER_CAUSE, |(_, cause)| cause)
+    Server::ALL.into_iter().map(Server::label).chain([OTHER_CAUSE])
 }
 
 #[derive(Clone, Debug, Default)]
@@ -96,7 +84,7 @@ impl StageHealth {
 
     /// Reports a failure, and says how long to wait before the next attempt.
     pub fn failed(&self, error: &Error) -> Duration {
-        let cause = cause_of(error);
+        let cause = error.server.map_or(OTHER_CAUSE, Server::label);
         metrics::RETRIES.with_label_values(&[self.stage, cause]).inc();
         self.update(|state| {
             self.export(false, Some(cause));
@@ -105,14 +93,17 @@ impl StageHealth {
                 || state.logged.is_none_or(|at| at.elapsed() > REPEAT_AFTER)
             {
                 state.logged = Some(Instant::now());
-                match error.kind {
-                    ErrorKind::Superseded if error.cleanup.is_none() => {
-                        tracing::info!(stage, "{}", error.problem.cause)
-                    }
-                    ErrorKind::Superseded | ErrorKind::Unavailable | ErrorKind::Busy => {
-                        tracing::warn!(stage, "{text}")
-                    }
-                    _ => tracing::error!(stage, "{text}"),
+                let server = error.server.map(Server::label);
+                let [code, stream, column] =
+                    [&error.code, &error.stream, &error.column].map(Option::as_deref);
+                if error.kind.is_stale() && error.cleanup.is_none() {
+                    tracing::info!(stage, stream, "{}", error.problem.cause)
+                } else if error.kind.is_stale()
+                    || matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Busy)
+                {
+                    tracing::warn!(stage, server, code, stream, column, "{text}")
+                } else {
+                    tracing::error!(stage, server, code, stream, column, "{text}")
                 }
             }
             state.trouble = Some(text);

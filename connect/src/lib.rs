@@ -1,4 +1,4 @@
-//! Configuration, connections, and Tidemark's state in the three servers: what every stage shares.
+//! Configuration, and the connections to the three servers.
 
 pub mod clickhouse;
 pub mod config;
@@ -8,7 +8,7 @@ pub mod kafka;
 pub mod metrics;
 pub mod postgres;
 
-pub use error::{Error, ErrorKind, Result, with_sources};
+pub use error::{Error, ErrorKind, Result, Server, with_sources};
 
 /// A named place at which a test can have the process signal itself, as with
 /// `FAILPOINTS=after_intent=return(SIGKILL)`. It compiles to nothing without the binary's `failpoints` feature.

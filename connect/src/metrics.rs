@@ -67,7 +67,7 @@ macro_rules! metrics {
 
 metrics! {
     READY: IntGaugeVec["stage"] = "tidemark_stage_ready", "1 while the stage is doing its work or standing by.";
-    FAILING: IntGaugeVec["stage", "cause"] = "tidemark_stage_failing", "1 while the stage's last attempt has failed, by the server that its error names.";
+    FAILING: IntGaugeVec["stage", "cause"] = "tidemark_stage_failing", "1 while the stage's last attempt has failed, by the server that it failed at.";
     RETRIES: IntCounterVec["stage", "cause"] = "tidemark_retries_total", "Failures after which a stage tried again.";
     CAUGHT_UP: GaugeVec["stage"] = "tidemark_caught_up_timestamp_seconds", "The stage has passed on all that had reached it by this time.";
     BUILD: IntGaugeVec["version"] = "tidemark_build_info", "Always 1. Its label is the release.";
@@ -86,6 +86,8 @@ metrics! {
     INCIDENTS: IntCounter = "tidemark_incidents_total", "Times that PostgreSQL or Kafka was found to have lost history.";
 
     SERVED: IntGaugeVec["stream"] = "tidemark_served_watermark", "Every seq up to this is in ClickHouse or reported.";
+    VERDICT: IntGaugeVec["stream", "verdict"] = "tidemark_verdict", "1 for the stream's verdict: whole, behind or not_whole.";
+    AS_OF: GaugeVec["stream"] = "tidemark_as_of_timestamp_seconds", "The copy has every change that had committed by this time.";
     CONSUMER_LAG: IntGaugeVec["stream"] = "tidemark_consumer_lag_offsets", "Offsets of the stream's topic that the whole group has yet to store.";
     BUFFERED: IntGauge = "tidemark_sink_buffered_records", "Records that the sink has read into the batch that it is filling.";
     STORED_ROWS: IntCounterVec["stream"] = "tidemark_stored_rows_total", "Rows inserted into ClickHouse.";

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidemark_rules::ledger::{Chain, Link};
+use tidemark_rules::ownership::Owner;
 use tidemark_schemas::clickhouse::ddl::{self, TableComment};
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::codec::{RowLayout, Transcoder, cell_json};
 use tidemark_schemas::names::Names;
 use tidemark_schemas::records::{
-    Manifest, Owner, SchemaRecord, StreamProgress, from_json, read_link, split_frame, to_json,
+    Manifest, SchemaRecord, StreamProgress, from_json, read_link, split_frame, to_json,
 };
 use tidemark_schemas::stream::StreamSchema;
 use tidemark_schemas::wire::{self, Framing};
@@ -25,7 +26,7 @@ pub const RECORDS: Target = Target {
         let progress = StreamProgress { lasts: vec![3, 0], ..StreamProgress::default() };
         let manifest = Manifest { streams: [("items".to_owned(), progress)].into(), ..Manifest::default() };
         let framed = |registry_id| record(STREAMS[0].schema(), registry_id).frame();
-        let owner = to_json(&Owner { installation: Some("a".to_owned()) });
+        let owner = to_json(&Owner { installation: Some("a".to_owned()), home: None });
         vec![to_json(&manifest), owner, framed(None), framed(Some(1)), b"0 3 3 9 12 14 3 9".to_vec()]
     },
     decode: |input| {

@@ -1,14 +1,14 @@
 //! Gives each stream's schema its frame, and works out what the schemas topic lacks.
 
 use tidemark_connect::kafka::ControlRecords;
-use tidemark_connect::postgres::{Store, Survey};
 use tidemark_connect::{Error, Result};
-use tidemark_schemas::records::{self, OWNER_KEY, Owner, SchemaRecord};
+use tidemark_control::{Store, Survey};
+use tidemark_schemas::records::{self, OWNER_KEY, SchemaRecord};
 use tidemark_schemas::stream::StreamSchema;
 use tidemark_schemas::wire::{self, Framing};
 
-use crate::Producer;
 use crate::plan::schemas;
+use crate::stage::Producer;
 
 /// Today's schema of each stream, and the keys and values to publish before any event.
 pub async fn announce(
@@ -17,11 +17,8 @@ pub async fn announce(
     survey: &Survey,
     control: &ControlRecords,
 ) -> Result<(Vec<SchemaRecord>, Vec<(String, Vec<u8>)>)> {
-    let known: Vec<String> = control.schemas.iter().map(SchemaRecord::key).collect();
-    let lost = format!("SELECT key, record::text FROM {}.schemas WHERE key <> ALL ($1)", store.schema);
-    let lost = store.query(&lost, &[&known]).await?;
-    let mut missing: Vec<(String, Vec<u8>)> =
-        lost.iter().map(|row| (row.get(0), row.get::<_, String>(1).into_bytes())).collect();
+    let mut missing =
+        store.schemas_other_than(control.schemas.iter().map(SchemaRecord::key).collect()).await?;
     let restored: Vec<SchemaRecord> =
         missing.iter().filter_map(|(_, record)| records::from_json(record).ok()).collect();
 
@@ -31,16 +28,12 @@ pub async fn announce(
         let published: Vec<_> = control.schemas.iter().chain(&restored).filter(is_its).collect();
         let record = frame(producer, schema, &published).await?;
         let json = records::to_json(&record);
-        // Records with one frame read alike, so the first is enough to decode its events.
-        let keep =
-            format!("INSERT INTO {}.schemas VALUES ($1, $2::json) ON CONFLICT DO NOTHING", store.schema);
-        store.query(&keep, &[&record.key(), &String::from_utf8_lossy(&json).into_owned()]).await?;
+        store.keep_schema(&record.key(), &json).await?;
         missing.extend(record.fresh_key(&published).map(|key| (key, json)));
         current.push(record);
     }
-    if control.owner.as_ref().is_none_or(|owner| owner.installation.is_none()) {
-        let owner = Owner { installation: Some(survey.pipeline.installation.clone()) };
-        missing.push((OWNER_KEY.to_owned(), records::to_json(&owner)));
+    if control.owner.as_ref().is_none_or(|owner| owner.installation.is_none() || owner.home.is_none()) {
+        missing.push((OWNER_KEY.to_owned(), records::to_json(&store.settle(false).await?)));
     }
     Ok((current, missing))
 }

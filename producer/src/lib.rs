@@ -7,7 +7,8 @@
 mod announce;
 mod batch;
 mod changes;
-mod lease;
+mod heartbeat;
+mod lead;
 mod loader;
 mod pacer;
 mod plan;
@@ -16,46 +17,28 @@ mod reader;
 mod recovery;
 mod registry;
 mod scan;
+mod stage;
 mod term;
 mod trim;
 
-use tidemark_connect::clickhouse::ClickHouse;
-use tidemark_connect::config::Config;
-use tidemark_connect::health::StageHealth;
-use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
-use tidemark_connect::postgres::{PostgresEndpoint, Store};
 use tidemark_connect::{ErrorKind, Result, metrics};
-use tokio_util::sync::CancellationToken;
+use tidemark_control::Store;
+use tidemark_control::lease::Lease;
 
-use crate::lease::Lease;
 pub use crate::registry::Registry;
-
-pub struct Producer {
-    config: Config,
-    postgres: PostgresEndpoint,
-    kafka: Kafka,
-    registry: Option<Registry>,
-    /// Only read, to pace backfills by what is served.
-    clickhouse: Option<ClickHouse>,
-    health: StageHealth,
-    shutdown: CancellationToken,
-}
+pub use crate::stage::Producer;
 
 impl Producer {
-    pub fn new(config: &Config, health: StageHealth, shutdown: CancellationToken) -> Result<Self> {
-        Ok(Self {
-            postgres: PostgresEndpoint::from_environment()?,
-            kafka: Kafka::new(&KafkaEndpoint::from_environment(config)?)?,
-            registry: Registry::from_environment()?,
-            clickhouse: ClickHouse::if_configured(&config.names())?,
-            config: config.clone(),
-            health,
-            shutdown,
-        })
-    }
-
-    async fn connect(&self) -> Result<Store> {
-        Store::connect(&self.postgres, self.kafka.names()).await
+    async fn stand_by(&self) -> Result<Lease> {
+        let standing_by = async {
+            // A rolling update ends the leader once a new standby is ready, so that must prove more than PostgreSQL.
+            self.kafka.blocking(|kafka| kafka.describe(&kafka.control_topics())).await?;
+            tracing::info!("standing by: another producer has the lease");
+            self.health.ready();
+            Ok(())
+        };
+        let store = Store::connect_to_primary(&self.postgres, self.kafka.names()).await?;
+        Lease::acquire(store, self.config.producer.lease, standing_by).await
     }
 
     /// Runs until shutdown. It gives up only on a pipeline that it has never found to be set up.
@@ -74,12 +57,12 @@ impl Producer {
                 counter.with_label_values(&[&stream.name]);
             }
         }
-        let mut has_led = false;
-        while let Some(lease) = self.shutdown.run_until_cancelled(Lease::acquire(&self)).await {
+        let (mut has_led, mut last_term) = (false, None);
+        while let Some(lease) = self.shutdown.run_until_cancelled(self.stand_by()).await {
             let outcome = match lease {
                 Ok(lease) => {
                     has_led = true;
-                    term::lead(&self, lease).await
+                    lead::lead(&self, lease, &mut last_term).await
                 }
                 Err(error) if error.kind == ErrorKind::NotInitialised && !has_led => return Err(error),
                 Err(error) => Err(error),

@@ -10,14 +10,16 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
-use tidemark_connect::postgres::{KeyBound, Load, Param, Store};
+use tidemark_connect::postgres::KeyBound;
 use tidemark_connect::{ErrorKind, Result, failpoint, metrics};
+use tidemark_control::Store;
+use tidemark_control::loads::{Load, Step};
 use tidemark_rules::Seq;
 use tidemark_schemas::postgres::rows::Bounds;
 use tokio::sync::oneshot;
 
 use crate::pacer::Pacer;
-use crate::plan::{Plan, StreamPlan};
+use crate::plan::Plan;
 use crate::scan::Scan;
 use crate::term::Term;
 
@@ -52,14 +54,18 @@ pub async fn run(term: &Term<'_>) -> Result<Infallible> {
         let retry = failed_at.is_none_or(|at| at.elapsed() > RETRY_FAILED_AFTER);
         let mut worked = false;
         // A chunk of each in turn, so that a small table is not kept waiting by a large one.
-        for load in loader.store.loads().await?.into_iter().filter(|load| load.error.is_none() || retry) {
-            match loader.chunk(&load).await {
+        for load in loader.store.loads().await?.into_iter().filter(|load| !load.has_failed() || retry) {
+            term.news.notify_one();
+            let plan = term.plan.borrow().clone();
+            match loader.chunk(&plan, &load).await {
                 Ok(queued) => worked |= queued,
                 Err(error) if error.kind == ErrorKind::Busy => {}
                 Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
+                // The table has changed under the plan, which the reader is about to follow.
+                Err(_) if !loader.store.is_current(&plan.survey).await? => {}
                 Err(error) => {
                     failed_at = Some(Instant::now());
-                    loader.record_failure(&load, &error.without_values()).await?;
+                    loader.record_failure(&load, &error.problem.cause).await?;
                 }
             }
         }
@@ -74,16 +80,9 @@ fn note_loaded(load: &Load, rows: u64) {
     metrics::LOADED_ROWS.with_label_values(&[&load.stream]).inc_by(rows);
 }
 
-/// A partition may have been detached since its load was owed.
-fn has_source(stream: &StreamPlan, load: &Load) -> bool {
-    let members = &stream.binding().source.table.members;
-    load.partition.as_ref().is_none_or(|partition| members.values().any(|member| member.name == *partition))
-}
-
 impl Loader<'_> {
     /// Says whether it did anything.
-    async fn chunk(&mut self, load: &Load) -> Result<bool> {
-        let plan = self.term.plan.borrow().clone();
+    async fn chunk(&mut self, plan: &Arc<Plan>, load: &Load) -> Result<bool> {
         let Some(index) = plan.streams.iter().position(|stream| stream.binding().name() == load.stream)
         else {
             return Ok(false);
@@ -101,12 +100,13 @@ impl Loader<'_> {
         let rows = limits.into_iter().flatten().fold(fitting.max(MIN_CHUNK), usize::min);
 
         let began = Instant::now();
-        let seq = match self.scan(&plan, index, load, rows).await? {
+        let seq = match self.scan(plan, index, load, rows).await? {
             Some(through) => through,
             None => {
                 self.pass_scanned().await?;
-                let queue = self.store.transaction(self.queue(&plan, index, load, rows));
-                let Some((queued, seq)) = queue.await? else { return Ok(false) };
+                let Some((queued, seq)) = self.queue(plan, index, load, rows).await? else {
+                    return Ok(false);
+                };
                 note_loaded(load, queued as u64);
                 self.term.queued.notify_one();
                 seq
@@ -141,25 +141,23 @@ impl Loader<'_> {
         // A scan yields no tombstone for a hidden row, and cannot tell that a view repeats a key. The sequence of
         // an adopted outbox is not ours to draw from.
         let is_plain = source.view.is_none() && serving.soft_delete.is_none() && serving.expiry.is_none();
-        if !is_plain
-            || plan.survey.outbox.mapping.is_some()
-            || load.predicate.is_some()
-            || !has_source(stream, load)
-        {
+        let is_scanned = is_plain && plan.survey.outbox.mapping.is_none() && load.scope.predicate.is_none();
+        let Some(partition) = load.partition(stream.binding()).filter(|_| is_scanned) else {
+            return Ok(None);
+        };
+        let transaction = self.store.begin().await?;
+        let lower = match self.scanned.as_ref().filter(|scanned| scanned.load.id == load.id) {
+            Some(scanned) => Some(scanned.range.1.clone()),
+            None => transaction.claim_load(load, revision).await?,
+        };
+        let Some(lower) = lower else { return Ok(None) };
+        let range = (lower.clone(), stream.rows.chunk_end(&transaction, partition, &lower, rows).await?);
+        drop(transaction);
+        if range.1.is_none() {
             return Ok(None);
         }
-        let next_range = async {
-            let lower = match self.scanned.as_ref().filter(|scanned| scanned.load.id == load.id) {
-                Some(scanned) => Some(scanned.range.1.clone()),
-                None => self.claim(load, revision).await?,
-            };
-            let Some(lower) = lower else { return Ok(None) };
-            let upper = stream.rows.chunk_end(&self.store, load.partition.as_deref(), &lower, rows).await?;
-            Ok(upper.is_some().then_some((lower, upper)))
-        };
-        let Some(range) = self.store.transaction(next_range).await? else { return Ok(None) };
 
-        let ((taken, answer), partition) = (oneshot::channel(), load.partition.clone());
+        let ((taken, answer), partition) = (oneshot::channel(), partition.map(str::to_owned));
         let scan = Scan { plan: plan.clone(), stream: index, partition, range: range.clone(), rows, taken };
         *self.term.scan.lock().unwrap_or_else(PoisonError::into_inner) = Some(scan);
         self.term.queued.notify_one();
@@ -176,64 +174,41 @@ impl Loader<'_> {
         let Some(Scanned { load, revision, range, rows, through }) = self.scanned.take() else {
             return Ok(true);
         };
-        let (lease, schema) = (self.term.lease, &self.store.schema);
+        let lease = self.term.lease;
         _ = lease.published.subscribe().wait_for(|published| *published >= through).await;
-        // No outbox row could publish the chunk again, so if Kafka loses it, `published` has to show that.
-        let sql = format!(
-            "WITH led AS (UPDATE {schema}.pipeline SET published = greatest(published, $1) WHERE {} RETURNING true), \
-             noted AS (UPDATE {schema}.streams SET loaded_through = greatest(loaded_through, $1) FROM led \
-             WHERE name = $2 AND revision = $3 RETURNING true) \
-             UPDATE {schema}.loads SET after_key = $6, scanned = scanned + $7, error = NULL FROM noted \
-             WHERE id = $4 AND after_key IS NOT DISTINCT FROM $5 RETURNING true",
-            lease.is_ours()
-        );
-        let params: [&dyn Param; 7] =
-            [&through, &load.stream, &revision, &load.id, &range.0, &range.1, &(rows as i64)];
-        let has_moved = self.store.optional(&sql, &params).await?.is_some();
+        let has_moved = self.store.pass_chunk(lease, (&load, revision), &range, rows, through).await?;
         if has_moved {
             note_loaded(&load, rows as u64);
         }
         Ok(has_moved)
     }
 
-    /// Locks the load and returns its cursor, or `None` if the load or its stream has changed.
-    async fn claim(&self, load: &Load, revision: i64) -> Result<Option<KeyBound>> {
-        let sql = format!(
-            "SELECT l.after_key FROM {0}.loads l JOIN {0}.streams s ON s.name = l.stream \
-             WHERE l.id = $1 AND s.revision = $2 FOR UPDATE OF l",
-            self.store.schema
-        );
-        Ok(self.store.optional(&sql, &[&load.id, &revision]).await?.map(|row| row.get(0)))
-    }
-
     /// Returns how many keys it queued and their last seq, or `None` if the load or its stream has changed.
     async fn queue(&self, plan: &Plan, index: usize, load: &Load, rows: usize) -> Result<Option<(i64, Seq)>> {
-        let (store, schema, stream) = (&self.store, &self.store.schema, &plan.streams[index]);
-        let Some(lower) = self.claim(load, plan.survey.streams[index].state.revision).await? else {
+        let (transaction, stream) = (self.store.begin().await?, &plan.streams[index]);
+        let Some(lower) = transaction.claim_load(load, plan.survey.streams[index].state.revision).await?
+        else {
             return Ok(None);
         };
-        let partition = load.partition.as_deref();
-        let (mut upper, mut queued, mut seq) = (None, 0_i64, 0);
-        if has_source(stream, load) {
-            upper = stream.rows.chunk_end(store, partition, &lower, rows).await?;
-            let bounds = Bounds { lower: lower.is_some(), upper: upper.is_some() };
-            let keys =
-                stream.rows.queries().within(partition).keys_to_queue(bounds, load.predicate.as_deref());
-            let row =
-                store.one(&plan.survey.outbox.queue(stream.binding(), &keys)?, &[&lower, &upper]).await?;
-            (queued, seq) = (row.get(0), row.get(1));
+        let Some(partition) = load.partition(stream.binding()) else {
+            transaction.step_load(load, Step::Cancelled).await?;
+            return transaction.commit().await.map(|()| None);
+        };
+        let upper = stream.rows.chunk_end(&transaction, partition, &lower, rows).await?;
+        // The table is locked by now. Until then, the partition's name could have passed to another.
+        if !transaction.is_current(&plan.survey).await? {
+            return Ok(None);
         }
-        let note = format!(
-            "UPDATE {schema}.streams SET loaded_through = greatest(loaded_through, $2) WHERE name = $1"
-        );
-        store.query(&note, &[&load.stream, &seq]).await?;
-        if upper.is_some() {
-            let advance = format!(
-                "UPDATE {schema}.loads SET after_key = $2, scanned = scanned + $3, error = NULL WHERE id = $1"
-            );
-            store.query(&advance, &[&load.id, &upper, &(rows as i64)]).await?;
-        } else {
-            store.query(&format!("DELETE FROM {schema}.loads WHERE id = $1"), &[&load.id]).await?;
+        let bounds = Bounds { lower: lower.is_some(), upper: upper.is_some() };
+        let keys =
+            stream.rows.queries().within(partition).keys_to_queue(bounds, load.scope.predicate.as_deref());
+        let row =
+            transaction.one(&plan.survey.outbox.queue(stream.binding(), &keys)?, &[&lower, &upper]).await?;
+        let (queued, seq) = (row.get(0), row.get(1));
+        let step = if upper.is_some() { Step::Advanced { to: &upper, rows } } else { Step::Finished };
+        transaction.queued_chunk(load, seq, step).await?;
+        transaction.commit().await?;
+        if upper.is_none() {
             tracing::info!(stream = load.stream, reason = load.reason, "all rows are queued");
         }
         Ok(Some((queued, seq)))
@@ -242,12 +217,7 @@ impl Loader<'_> {
     async fn record_failure(&self, load: &Load, error: &str) -> Result<()> {
         if load.error.as_deref() != Some(error) {
             tracing::error!(stream = load.stream, reason = load.reason, "rows cannot be queued: {error}");
-            self.store
-                .query(
-                    &format!("UPDATE {}.loads SET error = $2 WHERE id = $1", self.store.schema),
-                    &[&load.id, &error],
-                )
-                .await?;
+            self.store.step_load(load, Step::Failed(error)).await?;
         }
         Ok(())
     }

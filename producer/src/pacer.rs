@@ -7,7 +7,7 @@ use tidemark_rules::Seq;
 use tidemark_rules::pace::Pace;
 use tidemark_schemas::stream::StreamSchema;
 
-use crate::Producer;
+use crate::stage::Producer;
 
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);
 const LOOK_TIMEOUT: Duration = Duration::from_millis(250);

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use tidemark_connect::Result;
 use tidemark_connect::kafka::TopicInfo;
-use tidemark_connect::postgres::{RowReader, Survey};
+use tidemark_connect::postgres::RowReader;
+use tidemark_control::Survey;
 use tidemark_schemas::binding::{Binding, Problem};
 use tidemark_schemas::postgres::outbox::PageQuery;
 use tidemark_schemas::stream::StreamSchema;
 
-use crate::Producer;
+use crate::stage::Producer;
 
 /// What Kafka said of the pipeline's topics when the term began.
 #[derive(Clone, Debug, PartialEq)]

@@ -12,7 +12,10 @@ use tidemark_connect::kafka::{Client, Kafka, REQUEST_TIMEOUT, Reporter, TRANSACT
 use tidemark_connect::{Error, Result, failpoint, metrics, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_schemas::names::Names;
-use tidemark_schemas::records::{self, MANIFEST_KEY, Manifest, PARKED_HEADER, PREVIOUS_HEADER, SEQ_HEADER};
+use tidemark_schemas::records::{
+    self, Heartbeat, MANIFEST_KEY, Manifest, PARKED_HEADER, PREVIOUS_HEADER, SEQ_HEADER,
+};
+use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 
 use crate::batch::{Batch, Events};
@@ -86,17 +89,34 @@ impl Transactions {
         std::thread::sleep(Duration::from_micros(500));
     }
 
-    fn transact(&self, fill: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.producer.begin_transaction().map_err(|error| self.explain(&error))?;
-        fill()?;
+    fn begin(&self) -> Result<()> {
+        self.producer.begin_transaction().map_err(|error| self.explain(&error))
+    }
+
+    fn flush(&self) {
         let deadline = Instant::now() + TRANSACTION_TIMEOUT;
         while self.producer.flush(Duration::ZERO).is_err() && Instant::now() < deadline {
             self.let_client_work();
         }
+    }
+
+    fn commit(&self) -> Result<()> {
+        self.producer.commit_transaction(REQUEST_TIMEOUT).map_err(|error| self.explain(&error))
+    }
+
+    fn transact(&self, fill: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.begin()?;
+        fill()?;
+        self.flush();
         failpoint("before_kafka_commit");
-        self.producer.commit_transaction(REQUEST_TIMEOUT).map_err(|error| self.explain(&error))?;
+        self.commit()?;
         failpoint("after_kafka_commit");
         Ok(())
+    }
+
+    fn send_manifest(&self, manifest: &Manifest) -> Result<()> {
+        let (topic, payload) = (self.names.progress_topic(), records::to_json(manifest));
+        self.send(BaseRecord::to(&topic).partition(0).key(MANIFEST_KEY.as_bytes()).payload(&payload))
     }
 
     /// Commits records to the schemas topic. That comes before, and apart from, any event that needs them.
@@ -140,6 +160,22 @@ impl Transactions {
     }
 }
 
+enum Outgoing {
+    Batch(Batch),
+    Heartbeat(Heartbeat),
+}
+
+async fn next(
+    batches: &mut mpsc::Receiver<Batch>,
+    heartbeats: &mut mpsc::Receiver<Heartbeat>,
+) -> Option<Outgoing> {
+    tokio::select! {
+        biased;
+        Some(heartbeat) = heartbeats.recv() => Some(Outgoing::Heartbeat(heartbeat)),
+        batch = batches.recv() => batch.map(Outgoing::Batch),
+    }
+}
+
 pub struct Publisher {
     pub transactions: Transactions,
     /// The last one that was committed.
@@ -160,9 +196,7 @@ impl Publisher {
                     manifest.streams.get_mut(stream).expect("the manifest lists the plan's streams");
                 transactions.send_events(stream, events, &mut progress.lasts)?;
             }
-            let (topic, payload) = (transactions.names.progress_topic(), records::to_json(manifest));
-            transactions
-                .send(BaseRecord::to(&topic).partition(0).key(MANIFEST_KEY.as_bytes()).payload(&payload))
+            transactions.send_manifest(manifest)
         })?;
         self.published.send_replace(batch.through);
         metrics::PUBLISHED.set(batch.through);
@@ -173,8 +207,29 @@ impl Publisher {
         Ok(())
     }
 
-    pub fn run(mut self, mut batches: mpsc::Receiver<Batch>) -> Result<()> {
-        while let Some(batch) = batches.blocking_recv() {
+    fn publish_heartbeat(&mut self, heartbeat: Heartbeat) -> Result<()> {
+        self.manifest.heartbeat = Some(heartbeat);
+        self.transactions.begin()?;
+        self.transactions.send_manifest(&self.manifest)?;
+        self.transactions.flush();
+        self.transactions.commit()
+    }
+
+    /// Returns once `batches` is closed and empty.
+    pub fn run(
+        mut self,
+        mut batches: mpsc::Receiver<Batch>,
+        mut heartbeats: mpsc::Receiver<Heartbeat>,
+    ) -> Result<()> {
+        let runtime = Handle::current();
+        while let Some(next) = runtime.block_on(next(&mut batches, &mut heartbeats)) {
+            let batch = match next {
+                Outgoing::Batch(batch) => batch,
+                Outgoing::Heartbeat(heartbeat) => {
+                    self.publish_heartbeat(heartbeat)?;
+                    continue;
+                }
+            };
             self.publish(&batch)?;
             // Not in `publish`: the empty batch that opens a term is dated now, whatever waits behind it.
             metrics::CAUGHT_UP.with_label_values(&["producer"]).set(batch.queued_at as f64 / 1000.0);

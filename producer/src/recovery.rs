@@ -4,29 +4,36 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use tidemark_connect::kafka::{ControlRecords, PartitionReader, Reach};
-use tidemark_connect::postgres::{Store, Survey};
 use tidemark_connect::{Error, Result, metrics, unix_millis};
+use tidemark_control::lease::Lease;
+use tidemark_control::ownership::Ear;
+use tidemark_control::{Store, Survey};
 use tidemark_rules::Seq;
 use tidemark_rules::frontier::Frontier;
+use tidemark_rules::ownership::ServerRun;
 use tidemark_rules::recovery::{Mark, Resume, resume};
 use tidemark_schemas::evolve::Evolution;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::records::{Manifest, SchemaRecord, StreamProgress};
 
-use crate::Producer;
 use crate::announce::announce;
 use crate::batch::Batch;
 use crate::changes::Page;
-use crate::lease::Lease;
 use crate::plan::{Plan, Topics, schemas};
 use crate::publisher::{Publisher, Transactions};
+use crate::stage::Producer;
 
 /// Up to this far, a sequence is moved by drawing from it. `setval` could take it backwards past a writer.
 const MAX_DRAWN: i64 = 5_000_000;
 const REQUEUE_ROWS: usize = 10_000;
 
 /// `None` means that the stored state was put right, and that a new term should start from it.
-pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<Option<(Plan, Publisher)>> {
+pub async fn open(
+    producer: &Producer,
+    lease: &Lease,
+    store: &Store,
+    last_term: Option<(i64, ServerRun)>,
+) -> Result<Option<(Plan, Publisher)>> {
     let survey = store.follow().await?;
     store.guard(&survey.outbox, survey.pipeline.intent.watermark).await?;
     let topics = Topics::read(
@@ -35,11 +42,10 @@ pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<O
     )
     .await?;
 
-    let (installation, described) = (survey.pipeline.installation.clone(), topics.clone());
+    check_entitled(producer, store, &survey, last_term).await?;
+    let described = topics.clone();
     let fence = move |kafka: &_| {
         let reader = PartitionReader::new(kafka)?;
-        // Before fencing, or a producer on the wrong database would keep interrupting the right one.
-        reader.control_records(Reach::Decided)?.check_owner(Some(&installation))?;
         let transactions = Transactions::fence(kafka, &described)?;
         Ok((transactions, reader.last_manifest(Reach::Written)?, reader.control_records(Reach::Written)?))
     };
@@ -91,6 +97,8 @@ pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<O
         queued_at: 0,
         topic_id,
         streams: BTreeMap::new(),
+        // A clone that is listening must not take a new term for silence.
+        heartbeat: last.heartbeat.clone(),
     };
     let mut streams = Vec::new();
     for schema in schemas(&plan.survey) {
@@ -138,8 +146,7 @@ pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<O
         .await?;
     }
 
-    store.begin().await?;
-    lease.commit_intent(store, watermark).await?;
+    lease.commit_intent(store.begin().await?, watermark).await?;
     let mut publisher = Publisher { transactions, manifest, streams, published: lease.published.clone() };
     let publisher = producer.kafka.blocking(move |_| {
         publisher.transactions.publish_control(&control_records)?;
@@ -152,6 +159,26 @@ pub async fn open(producer: &Producer, lease: &Lease, store: &Store) -> Result<O
         Ok(publisher)
     });
     Ok(Some((plan, publisher.await?)))
+}
+
+/// Comes before fencing, or a producer on the wrong database would keep interrupting the right one.
+async fn check_entitled(
+    producer: &Producer,
+    store: &Store,
+    survey: &Survey,
+    last_term: Option<(i64, ServerRun)>,
+) -> Result<()> {
+    let read = producer.kafka.blocking(|kafka| {
+        let reader = PartitionReader::new(kafka)?;
+        Ok((reader.control_records(Reach::Decided)?, reader.last_manifest(Reach::Decided)?))
+    });
+    let (control, last) = read.await?;
+    store.check_owns_topics(Some(&survey.pipeline), control.owner.as_ref()).await?;
+    // After a restart of PostgreSQL, the heartbeat of the other run may be this very process's, which has stopped.
+    if last_term.is_some() && last_term == last.and_then(|last| Some((last.epoch, last.heartbeat?.server))) {
+        return Ok(());
+    }
+    store.yield_to_rival(Ear::Kafka(&producer.kafka, &survey.pipeline.installation), &producer.config).await
 }
 
 /// A PostgreSQL that went back may have forgotten schema versions that Kafka and ClickHouse know. Such a stream
@@ -171,28 +198,21 @@ async fn restore_schemas(store: &Store, survey: &Survey, control: &ControlRecord
         if ours.has_table_of(known) {
             binding.schema.version = known.version + 1;
             let restated = Evolution { binding, owed: Vec::new() };
-            store.transaction(store.save(stream.state.revision, &restated)).await?;
+            let transaction = store.begin().await?;
+            transaction.save(stream.state.revision, &restated).await?;
+            transaction.commit().await?;
             continue;
         }
         (binding.schema.generation, binding.schema.version) = (known.generation + 1, 1);
         binding.schema.since = store.head(&survey.outbox).await?.max(known.since);
-        let restart = async {
-            if store
-                .save(stream.state.revision, &Evolution { binding: binding.clone(), owed: Vec::new() })
-                .await?
-            {
-                store.start_stream(&binding).await?;
-            }
-            record_incident(
-                store,
-                &format!(
-                    "PostgreSQL went back past a change to stream {}, which is loaded anew",
-                    ours.stream
-                ),
-            )
-            .await
-        };
-        store.transaction(restart).await?;
+        let (transaction, restart) = (store.begin().await?, Evolution { binding, owed: Vec::new() });
+        if transaction.save(stream.state.revision, &restart).await? {
+            transaction.start_stream(&restart.binding).await?;
+        }
+        let what =
+            format!("PostgreSQL went back past a change to stream {}, which is loaded anew", ours.stream);
+        record_incident(&transaction, &what).await?;
+        transaction.commit().await?;
     }
     Ok(restarted)
 }
@@ -201,10 +221,7 @@ async fn record_incident(store: &Store, what: &str) -> Result<()> {
     tracing::error!("{what}");
     metrics::INCIDENTS.inc();
     metrics::LAST_INCIDENT.set(metrics::timestamp(SystemTime::now()));
-    store
-        .query(&format!("UPDATE {}.pipeline SET incident = $1, incident_at = now()", store.schema), &[&what])
-        .await
-        .map(drop)
+    store.record_incident(what).await
 }
 
 /// Brings PostgreSQL past what Kafka has published. Seqs up to there may have been drawn again, so their rows
@@ -230,24 +247,16 @@ async fn catch_up(
     }
     let all_queued = requeue(store, plan, from, mark.watermark).await?;
 
-    let finish = async {
-        let sql = format!(
-            "UPDATE {}.pipeline SET epoch = greatest(epoch, $2), intent_epoch = $2, intent = $3, published = $3, \
-             trimmed = 0, lease_until = '-infinity' WHERE epoch = $1 RETURNING true",
-            store.schema
-        );
-        store.one(&sql, &[&lease.epoch, &mark.epoch, &mark.watermark]).await?;
-        let Some(reason) =
-            reason.or_else(|| (!all_queued).then(|| "outbox rows were passed over".to_owned()))
-        else {
-            return Ok(());
-        };
-        for stream in &plan.streams {
-            store.owe_resync(stream.binding().name(), &reason, !stream.binding().loses_changes()).await?;
+    let transaction = store.begin().await?;
+    lease.catch_up(&transaction, mark).await?;
+    if let Some(reason) = reason.or_else(|| (!all_queued).then(|| "outbox rows were passed over".to_owned()))
+    {
+        for binding in plan.streams.iter().map(|stream| stream.binding()) {
+            transaction.add_resync(binding.name(), &reason, !binding.loses_changes()).await?;
         }
-        record_incident(store, &reason).await
-    };
-    store.transaction(finish).await
+        record_incident(&transaction, &reason).await?;
+    }
+    transaction.commit().await
 }
 
 async fn move_sequence_past(store: &Store, outbox: &Outbox, watermark: Seq) -> Result<()> {
@@ -271,7 +280,7 @@ async fn move_sequence_past(store: &Store, outbox: &Outbox, watermark: Seq) -> R
 /// Says whether every row in the range could be queued again.
 async fn requeue(store: &Store, plan: &Plan, mut after: Seq, through: Seq) -> Result<bool> {
     loop {
-        let page = store.transaction(Page::read(store, plan, after, REQUEUE_ROWS)).await?;
+        let page = Page::read(store, plan, after, REQUEUE_ROWS).await?;
         let in_range = page.seqs.partition_point(|seq| *seq <= through);
         let Some(last) = page.seqs[..in_range].last() else { return Ok(true) };
         after = *last;

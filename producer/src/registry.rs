@@ -7,7 +7,7 @@ use reqwest::{Method, StatusCode};
 use secrecy::ExposeSecret;
 use serde_json::{Value as Json, json};
 use tidemark_connect::config::{Environment, HttpEndpoint, tls_failure};
-use tidemark_connect::{Error, ErrorKind, Result, with_sources};
+use tidemark_connect::{Error, ErrorKind, Result, Server, with_sources};
 
 const PREFIX: &str = "TIDEMARK_SCHEMA_REGISTRY";
 const CONTENT_TYPE: &str = "application/vnd.schemaregistry.v1+json";
@@ -42,7 +42,7 @@ impl Registry {
     }
 
     fn failure(&self, kind: ErrorKind, why: impl std::fmt::Display, mend: &str) -> Error {
-        Error::new(kind, format!("the schema registry at {}: {why}", self.shown()), mend)
+        Error::new(kind, format!("the schema registry at {}: {why}", self.shown()), mend).at(Server::Registry)
     }
 
     fn away(&self, why: impl std::fmt::Display) -> Error {

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use tidemark_connect::postgres::{KeyBound, Store};
+use tidemark_connect::postgres::KeyBound;
 use tidemark_connect::{Result, failpoint};
+use tidemark_control::Store;
 use tidemark_rules::Seq;
 use tokio::sync::oneshot;
 

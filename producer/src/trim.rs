@@ -3,8 +3,8 @@
 use std::convert::Infallible;
 use std::time::Duration;
 
-use tidemark_connect::postgres::Store;
 use tidemark_connect::{ErrorKind, Result};
+use tidemark_control::Store;
 use tidemark_rules::Seq;
 use tidemark_schemas::postgres::outbox::Outbox;
 
@@ -57,7 +57,7 @@ async fn vacuum(
     // A vacuum reads the whole index, so under a backlog it waits until half of that is dead.
     if *dead_rows as Seq >= store.head(outbox).await? - trimmed {
         // On a connection that can be given up if it takes too long.
-        term.producer.connect().await?.script(&outbox.vacuum()).await?;
+        term.producer.connect().await?.bare(&outbox.vacuum()).await?;
         *dead_rows = 0;
     }
     Ok(())
@@ -70,13 +70,7 @@ async fn trim(store: &Store, outbox: &Outbox, trimmed: &mut Seq, dead_rows: &mut
         store.first_above(outbox, *trimmed).await?.filter(|(first, _)| *first <= published)
     {
         let through = published.min(first.saturating_add(CHUNK));
-        let note = format!("UPDATE {}.pipeline SET trimmed = greatest(trimmed, {through})", store.schema);
-        // The note locks the lease's row, so it goes in one message with the commit.
-        store.begin().await?;
-        if let Err(error) = store.script(&outbox.trim(first - 1, through)).await {
-            return Err(error.after_cleanup(store.rollback().await));
-        }
-        store.commit_with(&note).await?;
+        store.begin().await?.trim(outbox, first - 1, through).await?;
         *dead_rows += (through - first + 1) as u64;
         *trimmed = through;
     }

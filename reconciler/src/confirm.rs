@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::{ParkedRecord, ParkedState};
 use tidemark_rules::Seq;
-use tidemark_rules::verdict::{Difference, Verdict, Window};
+use tidemark_rules::comparison::{Difference, Judgement, Window};
 
 use crate::subject::{Key, Subject};
 
@@ -50,9 +50,9 @@ impl Subject<'_> {
         for key in keys {
             let copied = copy.get(&key).copied();
             match window.judge(source.get(&key).copied(), copied) {
-                Verdict::Equal => {}
-                Verdict::InFlight => confirmed.in_flight.push(key),
-                Verdict::Differs(kind) => {
+                Judgement::Equal => {}
+                Judgement::InFlight => confirmed.in_flight.push(key),
+                Judgement::Differs(kind) => {
                     let forged_above = copied.filter(|row| window.is_forged(row)).map(|_| window.head_after);
                     confirmed.findings.push(Finding { key, kind, forged_above });
                 }

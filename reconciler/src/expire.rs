@@ -5,7 +5,7 @@
 
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::{ClickHouse, Table};
-use tidemark_connect::postgres::{Store, Survey};
+use tidemark_control::{Store, Survey};
 use tidemark_rules::Seq;
 
 /// How many keys are queued at once, so that a live change never finds many ahead of it.

@@ -19,10 +19,11 @@ mod walk;
 use std::time::Duration;
 
 use tidemark_connect::clickhouse::ClickHouse;
-use tidemark_connect::config::{Config, Environment};
+use tidemark_connect::config::Config;
 use tidemark_connect::kafka::KafkaEndpoint;
-use tidemark_connect::postgres::{PostgresEndpoint, Store};
+use tidemark_connect::postgres::PostgresEndpoint;
 use tidemark_connect::{ErrorKind, Result};
+use tidemark_control::Store;
 
 use crate::pass::Pass;
 pub use crate::report::{Depth, Outcome, Report, StreamReport};
@@ -61,18 +62,13 @@ impl Reconciler {
         Ok(Self {
             config: config.clone(),
             postgres,
-            kafka: Environment
-                .optional("TIDEMARK_KAFKA_BROKERS")?
-                .map(|_| KafkaEndpoint::from_environment(config))
-                .transpose()?,
+            kafka: KafkaEndpoint::if_configured(config)?,
             clickhouse: ClickHouse::from_environment(&config.names())?,
         })
     }
 
     async fn connect(&self) -> Result<Store> {
-        let store = Store::connect(&self.postgres, &self.clickhouse.names).await?;
-        store.check_server().await?;
-        Ok(store)
+        Store::connect_to_primary(&self.postgres, &self.clickhouse.names).await
     }
 
     /// One pass over a stream, or over each.
@@ -101,7 +97,7 @@ impl Reconciler {
             };
             match outcome.await {
                 Err(error)
-                    if matches!(error.kind, ErrorKind::Superseded | ErrorKind::Busy)
+                    if (error.kind.is_stale() || error.kind == ErrorKind::Busy)
                         && restarts < MAX_RESTARTS =>
                 {
                     tracing::debug!(stream, "the pass starts again: {error}");
@@ -109,7 +105,8 @@ impl Reconciler {
                     tokio::time::sleep(Duration::from_millis(200)).await;
                 }
                 outcome => {
-                    report.error = outcome.err().map(|error| error.to_string());
+                    report.failure = outcome.err();
+                    report.error = report.failure.as_ref().map(ToString::to_string);
                     report.seconds = began.elapsed().as_secs_f64();
                     return report;
                 }

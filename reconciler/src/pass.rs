@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use tidemark_connect::clickhouse::{ParkedRecord, ParkedState};
 use tidemark_connect::{ErrorKind, Result, failpoint, metrics};
 use tidemark_rules::batching::PageSize;
-use tidemark_rules::verdict::brakes;
+use tidemark_rules::comparison::brakes;
+use tidemark_schemas::binding::Problem;
 
 use crate::checkpoint::{Checkpoint, Premise};
 use crate::confirm::Finding;
@@ -41,6 +42,7 @@ pub struct Pass<'a> {
     held: Vec<Finding>,
     /// What the brake's share is a share of.
     brake_rows: Option<u64>,
+    brake: Option<Problem>,
 }
 
 impl<'a> Pass<'a> {
@@ -51,7 +53,16 @@ impl<'a> Pass<'a> {
         progress: Progress<'a>,
     ) -> Self {
         let deletions = if options.allow_deletes { Deletions::AtOnce } else { Deletions::Hold };
-        Self { subject, options, report, progress, deletions, held: Vec::new(), brake_rows: None }
+        Self {
+            subject,
+            options,
+            report,
+            progress,
+            deletions,
+            held: Vec::new(),
+            brake_rows: None,
+            brake: None,
+        }
     }
 
     pub async fn run(mut self) -> Result<()> {
@@ -123,7 +134,7 @@ impl<'a> Pass<'a> {
         subject.check_unchanged().await?;
         self.count_parked().await?;
         subject.save_checkpoint(runner, None).await?;
-        subject.conclude(&premise, self.report).await
+        subject.conclude(&premise, self.report, self.brake.take()).await
     }
 
     async fn walk(&mut self, mut position: Position, premise: Option<&Premise>, estimate: u64) -> Result<()> {
@@ -237,12 +248,18 @@ impl<'a> Pass<'a> {
         };
         let (deletions, share) = (self.report.deletions(), subject.config.max_delete_share);
         if brakes(deletions, rows, share) {
-            self.report.braked = Some(format!(
-                "the pass stopped with nothing deleted, because at least {deletions} of {rows} rows are not in PostgreSQL, which is above \
-                 `max_delete_share` ({share}); check that this is the right database and that no rows are hidden from its role, \
-                 then run `tidemark reconcile --once --repair --allow-deletes {}`",
-                self.report.stream
-            ));
+            let brake = Problem::new(
+                format!(
+                    "the pass stopped with nothing deleted, because at least {deletions} of {rows} rows are not in PostgreSQL, \
+                     which is above `max_delete_share` ({share})"
+                ),
+                format!(
+                    "check that this is the right database and that no rows are hidden from its role, then run \
+                     `tidemark reconcile --once --repair --allow-deletes {}`",
+                    self.report.stream
+                ),
+            );
+            (self.report.braked, self.brake) = (Some(brake.to_string()), Some(brake));
         }
         Ok(self.report.braked.is_some())
     }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
+use tidemark_connect::Error;
 use tidemark_rules::Seq;
-use tidemark_rules::verdict::Difference;
+use tidemark_rules::comparison::Difference;
 
 /// How many keys are shown for each kind of difference.
 const SAMPLES: usize = 10;
@@ -52,6 +53,8 @@ pub struct StreamReport {
     pub braked: Option<String>,
     /// Why the pass did not finish.
     pub error: Option<String>,
+    #[serde(skip)]
+    pub(crate) failure: Option<Error>,
     pub seconds: f64,
 }
 
@@ -72,6 +75,7 @@ impl StreamReport {
             dropped: 0,
             braked: None,
             error: None,
+            failure: None,
             seconds: 0.0,
         }
     }

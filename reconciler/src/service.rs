@@ -1,14 +1,15 @@
 //! The reconciler as a service: which pass each stream is due, and when.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::time::{Duration, Instant, SystemTime};
 
 use tidemark_connect::clickhouse::Hole;
 use tidemark_connect::health::StageHealth;
-use tidemark_connect::postgres::StreamState;
-use tidemark_connect::{Error, ErrorKind, Result, metrics};
-use tidemark_rules::verdict::Difference;
+use tidemark_connect::{ErrorKind, Result, metrics};
+use tidemark_control::StreamState;
+use tidemark_control::passes::Leftover;
+use tidemark_rules::comparison::Difference;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Depth, Options, Reconciler, StreamReport};
@@ -26,7 +27,7 @@ struct Schedule {
     summarised: Option<Instant>,
     /// When this process last took a full pass to its end, clean or not.
     passed: Option<Instant>,
-    /// A summary found something.
+    /// A summary found something, or a pass left it.
     wants_full: bool,
     /// A pass failed or left something unmended, and would do so again at once. What was owed then is kept, so
     /// that a new resync or hole does not have to wait.
@@ -55,15 +56,11 @@ impl Reconciler {
         let store = self.connect().await?;
         store.require_installed().await?;
         metrics::PASS_INTERVAL.set(self.config.reconciler.full_interval.as_secs_f64());
-        let sql = format!(
-            "UPDATE {}.pipeline SET reconciler_until = clock_timestamp() + make_interval(secs => $1)",
-            store.schema
-        );
         loop {
             if self.config.reconciler.repair {
-                store.query(&sql, &[&(HEARTBEAT * 2).as_secs_f64()]).await?;
+                store.announce_reconciler(HEARTBEAT * 2).await?;
             }
-            export(&store.streams().await?);
+            export(&store.streams().await?, &store.leftovers().await?);
             tokio::time::sleep(HEARTBEAT).await;
         }
     }
@@ -85,15 +82,17 @@ impl Reconciler {
             }
             let streams = store.streams().await?;
             schedules.retain(|name, _| streams.iter().any(|stream| stream.binding.name() == name));
-            let (loads, resyncs) = (store.loads().await?, store.resyncs().await?);
+            let (loads, resyncs, leftovers) =
+                (store.loads().await?, store.resyncs().await?, store.leftovers().await?);
             for stream in streams.iter().filter(|stream| {
-                !loads.iter().any(|load| load.stream == stream.binding.name() && load.error.is_none())
+                !loads.iter().any(|load| load.stream == stream.binding.name() && !load.has_failed())
             }) {
                 let name = stream.binding.name();
                 let resyncs =
                     resyncs.iter().filter(|resync| resync.stream == name).map(|resync| resync.id).collect();
                 let owed = (resyncs, holes.iter().filter(|hole| hole.stream == name).count());
                 let schedule = schedules.entry(name.to_owned()).or_default();
+                schedule.wants_full |= self.config.reconciler.repair && leftovers.contains_key(name);
                 if let Some(depth) = self.due(stream, schedule, &owed) {
                     self.run_due(name, depth, schedule, owed, health).await;
                     holes = self.open_holes().await?;
@@ -152,11 +151,12 @@ impl Reconciler {
         let report = self.pass(stream, options, &|_, _, _| {}).await;
         let now = Instant::now();
         (schedule.failure, schedule.rests) = (report.error.clone(), None);
-        if let Some(error) = &report.error {
-            health.failed(&Error::refused(
-                format!("stream {stream} could not be compared: {error}"),
-                "it is tried again",
-            ));
+        if let Some(error) = report.failure.clone() {
+            let mut error = error.during("it could not be compared").of_stream(stream);
+            if error.kind.is_stale() {
+                error.kind = ErrorKind::Unavailable;
+            }
+            health.failed(&error);
             schedule.rests =
                 Some((now + RETRY_FAILED_AFTER.max(Duration::from_secs_f64(report.seconds)), owed));
             return;
@@ -179,7 +179,7 @@ impl Reconciler {
 }
 
 /// What PostgreSQL remembers of the passes, whichever process made them.
-fn export(streams: &[StreamState]) {
+fn export(streams: &[StreamState], leftovers: &BTreeMap<String, Leftover>) {
     let exists = |name: &str| streams.iter().any(|stream| stream.binding.name() == name);
     for gauge in [&metrics::VERIFIED, &metrics::UNMENDED, &metrics::BRAKED, &metrics::UNCHECKED] {
         metrics::keep_streams(gauge, exists);
@@ -192,11 +192,9 @@ fn export(streams: &[StreamState]) {
         metrics::CLEAN_PASS
             .with_label_values(&name)
             .set(stream.verified_seconds_ago.map_or(0.0, |ago| now - ago));
-        metrics::UNMENDED.with_label_values(&name).set(stream.finding.is_some().into());
-        if stream.finding.is_none() {
-            // The brake is released by a command, in another process.
-            metrics::BRAKED.with_label_values(&name).set(0);
-        }
+        let leftover = leftovers.get(name[0]);
+        metrics::UNMENDED.with_label_values(&name).set(leftover.is_some().into());
+        metrics::BRAKED.with_label_values(&name).set(leftover.is_some_and(|left| left.is_braked).into());
         metrics::UNCHECKED.with_label_values(&name);
         metrics::REPAIRS.with_label_values(&name);
         Difference::ALL

@@ -7,11 +7,12 @@ use serde_json::Value as Json;
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::config::ReconcilerConfig;
 use tidemark_connect::kafka::KafkaEndpoint;
-use tidemark_connect::postgres::{RowReader, SourceRow, Store, Survey};
+use tidemark_connect::postgres::{RowReader, SourceRow};
 use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_control::{Store, Survey};
 use tidemark_rules::Seq;
 use tidemark_rules::backoff::Backoff;
-use tidemark_rules::verdict::Digest;
+use tidemark_rules::comparison::Digest;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::codec::Transcoder;
 use tidemark_schemas::stream::StreamSchema;
@@ -122,10 +123,11 @@ impl<'a> Subject<'a> {
             surveyed.binding().clone(),
             reconciler.config.producer.max_row_bytes.as_u64() as usize,
         );
-        store.transaction(rows.probe(&store)).await?;
+        rows.probe(&store).await?;
+        store.check_may_write(&survey.pipeline, clickhouse, &reconciler.config).await?;
         let loading = || async {
             let loads =
-                store.loads().await?.into_iter().filter(|load| load.stream == stream && load.error.is_none());
+                store.loads().await?.into_iter().filter(|load| load.stream == stream && !load.has_failed());
             let scanned: Vec<_> = loads.map(|load| (load.id, load.scanned)).collect();
             Ok((scanned.is_empty(), scanned))
         };
@@ -134,7 +136,7 @@ impl<'a> Subject<'a> {
         await_served(clickhouse, schema, store.head(&survey.outbox).await?, config.patience).await?;
 
         let table = clickhouse.tables().await?.into_iter().find(|table| **table.schema() == *schema);
-        let table = table.ok_or_else(|| Error::superseded("the stream's table in ClickHouse has changed"))?;
+        let table = table.ok_or_else(|| Error::changed("the stream's table in ClickHouse has changed"))?;
         table.check_intact()?;
         let transcoder = Transcoder::new(schema, table.layout()).expect("a schema fits its own table");
         Ok(Self {
@@ -165,7 +167,7 @@ impl<'a> Subject<'a> {
     pub async fn served(&self, seq: Seq) -> Result<Seq> {
         let served = await_served(self.clickhouse, self.table.schema(), seq, self.config.patience).await?;
         if served > self.store.pipeline().await?.intent.watermark {
-            return Err(Error::superseded(
+            return Err(Error::changed(
                 "the copy is ahead of PostgreSQL, which has gone back in time or is the wrong database",
             ));
         }
@@ -178,7 +180,7 @@ impl<'a> Subject<'a> {
         if has_table && self.store.is_current(&self.survey).await? {
             Ok(())
         } else {
-            Err(Error::superseded("a table changed during the pass"))
+            Err(Error::changed("a table changed during the pass"))
         }
     }
 
@@ -202,9 +204,7 @@ impl<'a> Subject<'a> {
             found.extend(digester.row(&row));
             Ok(())
         };
-        self.store
-            .transaction(self.rows.by_keys(&self.store, &self.rows.columns_of(&texts), &[], each))
-            .await?;
+        self.rows.by_keys(&self.store, &self.rows.columns_of(&texts), &[], each).await?;
         Ok((found, digester.bytes))
     }
 }

@@ -9,7 +9,7 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 use tidemark_connect::postgres::{KeyBound, SourceRow};
 use tidemark_connect::{Error, ErrorKind, Result};
-use tidemark_rules::verdict::{Digest, unmatched};
+use tidemark_rules::comparison::{Digest, unmatched};
 use tidemark_schemas::types::Kind;
 
 use crate::subject::{Key, Subject};
@@ -174,7 +174,7 @@ impl Subject<'_> {
             seen += 1;
             Ok(())
         };
-        self.store.transaction(self.rows.in_range(&self.store, None, range, values, limit, each)).await?;
+        self.rows.in_range(&self.store, None, range, values, limit, each).await?;
         if seen < limit {
             Ok(seen)
         } else {
@@ -183,7 +183,7 @@ impl Subject<'_> {
     }
 
     async fn source_chunk_end(&self, lower: &KeyBound, rows: usize) -> Result<KeyBound> {
-        self.store.transaction(self.rows.chunk_end(&self.store, None, lower, rows)).await
+        self.rows.chunk_end(&self.store, None, lower, rows).await
     }
 
     async fn both_sides(&self, lower: &KeyBound, rows: usize, budget: &mut KeyBudget) -> Result<Chunk> {
@@ -256,7 +256,7 @@ impl Subject<'_> {
             keys.extend(digester.key(&row));
             Ok(())
         };
-        self.store.transaction(self.rows.sample(&self.store, percent, 2 * wanted, each)).await?;
+        self.rows.sample(&self.store, percent, 2 * wanted, each).await?;
         let sql = self.table.queries.sampled_keys((copy_rows / wanted as u64).max(1), 2 * wanted);
         self.clickhouse.stored_keys(&self.table, &sql, |key| _ = keys.insert(key.to_vec())).await?;
         Ok(keys.into_iter().collect())

@@ -3,10 +3,13 @@
 
 pub mod backoff;
 pub mod batching;
+pub mod comparison;
 pub mod frontier;
 pub mod fusion;
 pub mod guard;
 pub mod ledger;
+pub mod loads;
+pub mod ownership;
 pub mod pace;
 pub mod pins;
 pub mod query;

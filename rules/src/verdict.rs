@@ -1,175 +1,255 @@
-//! What the reconciler concludes about a key, and when it must not act on it.
+//! Whether a stream's copy is whole. Every command, metric and view that answers that has its answer from here.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Seq;
 
-/// A digest of all of a row's values.
-pub type Digest = u128;
+/// Changes that have waited this long are overdue, and a heartbeat of this age no longer vouches for the copy.
+pub const STALE_AFTER: Duration = Duration::from_secs(30);
 
-/// The newest version of a key in ClickHouse.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Copied {
-    pub seq: Seq,
-    /// `None` for a tombstone.
-    pub content: Option<Digest>,
-    /// The values still match the checksum that the sink stored with them.
-    pub intact: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// From best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Difference {
-    /// PostgreSQL has the row and the copy does not.
-    Missing,
-    /// The copy holds what the sink wrote, and PostgreSQL has moved on.
-    Stale,
-    /// The copy's values were altered after the sink wrote them.
-    Changed,
-    /// The copy holds a row that no sink wrote and PostgreSQL does not have.
-    Extra,
-    /// The copy still holds a row that PostgreSQL has deleted.
-    WronglyAlive,
+pub enum State {
+    /// Every change that had committed when PostgreSQL was observed is in the copy.
+    Whole,
+    /// Nothing has gone wrong, and running stages make it whole.
+    Behind,
+    /// Something has failed or is lost.
+    NotWhole,
 }
 
-impl Difference {
-    pub const ALL: [Self; 5] = [Self::Missing, Self::Stale, Self::Changed, Self::Extra, Self::WronglyAlive];
+impl State {
+    pub const ALL: [Self; 3] = [Self::Whole, Self::Behind, Self::NotWhole];
 
     pub fn name(self) -> &'static str {
         match self {
-            Self::Missing => "missing",
-            Self::Stale => "stale",
-            Self::Changed => "changed",
-            Self::Extra => "extra",
-            Self::WronglyAlive => "wrongly_alive",
+            Self::Whole => "whole",
+            Self::Behind => "behind",
+            Self::NotWhole => "not_whole",
         }
-    }
-
-    pub fn repair_deletes(self) -> bool {
-        matches!(self, Self::Extra | Self::WronglyAlive)
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Verdict {
-    Equal,
-    InFlight,
-    Differs(Difference),
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal, $state:ident;)+) => {
+        /// Why a copy is not whole, in the order in which to deal with them.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        pub enum Reason {
+            $($(#[$doc])* #[serde(rename = $name)] $variant,)+
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)+
+                }
+            }
+
+            pub fn state(self) -> State {
+                match self {
+                    $(Self::$variant => State::$state,)+
+                }
+            }
+        }
+    };
 }
 
-/// The observations around a comparison, in the order in which they must be made:
-///
-/// 1. `served_before`, the served watermark;
-/// 2. the source row;
-/// 3. the outbox's head, then a wait until that is served;
-/// 4. the copied row;
-/// 5. `head_after`, the outbox's head again.
-#[derive(Clone, Copy, Debug)]
-pub struct Window {
-    pub served_before: Seq,
-    pub head_after: Seq,
+reasons! {
+    /// ClickHouse could not be read. Unknown is not whole.
+    Unobserved = "unobserved", NotWhole;
+    /// The stream was removed or uninstalled, and its table stayed.
+    NotFed = "not_fed", NotWhole;
+    /// The table has changed in a way that the stream cannot follow.
+    Blocked = "blocked", NotWhole;
+    Uncaptured = "uncaptured", NotWhole;
+    /// The copy has changes that PostgreSQL no longer knows of.
+    LostHistory = "lost_history", NotWhole;
+    Braked = "braked", NotWhole;
+    Differences = "differences", NotWhole;
+    FailedLoad = "failed_load", NotWhole;
+    DamagedTable = "damaged_table", NotWhole;
+    /// Changes wait for a stage that has an error.
+    Stalled = "stalled", NotWhole;
+    Hole = "hole", NotWhole;
+    Parked = "parked", NotWhole;
+    /// The table has changed, and the producer has yet to follow.
+    SchemaChange = "schema_change", Behind;
+    Load = "load", Behind;
+    Resync = "resync", Behind;
+    Lag = "lag", Behind;
 }
 
-impl Window {
-    /// No event can have had this seq yet, so the row was put there by something else.
-    pub fn is_forged(&self, copied: &Copied) -> bool {
-        copied.seq > self.head_after
+/// What PostgreSQL says of a stream. It must be observed before the copy.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Source {
+    /// No committed change, and no row of a finished load, has a seq above this.
+    pub head: Seq,
+    pub reasons: BTreeSet<Reason>,
+}
+
+/// What ClickHouse says of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Copy {
+    /// `None` until something of today's schema is served.
+    pub served: Option<Seq>,
+    pub holes: u64,
+    pub parked: u64,
+    pub is_damaged: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Observation {
+    pub source: Source,
+    /// `None` if ClickHouse could not be read.
+    pub copy: Option<Copy>,
+    /// The highest seq that PostgreSQL knows may be published, read after the copy.
+    pub intent: Seq,
+    /// The producer or a sink reports an error.
+    pub has_failing_stage: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Verdict {
+    pub reasons: BTreeSet<Reason>,
+}
+
+impl Verdict {
+    pub fn state(&self) -> State {
+        self.reasons.iter().map(|reason| reason.state()).max().unwrap_or(State::Whole)
     }
 
-    /// A copied row at or below `served_before` was hydrated before the source was read, and any change
-    /// between the two would have been served by step 4. So if they differ, no event is on its way.
-    pub fn judge(&self, source: Option<Digest>, copied: Option<Copied>) -> Verdict {
-        let forged = copied.is_some_and(|row| self.is_forged(&row));
-        if source == copied.and_then(|row| row.content) {
-            return Verdict::Equal;
-        }
-        if !forged && copied.is_some_and(|row| row.seq > self.served_before) {
-            return Verdict::InFlight;
-        }
-        let from_the_sink = copied.and_then(|row| row.content.map(|_| row.intact && !forged));
-        Verdict::Differs(match (source, from_the_sink) {
-            (_, None) => Difference::Missing,
-            (Some(_), Some(true)) => Difference::Stale,
-            (Some(_), Some(false)) => Difference::Changed,
-            (None, Some(true)) => Difference::WronglyAlive,
-            (None, Some(false)) => Difference::Extra,
+    /// The reason for which waiting is of no use, if there is one.
+    pub fn needs_operator(&self, has_reconciler: bool) -> Option<Reason> {
+        // A change that is on its way may be the one that closes a parked record.
+        let is_settled = self.reasons.iter().all(|reason| reason.state() != State::Behind);
+        self.reasons.iter().copied().find(|reason| match reason {
+            Reason::NotFed | Reason::Blocked | Reason::Uncaptured | Reason::Braked => true,
+            Reason::Parked => is_settled,
+            Reason::Hole | Reason::Differences => is_settled && !has_reconciler,
+            _ => false,
         })
     }
 }
 
-/// The keys of each side whose digest the other lacks. A digest covers its key, so no key is compared.
-pub fn unmatched<K>(mut source: Vec<(K, Digest)>, mut copy: Vec<(K, Digest)>) -> (Vec<K>, Vec<K>) {
-    // Both sides usually come in one order, and then nothing is left to sort.
-    let alike = source.iter().zip(&copy).take_while(|(source, copy)| source.1 == copy.1).count();
-    source[alike..].sort_unstable_by_key(|row| row.1);
-    copy[alike..].sort_unstable_by_key(|row| row.1);
-    let (mut only_source, mut only_copy) = (Vec::new(), Vec::new());
-    let mut copy = copy.drain(alike..).peekable();
-    for (key, digest) in source.drain(alike..) {
-        while let Some((lower, _)) = copy.next_if(|row| row.1 < digest) {
-            only_copy.push(lower);
-        }
-        if copy.next_if(|row| row.1 == digest).is_none() {
-            only_source.push(key);
-        }
+/// A pipeline's verdict, from those of its streams.
+impl<'a> FromIterator<&'a Verdict> for Verdict {
+    fn from_iter<I: IntoIterator<Item = &'a Verdict>>(streams: I) -> Self {
+        Self { reasons: streams.into_iter().flat_map(|stream| &stream.reasons).copied().collect() }
     }
-    only_copy.extend(copy.map(|(key, _)| key));
-    (only_source, only_copy)
 }
 
-/// So few deletions pass whatever their share, or a small table could never be mended.
-pub const DELETES_ALWAYS_ALLOWED: u64 = 10;
-
-/// Whether a pass that would delete `deletes` of the copy's `rows` must stop and ask.
-pub fn brakes(deletes: u64, rows: u64, max_share: f64) -> bool {
-    deletes > DELETES_ALWAYS_ALLOWED && deletes as f64 > rows as f64 * max_share
+/// `_tidemark_served` restates the part about holes and parked records in SQL, since those close between heartbeats.
+pub fn judge(Observation { source, copy, intent, has_failing_stage }: &Observation) -> Verdict {
+    let mut reasons = source.reasons.clone();
+    let Some(copy) = copy else {
+        reasons.insert(Reason::Unobserved);
+        return Verdict { reasons };
+    };
+    let lags = copy.served < Some(source.head);
+    let found = [
+        (Reason::LostHistory, copy.served > Some(*intent)),
+        (Reason::DamagedTable, copy.is_damaged),
+        (Reason::Stalled, lags && *has_failing_stage),
+        (Reason::Hole, copy.holes > 0),
+        (Reason::Parked, copy.parked > 0),
+        (Reason::Lag, lags),
+    ];
+    reasons.extend(found.into_iter().filter_map(|(reason, holds)| holds.then_some(reason)));
+    Verdict { reasons }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
-    const WINDOW: Window = Window { served_before: 10, head_after: 20 };
-
-    fn copied(seq: Seq, content: Option<Digest>, intact: bool) -> Option<Copied> {
-        Some(Copied { seq, content, intact })
+    /// Mostly healthy, or hardly any would be whole.
+    fn observations() -> impl Strategy<Value = Observation> {
+        let rarely = || proptest::bool::weighted(0.15);
+        let reasons = (rarely(), proptest::sample::subsequence(Reason::ALL, 1..3))
+            .prop_map(|(has_any, reasons)| reasons.into_iter().filter(|_| has_any).collect());
+        let copy = (proptest::option::weighted(0.9, 0..4_i64), rarely(), rarely(), rarely()).prop_map(
+            |(served, hole, parked, is_damaged)| Copy {
+                served,
+                holes: hole.into(),
+                parked: parked.into(),
+                is_damaged,
+            },
+        );
+        (0..3_i64, reasons, proptest::option::weighted(0.9, copy), 1..5_i64, rarely()).prop_map(
+            |(head, reasons, copy, intent, has_failing_stage)| Observation {
+                source: Source { head, reasons },
+                copy,
+                intent,
+                has_failing_stage,
+            },
+        )
     }
 
-    #[test]
-    fn each_kind_of_damage_has_its_name() {
-        let cases = [
-            (Some(1), None, Difference::Missing),
-            (Some(1), copied(5, None, true), Difference::Missing),
-            (Some(1), copied(5, Some(2), true), Difference::Stale),
-            (Some(1), copied(5, Some(2), false), Difference::Changed),
-            (None, copied(5, Some(2), true), Difference::WronglyAlive),
-            (None, copied(5, Some(2), false), Difference::Extra),
-            (None, copied(21, Some(2), true), Difference::Extra),
+    /// Each way in which one more thing can be wrong.
+    fn worsened(seen: &Observation) -> Vec<Observation> {
+        let with = |change: &dyn Fn(&mut Observation)| {
+            let mut worse = seen.clone();
+            change(&mut worse);
+            worse
+        };
+        let of_copy = |change: fn(&mut Copy)| with(&|seen| seen.copy.iter_mut().for_each(change));
+        let mut all = vec![
+            with(&|seen| seen.copy = None),
+            with(&|seen| seen.source.head = Seq::MAX),
+            with(&|seen| seen.intent = -1),
+            of_copy(|copy| copy.holes += 1),
+            of_copy(|copy| copy.parked += 1),
+            of_copy(|copy| copy.is_damaged = true),
         ];
-        for (source, copy, expected) in cases {
-            assert_eq!(WINDOW.judge(source, copy), Verdict::Differs(expected));
+        all.extend(Reason::ALL.iter().map(|reason| with(&|seen| _ = seen.source.reasons.insert(*reason))));
+        all
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(13), cases: 2000, ..ProptestConfig::default() })]
+
+        #[test]
+        fn whole_is_said_exactly_when_all_the_evidence_is_there(seen in observations()) {
+            let has_evidence = seen.source.reasons.is_empty() && seen.copy.is_some_and(|copy| {
+                copy.served.is_some_and(|served| (seen.source.head..=seen.intent).contains(&served))
+                    && (copy.holes, copy.parked, copy.is_damaged) == (0, 0, false)
+            });
+            prop_assert_eq!(judge(&seen).state() == State::Whole, has_evidence);
         }
-    }
 
-    #[test]
-    fn a_key_written_during_the_comparison_is_no_difference() {
-        assert_eq!(WINDOW.judge(Some(1), copied(11, Some(2), true)), Verdict::InFlight);
-        assert_eq!(WINDOW.judge(Some(1), copied(11, None, true)), Verdict::InFlight);
-        assert_eq!(WINDOW.judge(Some(1), copied(11, Some(1), true)), Verdict::Equal);
-        assert_eq!(WINDOW.judge(None, copied(5, None, true)), Verdict::Equal);
-    }
+        #[test]
+        fn more_trouble_is_never_whole_and_never_better(seen in observations()) {
+            for worse in worsened(&seen) {
+                let state = judge(&worse).state();
+                prop_assert!(state > State::Whole && state >= judge(&seen).state(), "{worse:?}");
+            }
+        }
 
-    #[test]
-    fn rows_match_in_any_order() {
-        let source = vec![('a', 1), ('b', 7), ('c', 3), ('d', 4)];
-        let copy = vec![('a', 1), ('d', 4), ('e', 9), ('c', 2)];
-        assert_eq!(unmatched(source, copy), (vec!['c', 'b'], vec!['c', 'e']));
-    }
+        #[test]
+        fn a_copy_that_is_behind_is_worth_waiting_for_and_whole_once_the_stages_are_done(mut seen in observations()) {
+            let verdict = judge(&seen);
+            if verdict.state() == State::Behind {
+                prop_assert_eq!(verdict.needs_operator(false), None);
+                seen.intent = seen.intent.max(seen.source.head);
+                seen.source.reasons.clear();
+                seen.copy.iter_mut().for_each(|copy| copy.served = Some(seen.intent));
+                prop_assert_eq!(judge(&seen).state(), State::Whole);
+            }
+        }
 
-    #[test]
-    fn the_brake_holds_large_shares_only() {
-        assert!(brakes(21, 100, 0.2));
-        assert!(!brakes(20, 100, 0.2));
-        assert!(!brakes(10, 10, 0.2));
+        #[test]
+        fn a_pipeline_is_as_whole_as_its_worst_stream(streams in proptest::collection::vec(observations(), 1..4)) {
+            let verdicts: Vec<_> = streams.iter().map(judge).collect();
+            prop_assert_eq!(Some(verdicts.iter().collect::<Verdict>().state()), verdicts.iter().map(Verdict::state).max());
+        }
     }
 }

@@ -40,11 +40,43 @@ CREATE TABLE IF NOT EXISTS {database}._tidemark_parked{on_cluster} (
 ) ENGINE = {replicated}ReplacingMergeTree(state) ORDER BY (stream, table_uuid, partition, offset, seq)
 SETTINGS {durable} COMMENT '{comment}';
 
-CREATE OR REPLACE VIEW {database}._tidemark_served{on_cluster}{security} AS
-SELECT stream, argMax(through, (generation, through)) AS watermark,
-       stream NOT IN (
-           SELECT stream FROM {database}._tidemark_holes FINAL WHERE mended_at = 0 AND {current}
-           UNION ALL
-           SELECT stream FROM {database}._tidemark_parked FINAL WHERE state = 0 AND {current}
-       ){and_caught_up} AS whole
-FROM {database}._tidemark_ledger WHERE partition = -1 AND {current} GROUP BY stream{view_settings};
+CREATE TABLE IF NOT EXISTS {database}._tidemark_heartbeats{on_cluster} (
+    stream String,
+    table_uuid String,
+    -- Whether the copy has all that had committed by then. One that says the copy is not whole is stored at once.
+    is_served UInt8,
+    observed_at Int64 DEFAULT toUnixTimestamp64Milli(now64(3)),
+    fresh_for Int64,
+    server Int64,
+    reasons Array(String),
+    -- A clock that was ahead must not outrank the heartbeats after it.
+    version Int64 MATERIALIZED least(observed_at, toUnixTimestamp64Milli(now64(3)))
+) ENGINE = {replicated}ReplacingMergeTree(version) ORDER BY (table_uuid, is_served)
+SETTINGS {durable}, old_parts_lifetime = 30 COMMENT '{comment}';
+
+CREATE TABLE IF NOT EXISTS {database}._tidemark_owner{on_cluster} (
+    owner String,
+    changed_at DateTime64(6, 'UTC') MATERIALIZED now64(6)
+) ENGINE = {replicated}ReplacingMergeTree(changed_at) ORDER BY tuple()
+SETTINGS {durable} COMMENT '{comment}';
+
+CREATE OR REPLACE VIEW {database}._tidemark_served{on_cluster}{security} AS (
+SELECT stream, watermark, empty(reasons) AS whole,
+       multiIf(empty(reasons), 'whole', hasAll({behind}, reasons), 'behind', 'not_whole') AS verdict, reasons, as_of
+FROM (
+    SELECT stream, watermark, fromUnixTimestamp64Milli(nullIf(served_at, 0), 'UTC') AS as_of, arrayConcat(
+        said,
+        if(newest IN (SELECT table_uuid FROM {database}._tidemark_holes FINAL WHERE mended_at = 0), ['hole'], []),
+        if(newest IN (SELECT table_uuid FROM {database}._tidemark_parked FINAL WHERE state = 0), ['parked'], []),
+        if(is_fresh{and_caught_up}, [], ['lag'])
+    ) AS reasons
+    FROM (
+        SELECT stream, argMax(through, (generation, through)) AS watermark, argMax(table_uuid, generation) AS newest
+        FROM {database}._tidemark_ledger WHERE partition = -1 AND {current} GROUP BY stream
+    ) AS ledger
+    LEFT JOIN (
+        SELECT table_uuid AS newest, {said} AS said, {as_of} AS served_at, {is_fresh} AS is_fresh
+        FROM {database}._tidemark_heartbeats GROUP BY table_uuid
+    ) AS heartbeats USING newest
+){view_settings})
+COMMENT '{comment}';

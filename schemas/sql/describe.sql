@@ -1,6 +1,7 @@
--- One `Relation`, as JSON, for each oid in $1. $2 has the oid of the capture function that goes with it.
+-- One `Relation`, as JSON, for each oid in $1. $2 has the oid of the capture function that goes with it,
+-- and $3 the system identifier.
 SELECT wanted.place, jsonb_build_object(
-    'cluster', (SELECT system_identifier::text FROM pg_control_system()),
+    'cluster', $3,
     'oid', c.oid::int8,
     'schema', n.nspname,
     'name', c.relname,

@@ -10,7 +10,7 @@ use crate::stream::StreamSchema;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Owed {
     /// Rows may be missing or stale. The producer queues those of a partition, or all of them.
-    Load { partition: Option<String>, reason: String },
+    Load { partition: Option<u32>, reason: String },
     /// Rows may also have vanished, which only a comparison of both sides can find.
     Resync {
         reason: String,
@@ -190,11 +190,12 @@ impl Binding {
                 Some(_) => {}
             }
         }
-        for (_, new) in members.iter().filter(|(oid, member)| !earlier.contains_key(oid) && member.file != 0)
+        for (oid, new) in
+            members.iter().filter(|(oid, member)| !earlier.contains_key(oid) && member.file != 0)
         {
             let reason = format!("{} was attached", new.name);
             owed.push(if now.relation().is_table() {
-                Owed::Load { partition: Some(new.name.clone()), reason }
+                Owed::Load { partition: Some(*oid), reason }
             } else {
                 resync(reason, false)
             });

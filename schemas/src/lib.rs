@@ -16,12 +16,10 @@ pub mod types;
 pub mod value;
 pub mod wire;
 
-/// The version of the tables in PostgreSQL.
-pub const POSTGRES_FORMAT: i32 = 1;
 /// The version of events, manifests and schema records in Kafka.
-pub const KAFKA_FORMAT: u32 = 1;
+pub const KAFKA_FORMAT: u32 = 2;
 /// The version of the tables in ClickHouse.
-pub const CLICKHOUSE_FORMAT: u32 = 1;
+pub const CLICKHOUSE_FORMAT: u32 = 2;
 
 fn list(items: impl IntoIterator<Item = String>) -> String {
     items.into_iter().collect::<Vec<_>>().join(", ")

@@ -1,11 +1,14 @@
 //! What travels in Kafka beside the rows. `docs/formats.md` describes it for other readers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tidemark_rules::Seq;
+use tidemark_rules::ownership::{Beat, ServerRun};
 use tidemark_rules::recovery::Mark;
+use tidemark_rules::verdict::Reason;
 
 use crate::stream::StreamSchema;
 use crate::types::ColumnType;
@@ -41,6 +44,9 @@ pub struct Manifest {
     /// The id that the progress topic had when the term began. A term can write on into one that was made again.
     pub topic_id: String,
     pub streams: BTreeMap<String, StreamProgress>,
+    /// The latest. Each new one repeats the manifest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heartbeat: Option<Heartbeat>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,11 +64,28 @@ impl Manifest {
     }
 }
 
-/// Says which installation the topics belong to, so that a second database cannot write into them.
+/// How often the leader sends a [`Heartbeat`] when nothing has changed.
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
+
+/// What the leader saw in PostgreSQL, for those who cannot look there.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Owner {
-    /// `None` after `uninstall`.
-    pub installation: Option<String>,
+pub struct Heartbeat {
+    /// It speaks of the streams of that term's manifests.
+    pub epoch: i64,
+    pub installation: String,
+    pub server: ServerRun,
+    /// Milliseconds since 1970, by PostgreSQL's clock.
+    pub observed_at: i64,
+    /// The copy is as of `observed_at` once this is served.
+    pub head: Seq,
+    /// Only the streams that have any.
+    pub reasons: BTreeMap<String, BTreeSet<Reason>>,
+}
+
+impl Heartbeat {
+    pub fn beat(&self) -> Beat {
+        Beat { server: self.server, observed_at: self.observed_at }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use crate::types::{ColumnType, Kind};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Relation {
-    /// The cluster's system identifier.
+    /// The cluster's system identifier, or empty if the role may not read it.
     pub cluster: String,
     pub oid: u32,
     pub schema: String,
@@ -109,7 +109,8 @@ impl Relation {
 
     /// Whether column numbers mean the same in both. A restored dump numbers them anew.
     pub fn is_same(&self, other: &Self) -> bool {
-        self.cluster == other.cluster && self.oid == other.oid
+        let is_unknown = self.cluster.is_empty() || other.cluster.is_empty();
+        (is_unknown || self.cluster == other.cluster) && self.oid == other.oid
     }
 
     pub fn sql_name(&self) -> String {

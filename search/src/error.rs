@@ -1,7 +1,7 @@
 //! Why a request has no answer.
 
 use serde::Serialize;
-use tidemark_connect::{Error, ErrorKind};
+use tidemark_connect::Error;
 use tidemark_schemas::codec::CodecError;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -49,8 +49,8 @@ impl std::error::Error for Failure {}
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let is_stale = error.kind == ErrorKind::Superseded;
-        Self { is_stale, ..Self::new(Code::Unavailable, error.without_values(), error.problem.mend) }
+        let is_stale = error.kind.is_stale();
+        Self { is_stale, ..Self::new(Code::Unavailable, error.problem.cause, error.problem.mend) }
     }
 }
 

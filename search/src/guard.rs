@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use deadpool::managed::{self, Metrics, Object, Pool, PoolError, RecycleError, RecycleResult};
 use tidemark_connect::config::Config;
-use tidemark_connect::postgres::{PostgresEndpoint, RowReader, SourceRow, Store};
+use tidemark_connect::postgres::{PostgresEndpoint, RowReader, SourceRow};
 use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_control::Store;
 use tidemark_rules::guard::Current;
 use tidemark_schemas::codec::Transcoder;
 use tidemark_schemas::names::Names;
-use tokio::sync::Semaphore;
 
 use crate::filter::Filter;
 use crate::query::Candidate;
@@ -22,24 +23,50 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const BINDING_LIFETIME: Duration = Duration::from_secs(1);
 const SET: &str = "SELECT set_config(name, value, true) FROM unnest($1, $2) AS settings (name, value)";
 
-pub struct Guard {
+struct Connections {
     /// A stream that has its guard off needs no PostgreSQL, so a missing URL is reported only on use.
     endpoint: Result<PostgresEndpoint>,
     names: Names,
+}
+
+impl managed::Manager for Connections {
+    type Type = Store;
+    type Error = Error;
+
+    async fn create(&self) -> Result<Store> {
+        Store::connect(self.endpoint.as_ref().map_err(Error::clone)?, &self.names).await
+    }
+
+    async fn recycle(&self, store: &mut Store, _: &Metrics) -> RecycleResult<Error> {
+        if store.is_closed() { Err(RecycleError::message("it is closed")) } else { Ok(()) }
+    }
+}
+
+/// Leaves the pool unless it is given back, since a request that was cut short may still be running on it.
+struct Lent(Option<Object<Connections>>);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        drop(self.0.take().map(Object::take));
+    }
+}
+
+pub struct Guard {
+    pool: Pool<Connections>,
     max_row_bytes: usize,
-    permits: Semaphore,
-    idle: Mutex<Vec<Store>>,
     readers: Mutex<HashMap<String, (Instant, Arc<RowReader>)>>,
 }
 
 impl Guard {
     pub fn new(config: &Config) -> Self {
+        let connections =
+            Connections { endpoint: PostgresEndpoint::from_environment(), names: config.names() };
         Self {
-            endpoint: PostgresEndpoint::from_environment(),
-            names: config.names(),
+            pool: Pool::builder(connections)
+                .max_size(CONNECTIONS)
+                .build()
+                .expect("it has no timeout that needs a runtime"),
             max_row_bytes: config.producer.max_row_bytes.as_u64() as usize,
-            permits: Semaphore::new(CONNECTIONS),
-            idle: Mutex::default(),
             readers: Mutex::default(),
         }
     }
@@ -52,17 +79,18 @@ impl Guard {
         candidates: &[Candidate],
     ) -> Result<Vec<Option<Current>>, Failure> {
         let work = async {
-            let _permit = self.permits.acquire().await;
-            let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
-            if let Some(store) = idle {
-                match self.on(store, scope, filters, candidates).await {
+            loop {
+                let store = self.pool.get().await.map_err(|error| match error {
+                    PoolError::Backend(error) => error,
+                    error => Error::new(ErrorKind::Unavailable, error.to_string(), "try again"),
+                })?;
+                let (was_idle, mut lent) = (Object::metrics(&store).recycle_count > 0, Lent(None));
+                match self.on(lent.0.insert(store), scope, filters, candidates).await {
                     // The server may have restarted while the connection lay idle.
-                    Err(error) if error.kind == ErrorKind::Unavailable => {}
-                    outcome => return outcome,
+                    Err(error) if was_idle && error.kind == ErrorKind::Unavailable => {}
+                    outcome => return outcome.inspect(|_| drop(lent.0.take())),
                 }
             }
-            let store = Store::connect(self.endpoint.as_ref().map_err(Error::clone)?, &self.names).await?;
-            self.on(store, scope, filters, candidates).await
         };
         let late =
             |_| Error::new(ErrorKind::Unavailable, "PostgreSQL did not answer in time", "check its load");
@@ -72,16 +100,16 @@ impl Guard {
         })
     }
 
-    /// The connection is kept only after a clean commit, so no scope's settings reach another request.
+    /// The scope's settings end with the transaction.
     async fn on(
         &self,
-        store: Store,
+        store: &Store,
         scope: &Scope,
         filters: &[Filter],
         candidates: &[Candidate],
     ) -> Result<Vec<Option<Current>>> {
         let stream = scope.stream();
-        let reader = self.reader(&store, stream).await?;
+        let reader = self.reader(store, stream).await?;
         let comparison = Comparison::new(stream, &reader, filters)?;
         let mut keys = Vec::new();
         for candidate in candidates {
@@ -93,8 +121,8 @@ impl Guard {
         let (names, values) = settings(scope, &reader)?;
 
         let mut found = vec![None; candidates.len()];
-        store.begin().await?;
-        store.query(SET, &[&names, &values]).await?;
+        let transaction = store.begin().await?;
+        transaction.query(SET, &[&names, &values]).await?;
         let each = |row: SourceRow<'_>| {
             if row.exists() {
                 let [is_deleted, is_expired, is_temporary] = row.marks();
@@ -103,9 +131,8 @@ impl Guard {
             }
             Ok(())
         };
-        reader.by_keys(&store, &reader.columns_of(&keys), &unfit, each).await?;
-        store.commit().await?;
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(store);
+        reader.by_keys(&transaction, &reader.columns_of(&keys), &unfit, each).await?;
+        transaction.commit().await?;
         Ok(found)
     }
 
@@ -141,7 +168,7 @@ fn outside(scope: &Scope, keys: &[Vec<String>]) -> Vec<usize> {
 
 /// Unlike the pipeline, the guard wants row-level security to hide what it hides.
 fn settings(scope: &Scope, reader: &RowReader) -> Result<(Vec<String>, Vec<String>)> {
-    let changed = || Error::superseded("the stream's search settings are being changed");
+    let changed = || Error::changed("the stream's search settings are being changed");
     let spec = reader.binding.spec.search.as_ref().ok_or_else(changed)?;
     let mut settings = vec![
         ("row_security".to_owned(), "on".to_owned()),
@@ -171,7 +198,7 @@ impl<'a> Comparison<'a> {
         let (schema, search) = (&reader.binding.schema, &stream.search);
         let transcoder = Transcoder::new(schema, stream.table.layout())
             .filter(|_| schema.generation == stream.schema().generation)
-            .ok_or_else(|| Error::superseded("the copy has yet to follow a change to the table"))?;
+            .ok_or_else(|| Error::changed("the copy has yet to follow a change to the table"))?;
         let fields: Vec<&String> = match &search.version {
             Some(version) => vec![version],
             None => (search.text.iter().map(|text| &text.field))

@@ -108,7 +108,7 @@ impl Rows<'_> {
         // The text holds no caller's words or scope, which are all parameters.
         tracing::debug!(sql, "querying");
         let body = self.clickhouse.bound(&sql, &selection.parameters.0, PATIENCE).await?;
-        let changed = || Error::superseded("the stream's columns changed during the request");
+        let changed = || Error::changed("the stream's columns changed during the request");
         let mut rest = body.strip_prefix(&layout.header_with(&EXTRAS)[..]).ok_or_else(changed)?;
         let mut candidates = Vec::new();
         while !rest.is_empty() {

@@ -9,7 +9,7 @@ use tidemark_rules::Seq;
 use tidemark_rules::backoff::Backoff;
 use tidemark_rules::pins::{self, Unpinnable};
 use tidemark_schemas::clickhouse::history::Standing;
-use tidemark_schemas::clickhouse::literal;
+use tidemark_schemas::clickhouse::{heartbeats, literal};
 use tokio::time::Instant;
 
 use crate::{Code, Failure, Result, Stream};
@@ -84,10 +84,12 @@ pub async fn check_after(
         uuid: String,
         total_rows: Option<u64>,
         lowest: Option<Seq>,
+        is_vouched_for: u8,
     }
     let sql = format!(
-        "SELECT name, uuid, total_rows, {} AS lowest FROM system.tables WHERE database = {}",
+        "SELECT name, uuid, total_rows, {} AS lowest, toUInt8({}) AS is_vouched_for FROM system.tables WHERE database = {}",
         if pin.is_some() { expressions(clickhouse, stream, 0).floor } else { "NULL".to_owned() },
+        heartbeats::vouch_for(&clickhouse.names, &stream.table.uuid),
         literal(clickhouse.names.pipeline()),
     );
     let tables = clickhouse.rows::<Listed>(&sql).await?;
@@ -95,7 +97,7 @@ pub async fn check_after(
     let mut uuids =
         history.flat_map(|history| [&history.table_uuid, &history.feed_uuid]).chain([&stream.table.uuid]);
     if !uuids.all(|uuid| tables.iter().any(|table| table.uuid == *uuid)) {
-        return Err(Error::superseded("the stream's table was replaced during the request").into());
+        return Err(Error::changed("the stream's table was replaced during the request").into());
     }
     // Most pipelines have never had a gap, which saves a query. A replica's own counts may lag.
     let is_empty = |name| tables.iter().any(|table| table.name == name && table.total_rows == Some(0));
@@ -107,7 +109,7 @@ pub async fn check_after(
         pins::check(pin, seen.served, tables[0].lowest, is_in_gap)
             .map_err(|reason| refusal(stream, pin, reason))?;
     }
-    Ok(!is_in_gap)
+    Ok(!is_in_gap && tables[0].is_vouched_for != 0)
 }
 
 async fn is_in_gap(clickhouse: &ClickHouse, stream: &Stream, watermark: Seq, seen: Sighting) -> Result<bool> {
@@ -123,7 +125,7 @@ async fn is_in_gap(clickhouse: &ClickHouse, stream: &Stream, watermark: Seq, see
         Some(row) => Ok(row.is_in_gap != 0),
         None => {
             *stream.last_sighting() = None;
-            Err(Error::superseded("a hole was closed during the request").into())
+            Err(Error::changed("a hole was closed during the request").into())
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Membership of the consumer group: reads the assigned partitions into batches. All of it blocks.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use rdkafka::config::RDKafkaLogLevel;
@@ -71,6 +71,9 @@ impl ConsumerContext for Membership {
     }
 }
 
+/// This sink's client in the group, while it has one.
+pub type Member = Weak<Client<BaseConsumer<Membership>>>;
+
 #[derive(Clone)]
 pub struct Group {
     consumer: Arc<Client<BaseConsumer<Membership>>>,
@@ -90,6 +93,7 @@ impl Group {
         let group = Self { consumer: Arc::new(sink.kafka.endpoint.open(&config, membership)?), targets };
         let topics: Vec<&str> = group.targets.streams.iter().map(|target| target.topic.as_str()).collect();
         group.explained(group.consumer.subscribe(&topics))?;
+        *sink.member.lock().unwrap_or_else(PoisonError::into_inner) = Arc::downgrade(&group.consumer);
         Ok(group)
     }
 

@@ -96,7 +96,7 @@ async fn set_aside(
     error: &Error,
 ) -> Result<(ParkedRecord, Bytes)> {
     let table = &target.table;
-    let mut reason = error.without_values();
+    let mut reason = error.problem.cause.clone();
     let mut tombstone = Vec::new();
     table.layout().put_tombstone(&mut tombstone, row.key, row.seq, row.offset);
     match send(sink, target, &[tombstone.into()]).await {

@@ -9,6 +9,7 @@
 mod batch;
 mod consumer_lag;
 mod group;
+mod heartbeats;
 mod inserts;
 mod intake;
 mod manifests;
@@ -18,19 +19,31 @@ mod session;
 mod targets;
 mod writer;
 
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::config::Config;
-use tidemark_connect::health::StageHealth;
+use tidemark_connect::health::{StageHealth, pause};
 use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
-use tidemark_connect::{ErrorKind, Result};
+use tidemark_connect::{Error, ErrorKind, Result, Server};
 use tidemark_rules::batching::FlushLimits;
+use tidemark_rules::verdict::STALE_AFTER;
 use tokio_util::sync::CancellationToken;
+
+use crate::group::Member;
+
+/// A complaint is only for `status`, and must not hold up the next attempt.
+const COMPLAINT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Sink {
     kafka: Kafka,
     clickhouse: ClickHouse,
     limits: FlushLimits,
+    /// How long a heartbeat vouches for the copy.
+    fresh_for: Duration,
+    member: Arc<Mutex<Member>>,
     health: StageHealth,
     shutdown: CancellationToken,
 }
@@ -46,6 +59,8 @@ impl Sink {
                 bytes: sink.batch_bytes.as_u64() as usize,
                 interval: sink.flush_interval,
             },
+            fresh_for: STALE_AFTER + config.producer.flush_interval + sink.flush_interval,
+            member: Arc::default(),
             health,
             shutdown,
         })
@@ -60,7 +75,7 @@ impl Sink {
         );
         while !self.shutdown.is_cancelled() {
             if let Err(error) = session::run(&self).await {
-                self.health.back_off(&error, &self.shutdown).await;
+                self.back_off(&error).await;
                 if error.kind == ErrorKind::Unavailable && !self.shutdown.is_cancelled() {
                     self.kafka.reconnect().await?;
                 }
@@ -69,12 +84,32 @@ impl Sink {
         Ok(())
     }
 
+    async fn back_off(&self, error: &Error) {
+        let delay = self.health.failed(error);
+        self.complain(error).await;
+        pause(delay, &self.shutdown).await;
+    }
+
+    /// Lets `status` show why ClickHouse takes nothing.
+    async fn complain(&self, error: &Error) {
+        if error.server != Some(Server::ClickHouse) || error.kind.is_stale() {
+            return;
+        }
+        let member = self.member.lock().unwrap_or_else(PoisonError::into_inner).upgrade();
+        let problem = error.problem.clone();
+        let complaint =
+            self.kafka.blocking(move |kafka| kafka.complain(member.as_ref().map(|it| &***it), &problem));
+        if let Ok(Err(error)) = tokio::time::timeout(COMPLAINT_TIMEOUT, complaint).await {
+            tracing::debug!("`status` cannot be told: {error}");
+        }
+    }
+
     /// Repeats a request, with backoff, for as long as ClickHouse is away or overloaded.
     async fn patiently<T, F: Future<Output = Result<T>>>(&self, request: impl Fn() -> F) -> Result<T> {
         loop {
             match request().await {
                 Err(error) if error.kind == ErrorKind::Unavailable && !self.shutdown.is_cancelled() => {
-                    self.health.back_off(&error, &self.shutdown).await;
+                    self.back_off(&error).await;
                 }
                 outcome => return outcome,
             }

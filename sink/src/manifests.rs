@@ -76,7 +76,7 @@ pub fn follow(
         next_offset = offset + 1;
         _ = each.blocking_send(Progress::Manifest(last.insert(Arc::new(manifest)).clone()));
     })?;
-    let outdated = || Error::superseded("the streams, their schemas or their topics have changed");
+    let outdated = || Error::changed("the streams, their schemas or their topics have changed");
     latest.send_replace(last.filter(|last| targets.still_fit(last)).ok_or_else(outdated)?);
 
     let reporter = kafka.endpoint.reporter();

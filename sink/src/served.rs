@@ -72,6 +72,11 @@ impl Served {
         }
     }
 
+    /// For each target, the served watermark that this session has written.
+    pub fn written(&self) -> &[Option<Seq>] {
+        &self.written
+    }
+
     pub fn push(&mut self, manifest: Arc<Manifest>) {
         if !is_servable(manifest.watermark, manifest.unmet) {
             return;
@@ -132,7 +137,7 @@ impl Served {
             })
         };
         while let Some(manifest) = self.pending.pop_front_if(is_done) {
-            if manifest.watermark > timed_above {
+            if manifest.watermark > timed_above.max(self.through.unwrap_or(0)) {
                 advance.queued_at.push(manifest.queued_at);
             }
             self.through = Some(manifest.watermark);

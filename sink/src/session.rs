@@ -54,6 +54,10 @@ pub async fn run(sink: &Sink) -> Result<()> {
         Err(damage) = watch_tables(sink, &targets, latest.clone()) => Err(damage),
         followed = following => joined(followed),
     };
+    if let Err(error) = &written {
+        // While this sink is still a member: from outside, that works only in a group that is empty.
+        sink.complain(error).await;
+    }
     // Other sinks may carry on, and what this one last knew would contradict them.
     for gauge in [&metrics::SERVED, &metrics::CONSUMER_LAG, &metrics::HOLES, &metrics::PARKED] {
         gauge.reset();
@@ -68,12 +72,12 @@ pub async fn run(sink: &Sink) -> Result<()> {
 async fn watch_tables(
     sink: &Sink,
     targets: &Targets,
-    mut latest: watch::Receiver<Arc<Manifest>>,
+    latest: watch::Receiver<Arc<Manifest>>,
 ) -> Result<Infallible> {
-    let (mut published, mut looked) = (Instant::now(), Instant::now());
+    let (mut published, mut looked, mut watermark) = (Instant::now(), Instant::now(), 0);
     loop {
         tokio::time::sleep(IDLE_CHECK * 2).await;
-        if latest.borrow_and_update().has_changed() {
+        if latest.borrow().watermark > std::mem::replace(&mut watermark, latest.borrow().watermark) {
             published = Instant::now();
         }
         if looked.elapsed() < relaxed(IDLE_CHECK * 2, published.elapsed()) {
@@ -81,11 +85,17 @@ async fn watch_tables(
         }
         looked = Instant::now();
         // The writer reports a server that is away.
+        if let Ok(of_tables) = sink.clickhouse.owner().await
+            && of_tables.is_some()
+            && of_tables != targets.owner
+        {
+            return Err(Error::changed("the ClickHouse tables have a new owner"));
+        }
         for table in sink.clickhouse.tables().await.unwrap_or_default() {
             if let Some(target) = targets.streams.iter().find(|target| target.table.uuid == table.uuid) {
                 table.check_intact()?;
                 if table.layout().dialect() != target.table.layout().dialect() {
-                    return Err(Error::superseded("ClickHouse's version has changed"));
+                    return Err(Error::changed("ClickHouse's version has changed"));
                 }
             }
         }
@@ -110,12 +120,26 @@ async fn write(
     loop {
         let worth_a_look =
             writer.served.waits_for_others(targets, &writer.books, |lane| lanes.borrow().contains(&lane));
-        let look_at = stored + if worth_a_look { delay } else { relaxed(IDLE_CHECK, worked.elapsed()) };
+        let is_due = writer.heartbeats.is_due(writer.served.written());
+        let look_at = stored
+            + if is_due {
+                Duration::ZERO
+            } else if worth_a_look {
+                delay
+            } else {
+                relaxed(IDLE_CHECK, worked.elapsed())
+            };
         let inserted = tokio::select! {
             biased;
             Some(progress) = manifests.recv() => {
                 match progress {
-                    Progress::Manifest(manifest) => writer.served.push(manifest),
+                    Progress::Manifest(manifest) => {
+                        // Those that are looked back on may speak of other streams and schemas.
+                        if targets.still_fit(&manifest) {
+                            writer.heartbeats.note(&manifest);
+                        }
+                        writer.served.push(manifest)
+                    }
                     Progress::NothingNewer(time) => writer.served.saw_nothing_newer(time),
                 }
                 continue;

@@ -6,8 +6,11 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use tidemark_connect::clickhouse::{Books, ClickHouse, SERVED, Table};
 use tidemark_connect::kafka::{ControlRecords, Kafka, PartitionReader, Reach, TopicInfo};
 use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_control::ownership::check_feeds;
+use tidemark_control::tables;
 use tidemark_rules::Seq;
 use tidemark_rules::ledger::Span;
+use tidemark_rules::ownership::Owner;
 use tidemark_schemas::codec::Transcoder;
 use tidemark_schemas::records::Manifest;
 
@@ -52,6 +55,8 @@ pub struct Targets {
     pub streams: Vec<Target>,
     /// The last one when the session began.
     pub manifest: Manifest,
+    /// Of the tables, then.
+    pub owner: Option<Owner>,
     known_schemas: usize,
 }
 
@@ -67,8 +72,16 @@ impl Targets {
             control.latest(stream).ok_or_else(|| not_yet(format!("Kafka has no schema for stream {stream}")))
         };
         let schemas: Vec<_> = manifest.streams.keys().map(latest).collect::<Result<_>>()?;
+        let maker = clickhouse.maker().await?;
+        let (listed, mut owner) = (maker.tables().await?, maker.owner().await?);
+        // Tables that name no owner are an earlier format's, and only `init` can tell whose.
+        if let Some(of_topics) = control.owner.as_ref().filter(|_| owner.is_none() && listed.is_empty()) {
+            maker.ensure_bookkeeping().await?;
+            maker.write_owner(owner.insert(of_topics.clone())).await?;
+        }
+        check_feeds(control.owner.as_ref(), owner.as_ref())?;
         let mut streams = Vec::new();
-        for table in clickhouse.ensure_tables(&schemas).await? {
+        for table in tables::ensure(&maker, &listed, &schemas).await? {
             let topic = kafka.names().topic(table.stream());
             let info = topics.remove(&topic).expect("every stream's topic was required");
             streams.push(Target {
@@ -79,7 +92,7 @@ impl Targets {
                 served: 0.into(),
             });
         }
-        Ok(Self { streams, manifest, known_schemas: control.schemas.len() })
+        Ok(Self { streams, manifest, owner, known_schemas: control.schemas.len() })
     }
 
     pub fn tables(&self) -> Vec<Table> {
@@ -115,7 +128,7 @@ impl Targets {
         if reader.control_records(Reach::Written)?.schemas.len() == self.known_schemas {
             Ok(())
         } else {
-            Err(Error::superseded("a stream has a new schema"))
+            Err(Error::changed("a stream has a new schema"))
         }
     }
 }

@@ -9,6 +9,7 @@ use tidemark_rules::Seq;
 
 use crate::Sink;
 use crate::batch::Position;
+use crate::heartbeats::Heartbeats;
 use crate::inserts::Inserted;
 use crate::served::Served;
 use crate::targets::{Lane, Targets};
@@ -17,6 +18,7 @@ pub struct Writer {
     sink: Sink,
     targets: Arc<Targets>,
     pub served: Served,
+    pub heartbeats: Heartbeats,
     /// As they were last read, with what has been written since.
     pub books: Books,
     /// What this writer knows the ledger to have held.
@@ -33,6 +35,7 @@ impl Writer {
         Self {
             sink: sink.clone(),
             served: Served::new(&targets),
+            heartbeats: Heartbeats::new(&targets, sink.fresh_for),
             targets,
             books: Books::default(),
             vouched: BTreeMap::new(),
@@ -78,6 +81,8 @@ impl Writer {
             failpoint("after_ledger");
         }
         advance.report();
+        let heartbeats = self.heartbeats.take(self.served.written());
+        sink.patiently(|| sink.clickhouse.write_heartbeats(&heartbeats)).await?;
         for entry in &entries {
             let stream = targets.streams.iter().position(|target| target.table.uuid == entry.table_uuid);
             self.vouched
@@ -99,7 +104,7 @@ impl Writer {
         match self.vouched.iter().find(is_lost) {
             Some((lane, _)) => {
                 let stream = self.targets.streams[lane.stream].table.stream();
-                Err(Error::superseded(format!(
+                Err(Error::changed(format!(
                     "ClickHouse has lost the table or the ledger of stream {stream}, which is read again from Kafka"
                 )))
             }

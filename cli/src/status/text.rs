@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Status, StreamStatus};
+use tidemark_rules::verdict::{STALE_AFTER, State};
+
+use super::reading::{Status, StreamStatus};
 use crate::output::{self, or_dash};
 
 const LABEL_WIDTH: usize = 12;
@@ -45,6 +47,9 @@ pub fn age(seconds: f64) -> String {
 pub fn whole(status: &Status) -> (Tone, String) {
     match status.whole {
         Some(true) => (Tone::Good, "yes".to_owned()),
+        Some(false) if status.verdict == State::Behind => {
+            (Tone::Doubtful, format!("behind: {}", status.lacks.join(", ")))
+        }
         Some(false) => (Tone::Bad, format!("no: {}", status.lacks.join(", "))),
         None => (Tone::Doubtful, "unknown".to_owned()),
     }
@@ -57,7 +62,7 @@ pub fn lag(status: &Status) -> (Tone, String) {
         _ if status.lag == 0 => (Tone::Good, "none".to_owned()),
         None => (Tone::Doubtful, seqs),
         Some(seconds) => {
-            let tone = if seconds > super::STALE_AFTER_SECONDS { Tone::Bad } else { Tone::Good };
+            let tone = if seconds > STALE_AFTER.as_secs_f64() { Tone::Bad } else { Tone::Good };
             (tone, format!("{}, {seqs}", age(seconds)))
         }
     }
@@ -103,7 +108,7 @@ pub fn details(status: &Status) -> Vec<Line> {
     ];
     lines.extend(status.last_incident.iter().map(|incident| plain("incident", incident)));
     lines.push(Line::new(Tone::Plain, ""));
-    let header = ["STREAM", "TABLE", "SERVED", "HOLES", "PARKED", "VERIFIED"];
+    let header = ["STREAM", "TABLE", "VERDICT", "SERVED", "HOLES", "PARKED", "VERIFIED"];
     let table = output::aligned(header, status.streams.iter().map(row));
     lines.extend(table.into_iter().map(|text| Line::new(Tone::Plain, text)));
     for problem in &status.problems {
@@ -114,11 +119,12 @@ pub fn details(status: &Status) -> Vec<Line> {
     lines
 }
 
-fn row(stream: &StreamStatus) -> [String; 6] {
+fn row(stream: &StreamStatus) -> [String; 7] {
     let verified = stream.verified.zip(stream.verified_seconds_ago);
     [
         stream.name.clone(),
         stream.table.clone(),
+        stream.verdict.name().replace('_', " "),
         or_dash(stream.served),
         stream.holes.to_string(),
         stream.parked.to_string(),

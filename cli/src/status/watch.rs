@@ -7,15 +7,16 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use serde_json::json;
 use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_control::Context;
 use tidemark_rules::Seq;
 use tokio::signal::unix::SignalKind;
 
+use super::reading::Status;
 use super::screen::{Screen, printable};
 use super::text::{self, Line, Tone};
-use super::{Options, Status};
-use crate::context::Context;
+use crate::arguments::Status as Options;
 use crate::output::or_dash;
-use crate::stages::listen;
+use crate::signals::listen;
 
 /// Drawing goes on while a server keeps a reading waiting, and takes up a new window size.
 const REDRAW_INTERVAL: Duration = Duration::from_millis(250);
@@ -111,7 +112,11 @@ impl Watch {
                 (self.last, self.failure) = (Some(Reading { status, at: Instant::now(), rates }), None);
             }
             Err(error)
-                if is_first && matches!(error.kind, ErrorKind::Refused | ErrorKind::NotInitialised) =>
+                if is_first
+                    && matches!(
+                        error.kind,
+                        ErrorKind::Refused | ErrorKind::NotInitialised | ErrorKind::Outdated
+                    ) =>
             {
                 return Err(error);
             }

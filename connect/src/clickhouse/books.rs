@@ -137,7 +137,7 @@ impl Books {
 /// A database that has been dropped holds nothing, which is an answer and not a failure.
 pub(super) fn or_empty<T>(rows: Result<Vec<T>>) -> Result<Vec<T>> {
     match rows {
-        Err(error) if error.kind == ErrorKind::Superseded => Ok(Vec::new()),
+        Err(error) if error.kind == ErrorKind::Missing => Ok(Vec::new()),
         rows => rows,
     }
 }

@@ -20,7 +20,7 @@ use super::cluster;
 use super::errors::{PREFIX, classify, code};
 use super::server::{Abilities, Remembered};
 use crate::config::Environment;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Server};
 
 /// How long the server may stay silent.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
@@ -52,6 +52,12 @@ async fn in_time<T>(
 fn query_on(client: &Client, sql: &str) -> Query {
     // Sets of keys travel in the text, and may be far above the default limit.
     client.query_raw(sql).with_setting("max_query_size", (sql.len() + (1 << 18)).to_string())
+}
+
+pub(super) fn long_query(client: &Client, sql: &str) -> Query {
+    query_on(client, sql)
+        .with_setting("send_progress_in_http_headers", "1")
+        .with_setting("http_headers_progress_interval_ms", HEARTBEAT.as_millis().to_string())
 }
 
 #[derive(Clone)]
@@ -176,12 +182,6 @@ impl ClickHouse {
         query_on(&self.client, sql)
     }
 
-    pub(super) fn long_query(&self, client: &Client, sql: &str) -> Query {
-        query_on(client, sql)
-            .with_setting("send_progress_in_http_headers", "1")
-            .with_setting("http_headers_progress_interval_ms", HEARTBEAT.as_millis().to_string())
-    }
-
     pub async fn execute(&self, sql: &str) -> Result<()> {
         let query = query_on(&self.writer().await?, sql).with_setting("async_insert", "0");
         self.answer(REQUEST_TIMEOUT, || query.clone().execute()).await
@@ -204,7 +204,7 @@ impl ClickHouse {
 
     /// For a query that gives one row of one `UInt64`.
     pub async fn count(&self, sql: &str) -> Result<u64> {
-        let body = self.fetch(self.long_query(&self.client, sql), "RowBinary", LONG_TIMEOUT).await?;
+        let body = self.fetch(long_query(&self.client, sql), "RowBinary", LONG_TIMEOUT).await?;
         body[..].try_into().map(u64::from_le_bytes).map_err(|_| self.not_clickhouse())
     }
 
@@ -230,6 +230,7 @@ impl ClickHouse {
             cause,
             "check that TIDEMARK_CLICKHOUSE_URL has ClickHouse's HTTP port",
         )
+        .at(Server::ClickHouse)
     }
 
     /// Streams a RowBinary result. `row` is given the unread bytes, and returns how many the first row took.

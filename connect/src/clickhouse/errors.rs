@@ -1,8 +1,8 @@
 //! Sorts ClickHouse's errors by whether trying again can help.
 
 use crate::config::tls_failure;
-use crate::error::with_sources;
-use crate::{Error, ErrorKind};
+use crate::error::{with_sources, without_values};
+use crate::{Error, ErrorKind, Server};
 
 pub(super) const PREFIX: &str = "TIDEMARK_CLICKHOUSE";
 
@@ -13,7 +13,7 @@ pub(super) fn code(error: &clickhouse::error::Error) -> Option<u32> {
 }
 
 fn kind_and_mend(code: u32) -> (ErrorKind, &'static str) {
-    use ErrorKind::{BadData, Refused, Superseded, Unavailable};
+    use ErrorKind::{BadData, Missing, Refused, Unavailable};
     match code {
         // A constraint, `throwIf`, or a conversion in something that the user attached to the table.
         6 | 38 | 41 | 69 | 70 | 72 | 131 | 153 | 321 | 349 | 376 | 395 | 407 | 469 => {
@@ -21,7 +21,7 @@ fn kind_and_mend(code: u32) -> (ErrorKind, &'static str) {
         }
         // The database, table or column is not as it was.
         10 | 16 | 47 | 57 | 60 | 81 | 117 | 218 => {
-            (Superseded, "a running sink makes its tables again, and so does `tidemark init`")
+            (Missing, "a running sink makes its tables again, and so does `tidemark init`")
         }
         192..=195 | 516 => {
             (Refused, "check TIDEMARK_CLICKHOUSE_USER and TIDEMARK_CLICKHOUSE_PASSWORD, or those in the URL")
@@ -71,7 +71,9 @@ pub(super) fn classify(error: &clickhouse::error::Error, server: &str) -> Error 
     let text = with_sources(error);
     let (kind, mend) = match (code(error), tls_failure(&text, PREFIX)) {
         (Some(code), _) => kind_and_mend(code),
-        (None, Some(failure)) => return failure.during(format!("ClickHouse at {server}")),
+        (None, Some(failure)) => {
+            return failure.during(format!("ClickHouse at {server}")).at(Server::ClickHouse);
+        }
         (None, None) => (
             ErrorKind::Unavailable,
             "check that it is running, and that TIDEMARK_CLICKHOUSE_URL has its host and its HTTP port, with https:// if that port has TLS",
@@ -81,5 +83,9 @@ pub(super) fn classify(error: &clickhouse::error::Error, server: &str) -> Error 
     let marks = ["\n", " Column values", " In scope", " in scope", ": while executing"];
     let cut = marks.iter().filter_map(|mark| text.find(mark)).min().unwrap_or(text.len());
     let text: String = text[..cut].trim_start_matches("bad response: ").chars().take(400).collect();
-    Error::new(kind, format!("ClickHouse at {server}: {text}"), mend)
+    let cause = format!("ClickHouse at {server}: {}", without_values(&text, kind));
+    Error {
+        code: code(error).map(|code| code.to_string().into()),
+        ..Error::new(kind, cause, mend).at(Server::ClickHouse)
+    }
 }

@@ -162,7 +162,7 @@ impl ClickHouse {
 
     /// A floor never falls: the highest that was written counts.
     pub async fn raise_floor(&self, table: &Table, floor: Seq) -> Result<()> {
-        let gone = || Error::superseded(format!("the history of stream {} is gone", table.stream()));
+        let gone = || Error::missing(format!("the history of stream {} is gone", table.stream()));
         let history = table.history.as_ref().ok_or_else(gone)?;
         let row = serde_json::json!({
             "stream": table.stream(),

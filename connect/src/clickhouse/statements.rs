@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tidemark_schemas::clickhouse::literal;
 
-use super::client::LONG_TIMEOUT;
+use super::client::{LONG_TIMEOUT, long_query};
 use super::errors::code;
 use super::{ClickHouse, Replicas};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Server};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -47,7 +47,8 @@ impl ClickHouse {
             ErrorKind::Unavailable,
             format!("ClickHouse at {}: the answer to a long statement was lost twice", self.shown()),
             "raise the idle timeout of the load balancer in between",
-        ))
+        )
+        .at(Server::ClickHouse))
     }
 
     /// Returns when the delete has ended. The caller must count what is left. `table` is quoted.
@@ -57,7 +58,7 @@ impl ClickHouse {
 
     async fn run_watched(&self, sql: &str) -> Result<Answer> {
         let id = format!("tidemark-{:032x}", fastrand::u128(..));
-        let query = self.long_query(&self.writer().await?, sql).with_setting("query_id", &id);
+        let query = long_query(&self.writer().await?, sql).with_setting("query_id", &id);
         let query = SETTINGS.iter().fold(query, |query, (name, value)| query.with_setting(*name, *value));
         let error = tokio::select! {
             biased;

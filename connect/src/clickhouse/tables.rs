@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::Deserialize;
-use tidemark_rules::verdict::Copied;
+use tidemark_rules::comparison::Copied;
 use tidemark_schemas::CLICKHOUSE_FORMAT;
-use tidemark_schemas::clickhouse::ddl::{self, OUTDATED_CONSTRAINT, TableComment};
+use tidemark_schemas::clickhouse::ddl::{self, TableComment};
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history;
 use tidemark_schemas::clickhouse::rows::TableQueries;
@@ -17,13 +17,14 @@ use tidemark_schemas::types::Kind;
 
 use super::cluster::Replicas;
 use super::{ClickHouse, HistoryTables};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Server};
 
 /// The table that holds a stream's rows.
 #[derive(Clone, Debug)]
 pub struct Table {
     /// Ties the books to this very table, and not to an earlier one of the same name.
     pub uuid: String,
+    pub format: u32,
     pub queries: TableQueries,
     /// The engine and its arguments, as the server has them.
     pub engine: String,
@@ -75,7 +76,7 @@ impl Table {
         };
         let mend =
             "a running sink puts it back, and so does `tidemark init`; the reconciler restores any values";
-        Err(Error::new(ErrorKind::Superseded, cause, mend))
+        Err(Error::new(ErrorKind::Missing, cause, mend).at(Server::ClickHouse))
     }
 
     /// Refuses a table that someone has given the means to drop a tombstone.
@@ -105,7 +106,6 @@ pub(super) struct Listed {
     pub uuid: String,
     pub engine_full: String,
     has_column_ttl: u8,
-    has_outdated_constraint: bool,
     columns: Vec<(String, String)>,
     pub comment: String,
     /// A view that reads with its maker's rights. Those of earlier releases do not.
@@ -113,6 +113,10 @@ pub(super) struct Listed {
 }
 
 impl Listed {
+    fn format(&self) -> Option<u32> {
+        serde_json::from_str::<TableComment>(&self.comment).ok().map(|comment| comment.tidemark)
+    }
+
     /// A table keeps the type that its times of day were given, whatever the server has learnt since.
     fn dialect(&self, schema: &StreamSchema, server: Dialect) -> Dialect {
         let is_time =
@@ -128,7 +132,6 @@ impl ClickHouse {
         self.rows(&format!(
             "SELECT name, uuid, engine_full, comment, columns, \
              create_table_query LIKE '% TTL % ENGINE = %' AS has_column_ttl, \
-             toBool(position(create_table_query, '{OUTDATED_CONSTRAINT}')) AS has_outdated_constraint, \
              toBool(create_table_query LIKE '% SQL SECURITY DEFINER %') AS is_definer \
              FROM system.tables \
              LEFT JOIN (SELECT table AS owner, groupArray([name, type]) AS columns FROM system.columns \
@@ -160,6 +163,7 @@ impl ClickHouse {
                     TableQueries::new(&self.names, RowLayout::new(Arc::new(schema)).in_dialect(dialect));
                 tables.push(Table {
                     uuid: listed.uuid.clone(),
+                    format: comment.tidemark,
                     queries,
                     engine: listed.engine_full.clone(),
                     has_column_ttl: listed.has_column_ttl != 0,
@@ -196,12 +200,12 @@ impl ClickHouse {
         }
     }
 
-    /// Creates what is missing and brings each table up to its schema. A table that is ahead is left as it is.
-    pub async fn ensure_tables(&self, schemas: &[&StreamSchema]) -> Result<Vec<Table>> {
+    /// The client with which to make tables, once the server is seen to be fit for them.
+    pub async fn maker(&self) -> Result<Self> {
         self.check_server(Replicas::Serving).await?;
         let mut maker = self.clone();
         maker.names.definer_views = self.why_views_stay_invoker().await?.is_none();
-        maker.make_tables(schemas).await
+        Ok(maker)
     }
 
     /// Whether a view has the rights that one made now would have, or more.
@@ -209,16 +213,30 @@ impl ClickHouse {
         view.is_definer || !self.names.definer_views
     }
 
-    async fn make_tables(&self, schemas: &[&StreamSchema]) -> Result<Vec<Table>> {
-        let (listed, server) = (self.list().await?, self.abilities().await?.dialect());
+    /// Makes what is missing of the bookkeeping, and today's view of it. Call it on a [`Self::maker`].
+    pub async fn ensure_bookkeeping(&self) -> Result<()> {
+        let listed = self.list().await?;
         let has = |name: &str| listed.iter().any(|listed| listed.name == name);
+        let is_current_view = |view: &Listed| {
+            view.name == ddl::SERVED_VIEW
+                && self.has_its_rights(view)
+                && view.format() >= Some(CLICKHOUSE_FORMAT)
+        };
+        if !(ddl::BOOKKEEPING.into_iter().all(has) && listed.iter().any(is_current_view)) {
+            for statement in ddl::create_bookkeeping(&self.names) {
+                self.mutate(&statement).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Creates what is missing and brings each table up to its schema. A table that is ahead is left as it is. Call it
+    /// on a [`Self::maker`].
+    pub async fn ensure_tables(&self, schemas: &[&StreamSchema]) -> Result<Vec<Table>> {
+        let (listed, server) = (self.list().await?, self.abilities().await?.dialect());
         let is_current =
             |view: &str| listed.iter().any(|listed| listed.name == view && self.has_its_rights(listed));
-        let mut statements = if ddl::BOOKKEEPING.into_iter().all(has) && is_current(ddl::SERVED_VIEW) {
-            Vec::new()
-        } else {
-            ddl::create_bookkeeping(&self.names)
-        };
+        let mut statements = Vec::new();
         let mut tables = self.recognise(&listed).await?;
         let latest =
             |tables: &[Table], stream: &str| tables.iter().rfind(|table| table.stream() == stream).cloned();
@@ -231,10 +249,6 @@ impl ClickHouse {
             }));
             match table.as_ref().map(|table| &**table.schema()) {
                 Some(existing) if existing.rank() >= schema.rank() => {
-                    let name = rows_table(existing);
-                    if listed.iter().any(|table| table.name == name && table.has_outdated_constraint) {
-                        statements.extend(ddl::replace_constraint(&self.names, existing));
-                    }
                     if table.as_ref().is_some_and(|table| !table.has_view || !is_current(table.stream())) {
                         statements.push(ddl::create_view(&self.names, existing));
                     }
@@ -262,7 +276,7 @@ impl ClickHouse {
             let table =
                 latest(&tables, &schema.stream).filter(|table| table.schema().rank() >= schema.rank());
             let table = table.ok_or_else(|| {
-                Error::superseded(format!(
+                Error::changed(format!(
                     "the table of stream {} changed while it was being made",
                     schema.stream
                 ))
@@ -303,7 +317,7 @@ impl ClickHouse {
         for table in self.tables().await? {
             self.drop_stream(table.stream(), None).await?;
         }
-        for name in ddl::BOOKKEEPING.into_iter().chain([history::FLOORS]) {
+        for name in [history::FLOORS].into_iter().chain(ddl::BOOKKEEPING) {
             self.mutate(&ddl::drop_table(&self.names, name)).await?;
         }
         if self.list().await?.is_empty() {

@@ -15,7 +15,7 @@ use tidemark_schemas::names::Names;
 use super::security::Security;
 use super::{Client, Reporter};
 use crate::config::{Config, Environment, KafkaConfig};
-use crate::{Error, Result};
+use crate::{Error, Result, Server};
 
 pub(super) const VARIABLE: &str = "TIDEMARK_KAFKA_BROKERS";
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
@@ -92,6 +92,11 @@ pub struct KafkaEndpoint {
 }
 
 impl KafkaEndpoint {
+    /// For a stage or a command that can do without it. `None` only if no brokers are set.
+    pub fn if_configured(config: &Config) -> Result<Option<Self>> {
+        Environment.optional(VARIABLE)?.map(|_| Self::from_environment(config)).transpose()
+    }
+
     pub fn from_environment(config: &Config) -> Result<Self> {
         let example = "host1:9092,host2:9092";
         let brokers = Environment.required(VARIABLE, example)?.expose_secret().replace(' ', "");
@@ -222,7 +227,7 @@ impl Kafka {
     ) -> Result<T> {
         let kafka = self.clone();
         match tokio::task::spawn_blocking(move || work(&kafka)).await {
-            Ok(outcome) => outcome,
+            Ok(outcome) => outcome.map_err(|error| error.at(Server::Kafka)),
             Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
             Err(_) => Err(Error::superseded("the process is shutting down")),
         }

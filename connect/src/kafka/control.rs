@@ -8,7 +8,8 @@ use rdkafka::message::BorrowedMessage;
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde::de::DeserializeOwned;
 use tidemark_rules::Seq;
-use tidemark_schemas::records::{self, MANIFEST_KEY, Manifest, OWNER_KEY, Owner, RecordError, SchemaRecord};
+use tidemark_rules::ownership::Owner;
+use tidemark_schemas::records::{self, MANIFEST_KEY, Manifest, OWNER_KEY, RecordError, SchemaRecord};
 use tidemark_schemas::stream::StreamSchema;
 
 use super::{Client, Kafka, PartitionReader, REQUEST_TIMEOUT, Reach, Reporter};
@@ -28,18 +29,6 @@ impl ControlRecords {
     pub fn latest(&self, stream: &str) -> Option<&StreamSchema> {
         let schemas = self.schemas.iter().map(|record| &record.schema);
         schemas.filter(|schema| schema.stream == stream).max_by_key(|schema| schema.rank())
-    }
-
-    /// Refuses topics that another installation is writing to.
-    pub fn check_owner(&self, installation: Option<&str>) -> Result<()> {
-        match self.owner.as_ref().and_then(|owner| owner.installation.as_deref()) {
-            Some(owner) if Some(owner) != installation => Err(Error::refused(
-                "the pipeline's topics were set up from another PostgreSQL database",
-                "check TIDEMARK_POSTGRES_URL, or choose another `name`; to replace that copy with this database's, \
-                 run `tidemark init --take-over`",
-            )),
-            _ => Ok(()),
-        }
     }
 }
 
@@ -139,6 +128,22 @@ impl PartitionReader {
 }
 
 impl Kafka {
+    /// What the control topics hold, as far as they exist: the owner and the schemas, and the last manifest.
+    pub fn history(&self) -> Result<(ControlRecords, Option<Manifest>)> {
+        let existing = self.describe(&self.control_topics())?;
+        let (mut control, mut manifest) = (ControlRecords::default(), None);
+        if !existing.is_empty() {
+            let reader = PartitionReader::new(self)?;
+            if existing.contains_key(&self.names().schemas_topic()) {
+                control = reader.control_records(Reach::Decided)?;
+            }
+            if existing.contains_key(&self.names().progress_topic()) {
+                manifest = reader.last_manifest(Reach::Decided)?;
+            }
+        }
+        Ok((control, manifest))
+    }
+
     pub fn write_owner(&self, owner: &Owner) -> Result<()> {
         let reporter = self.endpoint.reporter();
         let config = self.endpoint.client_config(&[("acks", "all"), ("linger.ms", "0")]);

@@ -4,6 +4,7 @@
 mod abilities;
 mod admin;
 mod client;
+mod complaint;
 mod control;
 mod describe;
 mod durability;

@@ -165,7 +165,11 @@ impl Kafka {
     }
 
     /// Returns once each partition takes requests. `created` hears of each topic.
-    pub async fn create_topics(&self, topics: NewTopics, created: fn(&str)) -> Result<()> {
+    pub async fn create_topics(
+        &self,
+        topics: NewTopics,
+        created: impl Fn(&str) + Send + 'static,
+    ) -> Result<()> {
         self.blocking(move |kafka| {
             for (names, shape) in &topics.0 {
                 for chunk in chunks(names, shape) {

@@ -12,7 +12,7 @@ use rdkafka::producer::{DeliveryResult, ProducerContext};
 
 use super::client::VARIABLE;
 use super::security::Security;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Server};
 
 /// librdkafka repeats an unchanged reason only every 30 seconds.
 const REMEMBER: Duration = Duration::from_secs(45);
@@ -130,7 +130,7 @@ impl Reporter {
             }
             _ => unavailable(format!("check that it is running, and the addresses in {VARIABLE}")),
         };
-        error.during(format!("Kafka at {}", self.brokers))
+        error.during(format!("Kafka at {}", self.brokers)).at(Server::Kafka)
     }
 
     fn remember(&self, reason: &str) {

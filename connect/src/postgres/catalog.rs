@@ -4,8 +4,7 @@ use tidemark_schemas::postgres::DESCRIBE;
 use tidemark_schemas::source::Relation;
 
 use super::Postgres;
-use super::state::from_json;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Server};
 
 const RELATIONS: &str = "FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
      WHERE c.relkind IN ('r', 'p', 'v', 'm') AND n.nspname NOT IN ('pg_catalog', 'information_schema')";
@@ -46,19 +45,36 @@ impl Postgres {
         ))
     }
 
+    /// `None` where the role may not read it, as on some hosted services.
+    pub async fn system_identifier(&self) -> Result<Option<String>> {
+        // The right is checked when a statement starts, so one CASE would not do.
+        let may_read = "SELECT has_function_privilege('pg_catalog.pg_control_system()', 'EXECUTE')";
+        if !self.one(may_read, &[]).await?.get::<_, bool>(0) {
+            return Ok(None);
+        }
+        Ok(self.one("SELECT system_identifier::text FROM pg_control_system()", &[]).await?.get(0))
+    }
+
     /// Describes each relation, with the trigger that calls the function paired with it. Either oid may be 0.
     pub async fn describe(&self, wanted: &[(u32, u32)]) -> Result<Vec<Option<Relation>>> {
         let (relations, functions): (Vec<u32>, Vec<u32>) = wanted.iter().copied().unzip();
         let mut described = vec![None; wanted.len()];
-        for row in self.query(DESCRIBE, &[&relations, &functions]).await? {
-            described[row.get::<_, i64>(0) as usize - 1] = Some(from_json(row.get(1))?);
+        let system = self.system_identifier().await?.unwrap_or_default();
+        for row in self.query(DESCRIBE, &[&relations, &functions, &system]).await? {
+            let relation = serde_json::from_value(row.get(1)).map_err(|error| {
+                Error::refused(
+                    format!("PostgreSQL's catalog cannot be read: {error}"),
+                    "use a supported version",
+                )
+            });
+            described[row.get::<_, i64>(0) as usize - 1] = Some(relation?);
         }
         Ok(described)
     }
 
     pub async fn describe_one(&self, relation: u32, function: u32) -> Result<Relation> {
         let described = self.describe(&[(relation, function)]).await?.pop().flatten();
-        described.ok_or_else(|| Error::superseded("a table was dropped while it was being read"))
+        described.ok_or_else(|| Error::changed("a table was dropped while it was being read"))
     }
 
     /// The oid of each quoted name, or 0. `cast` is `to_regclass` or `to_regproc`.
@@ -84,9 +100,10 @@ impl Postgres {
     }
 }
 
-pub(super) fn standby() -> Error {
+pub fn standby() -> Error {
     Error::refused(
         "this PostgreSQL is a standby, which cannot see the primary's locks",
         "point TIDEMARK_POSTGRES_URL at the primary",
     )
+    .at(Server::Postgres)
 }

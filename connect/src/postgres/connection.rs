@@ -1,12 +1,12 @@
 //! One connection. It uses no named statement and no session state, so a transaction pooler may sit between.
 
+use std::ops::Deref;
 use std::pin::pin;
-use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
-use tidemark_schemas::postgres::TEXT_SETTINGS;
+use futures_util::{FutureExt, TryStreamExt, future};
+use tokio::sync::{Mutex, MutexGuard};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Row, SimpleQueryMessage};
@@ -14,36 +14,15 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::PostgresEndpoint;
 use super::dial::Opened;
-use crate::error::with_sources;
-use crate::{Error, ErrorKind, Result};
+use super::settings::BEGIN;
+use crate::error::{with_sources, without_values};
+use crate::{Error, ErrorKind, Result, Server};
 
 /// How long the server may stay silent. It is above `statement_timeout`, so that the server gives up first.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
 
-static BEGIN: LazyLock<String> = LazyLock::new(|| {
-    let settings = [
-        // A row hidden by a policy would look deleted. This makes it an error.
-        ("row_security", "off"),
-        // Below the default `deadlock_timeout`: in a deadlock with the application, we are the one to yield.
-        ("lock_timeout", "400ms"),
-        ("statement_timeout", "60s"),
-        // A paused process must not sit on its locks.
-        ("idle_in_transaction_session_timeout", "20s"),
-        ("jit", "off"),
-        ("enable_memoize", "off"),
-        ("max_parallel_workers_per_gather", "0"),
-    ];
-    let set = |(name, value): &(&str, &str)| format!("SET LOCAL {name} = '{value}';");
-    // An older snapshot would see a table that has been rewritten since as empty.
-    format!(
-        "BEGIN ISOLATION LEVEL READ COMMITTED;{}",
-        settings.iter().chain(&TEXT_SETTINGS).map(set).collect::<String>()
-    )
-});
-
-/// An extension's `=` must be found even when its schema is not on the role's path, or its index is not used.
-const FIND_EXTENSIONS: &str = "SELECT set_config('search_path', concat_ws(', ', nullif(current_setting('search_path'), ''), \
-     string_agg(DISTINCT extnamespace::regnamespace::text, ', ')), true) FROM pg_extension WHERE extname <> 'plpgsql'";
+/// How often a statement on its own is tried again for a lock.
+const LOCK_RETRIES: usize = 20;
 
 /// A value that can be bound without asking the server for its type.
 pub trait Param: ToSql + Sync {
@@ -62,22 +41,91 @@ macro_rules! params {
 
 params! {
     bool => BOOL, i64 => INT8, f64 => FLOAT8, u32 => OID, &str => TEXT, String => TEXT, Option<&str> => TEXT,
+    Option<u32> => OID, Option<i64> => INT8,
     serde_json::Value => JSONB, Option<serde_json::Value> => JSONB, Vec<i64> => INT8_ARRAY, Vec<u32> => OID_ARRAY,
     Vec<&str> => TEXT_ARRAY, Vec<String> => TEXT_ARRAY, Option<Vec<String>> => TEXT_ARRAY,
 }
 
-/// After an error that is [`ErrorKind::Unavailable`] the connection must be dropped.
-pub struct Postgres {
+struct Connection {
     client: Client,
     shown: String,
-    in_transaction: AtomicBool,
-    _connection: AbortOnDropHandle<()>,
+    /// Held for the length of a transaction.
+    turn: Mutex<()>,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// Runs each statement in a transaction of its own, unless it is the inside of a [`Transaction`]. After an error
+/// that is [`ErrorKind::Unavailable`] it must be dropped.
+pub struct Postgres {
+    connection: Arc<Connection>,
+    is_in_transaction: bool,
+}
+
+/// Rolls back when it is dropped. Statements go through it: the connection that began it waits until it has ended.
+pub struct Transaction<'a, T = Postgres> {
+    inside: T,
+    end: End<'a>,
+}
+
+struct End<'a> {
+    postgres: &'a Postgres,
+    is_open: bool,
+    _turn: MutexGuard<'a, ()>,
+}
+
+impl Drop for End<'_> {
+    fn drop(&mut self) {
+        if self.is_open {
+            // The first poll queues the request, and nothing depends on its answer.
+            _ = self.postgres.connection.client.batch_execute("ROLLBACK").now_or_never();
+        }
+    }
+}
+
+impl<T> Deref for Transaction<'_, T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.inside
+    }
+}
+
+impl<'a, T> Transaction<'a, T> {
+    /// The same transaction, seen through a wrapper of its connection.
+    pub fn map<U>(self, wrap: impl FnOnce(T) -> U) -> Transaction<'a, U> {
+        Transaction { inside: wrap(self.inside), end: self.end }
+    }
+
+    async fn finish(mut self, script: &str) -> Result<Vec<SimpleQueryMessage>> {
+        let postgres = self.end.postgres;
+        let messages = postgres.answer(postgres.connection.client.simple_query(script)).await?;
+        self.end.is_open = false;
+        Ok(messages)
+    }
+
+    pub async fn commit(self) -> Result<()> {
+        self.finish("COMMIT").await.map(drop)
+    }
+
+    /// Runs one last statement and commits durably, and says whether the statement returned a row. Both go in
+    /// one message, so that a client that freezes cannot leave the statement's row locked.
+    pub async fn commit_with(self, statement: &str) -> Result<bool> {
+        let script =
+            format!("SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = '10s'; {statement}; COMMIT");
+        Ok(self.finish(&script).await?.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_))))
+    }
 }
 
 impl Postgres {
     pub async fn connect(endpoint: &PostgresEndpoint) -> Result<Self> {
-        let Opened { client, connection, shown } = endpoint.open().await?;
-        Ok(Self { client, shown, in_transaction: false.into(), _connection: connection })
+        let Opened { client, connection, shown } =
+            endpoint.open().await.map_err(|error| error.at(Server::Postgres))?;
+        let connection = Connection { client, shown, turn: Mutex::default(), _task: connection };
+        Ok(Self { connection: Arc::new(connection), is_in_transaction: false })
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.connection.client.is_closed()
     }
 
     async fn answer<T>(&self, request: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
@@ -90,9 +138,10 @@ impl Postgres {
     fn away(&self, why: &str) -> Error {
         Error::new(
             ErrorKind::Unavailable,
-            format!("PostgreSQL at {}: {why}", self.shown),
+            format!("PostgreSQL at {}: {why}", self.connection.shown),
             "check that it is running and reachable",
         )
+        .at(Server::Postgres)
     }
 
     /// Leaves out the server's DETAIL, which can quote a whole row.
@@ -117,10 +166,23 @@ impl Postgres {
             (_, "22" | "P0") => (ErrorKind::BadData, "correct the value"),
             _ => (ErrorKind::Refused, "`tidemark check` tests what the pipeline needs"),
         };
-        Error::new(kind, format!("PostgreSQL: {}", error.message()), mend)
+        let cause = format!("PostgreSQL: {}", without_values(error.message(), kind));
+        let (code, column) = (Some(error.code().code().into()), error.column().map(Into::into));
+        Error { code, column, ..Error::new(kind, cause, mend).at(Server::Postgres) }
     }
 
-    /// Hands over rows as they arrive. If `each` fails, the rest are still to come: drop the connection.
+    /// `request` must be sent when it is first polled. On its own, it leaves in one go with its BEGIN and its COMMIT.
+    async fn under_settings<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        if self.is_in_transaction {
+            return request.await;
+        }
+        let (_turn, client) = (self.connection.turn.lock().await, &self.connection.client);
+        let [begin, commit] = [&BEGIN, "COMMIT"].map(|script| self.answer(client.batch_execute(script)));
+        let (began, outcome, committed) = Box::pin(future::join3(begin, request, commit)).await;
+        began.and(outcome).and_then(|value| committed.map(|()| value))
+    }
+
+    /// Hands over rows as they arrive. If `each` fails, the rest are still sent, unless the connection is dropped.
     pub async fn for_each(
         &self,
         sql: &str,
@@ -129,8 +191,8 @@ impl Postgres {
     ) -> Result<()> {
         let typed: Vec<_> =
             params.iter().map(|param| (*param as &(dyn ToSql + Sync), param.sql_type())).collect();
-        let mut rows = pin!(self.answer(self.client.query_typed_raw(sql, typed)).await?);
         let drain = async {
+            let mut rows = pin!(self.connection.client.query_typed_raw(sql, typed).await?);
             while let Some(row) = rows.try_next().await? {
                 if let Err(error) = each(row) {
                     return Ok(Err(error));
@@ -138,12 +200,11 @@ impl Postgres {
             }
             Ok(Ok(()))
         };
-        self.answer(drain).await?
+        self.under_settings(self.answer(drain)).await?
     }
 
     pub async fn query(&self, sql: &str, params: &[&dyn Param]) -> Result<Vec<Row>> {
-        // A statement on its own runs at the role's default isolation, which may refuse a concurrent update.
-        let mut retries = if self.in_transaction.load(Ordering::Relaxed) { 0 } else { 20 };
+        let mut retries = if self.is_in_transaction { 0 } else { LOCK_RETRIES };
         loop {
             let mut rows = Vec::new();
             let outcome = self.for_each(sql, params, |row| {
@@ -164,46 +225,23 @@ impl Postgres {
     pub async fn one(&self, sql: &str, params: &[&dyn Param]) -> Result<Row> {
         self.optional(sql, params)
             .await?
-            .ok_or_else(|| Error::superseded("a row of the pipeline's state is gone"))
+            .ok_or_else(|| Error::missing("a row of the pipeline's state is gone"))
     }
 
     /// Runs statements that bind nothing.
     pub async fn script(&self, sql: &str) -> Result<()> {
-        self.answer(self.client.batch_execute(sql)).await
+        self.under_settings(self.bare(sql)).await
     }
 
-    pub async fn begin(&self) -> Result<()> {
-        self.in_transaction.store(true, Ordering::Relaxed);
-        self.script(&format!("{}{FIND_EXTENSIONS}", *BEGIN)).await
+    /// For a statement that no transaction may hold, such as VACUUM.
+    pub async fn bare(&self, sql: &str) -> Result<()> {
+        self.answer(self.connection.client.batch_execute(sql)).await
     }
 
-    pub async fn commit(&self) -> Result<()> {
-        self.in_transaction.store(false, Ordering::Relaxed);
-        self.script("COMMIT").await
-    }
-
-    pub async fn rollback(&self) -> Result<()> {
-        self.in_transaction.store(false, Ordering::Relaxed);
-        self.script("ROLLBACK").await
-    }
-
-    /// Runs one last statement and commits durably, and says whether the statement returned a row. Both go in
-    /// one message, so that a client that freezes cannot leave the statement's row locked.
-    pub async fn commit_with(&self, statement: &str) -> Result<bool> {
-        self.in_transaction.store(false, Ordering::Relaxed);
-        let script =
-            format!("SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = '10s'; {statement}; COMMIT");
-        let messages = self.answer(self.client.simple_query(&script)).await?;
-        Ok(messages.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_))))
-    }
-
-    /// Runs `work` in a transaction, and rolls back if it fails.
-    pub async fn transaction<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        self.begin().await?;
-        match work.await {
-            Ok(value) => self.commit().await.map(|()| value),
-            Err(error) if error.kind == ErrorKind::Unavailable => Err(error),
-            Err(error) => Err(error.after_cleanup(self.rollback().await)),
-        }
+    pub async fn begin(&self) -> Result<Transaction<'_>> {
+        assert!(!self.is_in_transaction, "transactions do not nest");
+        let end = End { postgres: self, is_open: true, _turn: self.connection.turn.lock().await };
+        self.bare(&BEGIN).await?;
+        Ok(Transaction { inside: Self { connection: self.connection.clone(), is_in_transaction: true }, end })
     }
 }

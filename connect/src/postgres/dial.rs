@@ -1,15 +1,16 @@
-//! Opens a connection: each host in turn, each of its addresses, and with or without TLS as `sslmode` allows.
+//! Opens a connection: each host in turn, with or without TLS as `sslmode` allows.
+//!
+//! `tokio-postgres` tries a host's addresses and tests the session. It has no second `sslmode` to fall back on, and of
+//! several hosts it reports only the last one's failure.
 
-use std::net::IpAddr;
-
+use tokio_postgres::Client;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::error::SqlState;
-use tokio_postgres::{Client, SimpleQueryMessage};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::PostgresEndpoint;
 use super::encryption::Handshake;
-use super::endpoint::{Host, PREFIX, VARIABLE, Wanted};
+use super::endpoint::{Host, PREFIX, VARIABLE};
 use crate::config::tls_failure;
 use crate::error::with_sources;
 use crate::{Error, ErrorKind, Result};
@@ -37,6 +38,10 @@ fn explain(error: &tokio_postgres::Error) -> Error {
     }
     // A pooler gives its refusals one code, so they are told apart by their words.
     let says = |marks: &[&str]| marks.iter().any(|mark| why.contains(mark));
+    if says(&["does not allow writes"]) {
+        let mend = format!("list the primary among the hosts in {VARIABLE}, or wait for the failover");
+        return Error::new(ErrorKind::Unavailable, "it is a standby, or read-only", mend);
+    }
     let mend = if error.code() == Some(&SqlState::INVALID_CATALOG_NAME) || says(&["no such database"]) {
         format!("check the database name in {VARIABLE}")
     } else if says(&["does not support TLS"]) {
@@ -68,7 +73,7 @@ fn together(mut failures: Vec<Error>) -> Error {
     let causes: Vec<&str> = failures.iter().map(|failure| failure.problem.cause.as_str()).collect();
     match failures.iter().find(|failure| failure.kind == ErrorKind::Refused).or(failures.first()) {
         Some(main) => Error::new(main.kind, causes.join("; "), &main.problem.mend),
-        None => unreachable("its name has no address"),
+        None => unreachable("it has no host"),
     }
 }
 
@@ -89,78 +94,37 @@ impl PostgresEndpoint {
         Err(together(failures))
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        tokio::time::timeout(self.timeout, work)
-            .await
-            .unwrap_or_else(|_| Err(unreachable("it did not answer in time")))
-    }
-
-    async fn addresses(host: &Host) -> Result<Vec<Option<IpAddr>>> {
-        if host.is_socket() || host.address.is_some() {
-            return Ok(vec![host.address]);
-        }
-        let found = tokio::net::lookup_host((host.name.as_str(), host.port)).await;
-        Ok(found.map_err(|error| unreachable(error.to_string()))?.map(|found| Some(found.ip())).collect())
-    }
-
     async fn open_host(&self, host: &Host) -> Result<Opened> {
         let modes = if host.is_socket() { &[SslMode::Disable] } else { self.encryption.attempts() };
         let mut failures = Vec::new();
-        for address in self.in_time(Self::addresses(host)).await? {
-            for &mode in modes {
-                let handshake = Handshake::new(&self.encryption, &host.name);
-                let error = match self.in_time(self.attempt(host, address, mode, handshake.clone())).await {
-                    Ok(opened) => match self.in_time(self.check_wanted(&opened.client)).await {
-                        Ok(()) => return Ok(opened),
-                        Err(unwanted) => {
-                            failures.push(unwanted);
-                            break;
-                        }
-                    },
-                    Err(error) => error,
-                };
-                let may_differ =
-                    handshake.has_begun() || (mode == SslMode::Disable && error.kind == ErrorKind::Refused);
-                failures.push(error);
-                if !may_differ {
-                    break;
-                }
+        for &mode in modes {
+            let handshake = Handshake::new(&self.encryption, &host.name);
+            let attempt = tokio::time::timeout(self.timeout, self.attempt(host, mode, handshake.clone()));
+            let error = match attempt.await {
+                Ok(Ok(opened)) => return Ok(opened),
+                Ok(Err(error)) => error,
+                Err(_) => unreachable("it did not answer in time"),
+            };
+            let may_differ =
+                handshake.has_begun() || (mode == SslMode::Disable && error.kind == ErrorKind::Refused);
+            failures.push(error);
+            if !may_differ {
+                break;
             }
         }
         Err(together(failures))
     }
 
-    async fn attempt(
-        &self,
-        host: &Host,
-        address: Option<IpAddr>,
-        mode: SslMode,
-        tls: Handshake,
-    ) -> Result<Opened> {
+    async fn attempt(&self, host: &Host, mode: SslMode, tls: Handshake) -> Result<Opened> {
         let mut config = self.config.clone();
-        config.host(&host.name).port(host.port).ssl_mode(mode);
-        if let Some(address) = address {
+        // An address that is silent leaves time for the host's others.
+        config.host(&host.name).port(host.port).ssl_mode(mode).connect_timeout(self.timeout / 3);
+        if let Some(address) = host.address {
             config.hostaddr(address);
         }
         let (client, connection) = config.connect(tls).await.map_err(|error| explain(&error))?;
         // The client's next request reports a broken connection.
         let connection = AbortOnDropHandle::new(tokio::spawn(async move { _ = connection.await }));
         Ok(Opened { client, connection, shown: format!("postgres://{host}") })
-    }
-
-    async fn check_wanted(&self, client: &Client) -> Result<()> {
-        let (question, fault) = match self.wanted {
-            Wanted::Any => return Ok(()),
-            Wanted::Primary => ("SELECT WHERE pg_is_in_recovery()", "it is a standby"),
-            Wanted::ReadWrite => {
-                ("SELECT WHERE current_setting('transaction_read_only')::bool", "it is read-only")
-            }
-        };
-        let answer = client.simple_query(question).await.map_err(|error| explain(&error))?;
-        if answer.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_))) {
-            let mend = format!("list the primary among the hosts in {VARIABLE}, or wait for the failover");
-            return Err(Error::new(ErrorKind::Unavailable, fault, mend));
-        }
-        Ok(())
     }
 }

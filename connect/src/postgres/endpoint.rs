@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use secrecy::ExposeSecret;
+use tokio_postgres::config::TargetSessionAttrs;
 
 use super::conninfo::{self, Parameters};
 use super::encryption::Encryption;
@@ -53,15 +54,11 @@ const HARMLESS: [(&str, &str); 4] =
     [("gssencmode", "disable"), ("gssencmode", "prefer"), ("sslcertmode", "allow"), ("sslcompression", "0")];
 
 /// `target_session_attrs`. Its other values ask for a standby, which is of no use here.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Wanted {
-    Any,
-    Primary,
-    ReadWrite,
-}
-
-const WANTED: [(&str, Wanted); 3] =
-    [("any", Wanted::Any), ("primary", Wanted::Primary), ("read-write", Wanted::ReadWrite)];
+const WANTED: [(&str, TargetSessionAttrs); 3] = [
+    ("any", TargetSessionAttrs::Any),
+    ("primary", TargetSessionAttrs::ReadWrite),
+    ("read-write", TargetSessionAttrs::ReadWrite),
+];
 
 #[derive(Clone, Debug)]
 pub(super) struct Host {
@@ -94,7 +91,6 @@ pub struct PostgresEndpoint {
     pub(super) config: tokio_postgres::Config,
     pub(super) hosts: Vec<Host>,
     pub(super) encryption: Encryption,
-    pub(super) wanted: Wanted,
     pub(super) shuffles: bool,
     /// For each attempt.
     pub(super) timeout: Duration,
@@ -198,13 +194,14 @@ impl PostgresEndpoint {
         }
         let mut settings = Settings(parameters);
         let hosts = settings.hosts()?;
-        let default = if hosts.len() > 1 { Wanted::Primary } else { Wanted::Any };
+        let default = if hosts.len() > 1 { TargetSessionAttrs::ReadWrite } else { TargetSessionAttrs::Any };
+        let mut config = settings.driver_config()?;
+        config.target_session_attrs(settings.choice("target_session_attrs", &WANTED)?.unwrap_or(default));
         let seconds = settings.number("connect_timeout")?.filter(|seconds| *seconds > 0);
         let endpoint = Self {
             hosts,
-            config: settings.driver_config()?,
+            config,
             encryption: Encryption::new(&mut settings, TlsSources::from_environment(PREFIX)?)?,
-            wanted: settings.choice("target_session_attrs", &WANTED)?.unwrap_or(default),
             shuffles: settings.choice("load_balance_hosts", &[("disable", false), ("random", true)])?
                 == Some(true),
             timeout: seconds.map_or(CONNECT_TIMEOUT, |seconds| Duration::from_secs(seconds.into())),

@@ -1,4 +1,4 @@
-//! PostgreSQL: the connection, the catalog, the pipeline's state, and the rows of its streams.
+//! PostgreSQL: the connection, the catalog, and the rows of the streams.
 
 mod catalog;
 mod connection;
@@ -6,15 +6,10 @@ mod conninfo;
 mod dial;
 mod encryption;
 mod endpoint;
-mod home;
-mod outbox;
 mod rows;
-mod state;
-mod survey;
+mod settings;
 
-pub use connection::{Param, Postgres};
+pub use catalog::standby;
+pub use connection::{Param, Postgres, Transaction};
 pub use endpoint::PostgresEndpoint;
-pub use outbox::{Blocker, Gap, Guard};
-pub use rows::{KeyBound, RowReader, SourceRow};
-pub use state::{Load, PipelineState, Resync, Store, StreamState};
-pub use survey::{Survey, Surveyed};
+pub use rows::{KeyBound, RowReader, SourceRow, transpose};

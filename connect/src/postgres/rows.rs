@@ -1,5 +1,5 @@
 //! Reads a stream's rows as events. The producer and the reconciler both go through here, so they cannot
-//! disagree about a value. Call these inside a transaction, which brings the settings that they rely on.
+//! disagree about a value.
 
 use std::sync::Arc;
 
@@ -29,7 +29,7 @@ impl<'a> FromSql<'a> for Raw<'a> {
 }
 
 /// One array for each key column, from one list for each key.
-pub(super) fn transpose<'a>(
+pub fn transpose<'a>(
     keys: impl Iterator<Item = impl Iterator<Item = &'a str>>,
     width: usize,
 ) -> Vec<Vec<&'a str>> {

@@ -1,7 +1,7 @@
 //! A full pass with repair, as `pass.rs`, `confirm.rs` and `checkpoint.rs` in `reconciler/src` run it.
 
 use tidemark_rules::Seq;
-use tidemark_rules::verdict::{Copied, Verdict, Window};
+use tidemark_rules::comparison::{Copied, Judgement, Window};
 
 use super::log::{Content, Log};
 use super::store::{Hole, Store};
@@ -48,9 +48,9 @@ impl Pass {
                 });
                 match (Window { served_before, head_after: log.head() }).judge(source.map(u128::from), copied)
                 {
-                    Verdict::Equal => self.next_key(model),
-                    Verdict::InFlight => (self.stage, self.awaits) = (Stage::Walk, log.head()),
-                    Verdict::Differs(_) => self.stage = Stage::Queue,
+                    Judgement::Equal => self.next_key(model),
+                    Judgement::InFlight => (self.stage, self.awaits) = (Stage::Walk, log.head()),
+                    Judgement::Differs(_) => self.stage = Stage::Queue,
                 }
             }
             Stage::Queue => {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
 
-use tidemark_connect::postgres::Store;
 use tidemark_connect::{Result, metrics};
+use tidemark_control::Store;
 use tidemark_rules::Seq;
 use tidemark_rules::backoff::{Backoff, relaxed};
 use tidemark_rules::batching::PageSize;
@@ -27,7 +27,6 @@ const GAP_LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Reader<'a> {
     term: &'a Term<'a>,
-    store: Store,
     batches: mpsc::Sender<Batch>,
     plan: Arc<Plan>,
     frontier: Frontier,
@@ -42,7 +41,7 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(term: &'a Term<'a>, store: Store, batches: mpsc::Sender<Batch>) -> Self {
+    pub fn new(term: &'a Term<'a>, batches: mpsc::Sender<Batch>) -> Self {
         let config = &term.producer.config.producer;
         Self {
             plan: term.plan.borrow().clone(),
@@ -54,13 +53,12 @@ impl<'a> Reader<'a> {
             held_since: None,
             gap_logged: None,
             term,
-            store,
             batches,
         }
     }
 
     /// Returns at shutdown, or when the term has to start over.
-    pub async fn run(mut self) -> Result<()> {
+    pub async fn run(mut self, mut store: Store) -> Result<()> {
         let producer = self.term.producer;
         let interval = producer.config.producer.flush_interval;
         let mut gap_backoff = Backoff::new(Duration::from_millis(5), interval);
@@ -70,7 +68,7 @@ impl<'a> Reader<'a> {
             // One batch is read while one is sent, and none waits in between.
             let Ok(slot) = self.batches.clone().reserve_owned().await else { return Ok(()) };
             let began = Instant::now();
-            let poll = self.poll().await?;
+            let poll = self.poll(&store).await?;
             let stale = matches!(poll, Poll::Stale);
             let pause = match poll {
                 Poll::Idle => {
@@ -78,6 +76,11 @@ impl<'a> Reader<'a> {
                     self.flowing(relaxed(interval, worked.elapsed()).min(MAX_RELAXED_POLL.max(interval)))
                 }
                 Poll::Again | Poll::Stale => Duration::ZERO,
+                Poll::Abandoned => {
+                    // Only a new connection keeps the rest of the result from being sent.
+                    store = producer.connect().await?;
+                    Duration::ZERO
+                }
                 Poll::Held => {
                     self.held_since.get_or_insert(began);
                     self.report_working();
@@ -97,7 +100,7 @@ impl<'a> Reader<'a> {
             };
             if stale || watched.elapsed() > WATCH_INTERVAL {
                 watched = Instant::now();
-                if !self.watch(stale).await? {
+                if !self.watch(&store, stale).await? {
                     return Ok(());
                 }
             }
@@ -131,30 +134,31 @@ impl<'a> Reader<'a> {
     }
 
     /// Looks at all that can change without an outbox row. `false` means that the term has to start over.
-    async fn watch(&mut self, stale: bool) -> Result<bool> {
+    async fn watch(&mut self, store: &Store, stale: bool) -> Result<bool> {
         let (producer, plan) = (self.term.producer, self.plan.clone());
         // A table that is gone has no catalog rows to stamp, so its return has to be looked for.
         let any_blocked = plan.streams.iter().any(|stream| stream.blocked.is_some());
-        if stale || any_blocked || !self.store.is_current(&plan.survey).await? {
-            let Some(plan) = plan.refreshed(producer, self.store.follow().await?)? else {
+        if stale || any_blocked || !store.is_current(&plan.survey).await? {
+            let Some(plan) = plan.refreshed(producer, store.follow().await?)? else {
                 tracing::info!("the streams or their columns have changed");
                 return Ok(false);
             };
             self.plan = Arc::new(plan);
             self.term.plan.send_replace(self.plan.clone());
+            self.term.news.notify_one();
         }
-        if self.store.sequence_is_behind(&plan.survey.outbox, self.frontier.watermark()).await? {
+        if store.sequence_is_behind(&plan.survey.outbox, self.frontier.watermark()).await? {
             return Ok(false);
         }
         if let Some(since) = self.held_since {
-            self.report_gap(since.elapsed()).await?;
+            self.report_gap(store, since.elapsed()).await?;
         }
         let names = plan.topics.names();
         Ok(producer.kafka.blocking(move |kafka| kafka.describe(&names)).await? == plan.topics.info)
     }
 
-    async fn report_gap(&mut self, held: Duration) -> Result<()> {
-        let Some(gap) = self.store.gap(&self.plan.survey.outbox, self.frontier.watermark()).await? else {
+    async fn report_gap(&mut self, store: &Store, held: Duration) -> Result<()> {
+        let Some(gap) = store.gap(&self.plan.survey.outbox, self.frontier.watermark()).await? else {
             return Ok(());
         };
         metrics::GAP_AGE.set(gap.age_seconds.unwrap_or(0.0).max(held.as_secs_f64()));

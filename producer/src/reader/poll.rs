@@ -7,6 +7,7 @@
 use std::sync::{Arc, PoisonError};
 
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
+use tidemark_control::{Store, Transaction};
 use tidemark_rules::reservation::{Turn, turn};
 use tidemark_schemas::binding::Problem;
 
@@ -28,15 +29,17 @@ pub(super) enum Poll {
     Obstructed(Problem),
     /// Nothing was decided. Read again.
     Again,
+    /// The batch grew too large in the middle of a result. Read fewer rows.
+    Abandoned,
     /// The catalog has changed under the plan.
     Stale,
 }
 
 impl Reader<'_> {
-    pub(super) async fn poll(&mut self) -> Result<Poll> {
+    pub(super) async fn poll(&mut self, store: &Store) -> Result<Poll> {
         let plan = self.plan.clone();
         let watermark = self.frontier.watermark();
-        let guard = self.store.guard(&plan.survey.outbox, watermark).await?;
+        let guard = store.guard(&plan.survey.outbox, watermark).await?;
         metrics::OUTBOX_HEAD.set(guard.head);
         let scan = self.term.scan.lock().unwrap_or_else(PoisonError::into_inner).take();
         if guard.head == watermark && scan.is_none() && self.reservation.is_none() {
@@ -48,45 +51,39 @@ impl Reader<'_> {
             return Ok(Poll::Idle);
         }
         if guard.incarnation.is_none() {
-            self.store.begin_incarnation().await?;
+            store.begin_incarnation().await?;
         }
         if let Some(scan) = scan {
-            self.reservation = Some(Reservation::draw(&self.store, scan).await?);
+            self.reservation = Some(Reservation::draw(store, scan).await?);
         }
-        self.store.begin().await?;
-        let error = match self.read_batch(&plan).await {
-            Ok(poll @ Poll::Batch { .. }) => return Ok(poll),
-            Ok(poll) => return self.store.rollback().await.map(|()| poll),
-            Err(error) if matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Superseded) => {
-                return Err(error);
-            }
-            Err(error) => error,
+        let error = match self.read_batch(store.begin().await?, &plan).await {
+            Err(error) if error.kind != ErrorKind::Unavailable && !error.kind.is_stale() => error,
+            outcome => return outcome,
         };
-        if let Err(cleanup) = self.store.rollback().await {
-            return Err(error.after_cleanup::<()>(Err(cleanup)));
-        }
-        if error.kind == ErrorKind::Busy {
+        if error.kind == ErrorKind::TooLarge {
+            Ok(Poll::Abandoned)
+        } else if error.kind == ErrorKind::Busy {
             Ok(Poll::Again)
-        } else if self.store.is_current(&plan.survey).await? {
+        } else if store.is_current(&plan.survey).await? {
             Ok(Poll::Obstructed(error.problem))
         } else {
             Ok(Poll::Stale)
         }
     }
 
-    /// Commits the open transaction if it returns a batch.
-    async fn read_batch(&mut self, plan: &Arc<Plan>) -> Result<Poll> {
+    /// Commits the transaction if it returns a batch.
+    async fn read_batch(&mut self, store: Transaction<'_>, plan: &Arc<Plan>) -> Result<Poll> {
         let outbox = &plan.survey.outbox;
         let watermark = self.frontier.watermark();
         // The order is the barrier: the head, then the holders, then the page, each in a new snapshot.
-        let guard = self.store.guard(outbox, watermark).await?;
+        let guard = store.guard(outbox, watermark).await?;
         let Some(incarnation) = guard.incarnation else { return Ok(Poll::Again) };
         self.reservation.take_if(|reservation| !reservation.holds_in(plan, &incarnation));
         self.frontier.enter(&incarnation);
         let observed = self.saw_gap;
         if observed {
             let head = guard.head.max(self.reservation.as_ref().map_or(0, Reservation::last));
-            self.frontier.observe(head, &self.store.holders(outbox).await?);
+            self.frontier.observe(head, &store.holders(outbox).await?);
         }
         failpoint("before_page");
         // While a gap holds, one row is enough to learn whether it still does.
@@ -95,7 +92,7 @@ impl Reader<'_> {
         } else {
             self.page.rows()
         };
-        let page = Page::read(&self.store, plan, watermark, limit).await?;
+        let page = Page::read(&store, plan, watermark, limit).await?;
         let (seqs, limit) = (&page.seqs, page.limit);
         let reserved = self.reservation.as_ref().map_or(&[][..], |reservation| &reservation.seqs);
         let (prefix, mut chunk) = match turn(&self.frontier, seqs, limit, reserved) {
@@ -118,24 +115,24 @@ impl Reader<'_> {
                 .obstacle
                 .map_or(if prefix.gap.is_some() { Poll::Held } else { Poll::Idle }, Poll::Obstructed));
         };
-        let Some(streams) = self.hydrate(plan, &changes, chunk.as_ref()).await? else {
+        let Some(streams) = self.hydrate(&store, plan, &changes, chunk.as_ref()).await? else {
             return Ok(Poll::Again);
         };
         // The tables that were read are locked by now, so their columns cannot change after this look.
-        if !self.store.is_current(&plan.survey).await? {
+        if !store.is_current(&plan.survey).await? {
             return Ok(Poll::Stale);
         }
         if streams.iter().any(|events| events.met_topic_limit)
             && Topics::read(self.term.producer, plan.topics.names()).await? != plan.topics
         {
-            return Err(Error::superseded("a topic's settings have changed"));
+            return Err(Error::changed("a topic's settings have changed"));
         }
         for &index in &changes.unreadable {
-            self.store
-                .owe_resync(plan.streams[index].binding().name(), "the trigger could not read a key", false)
+            store
+                .add_resync(plan.streams[index].binding().name(), "the trigger could not read a key", false)
                 .await?;
         }
-        self.term.lease.commit_intent(&self.store, through).await?;
+        self.term.lease.commit_intent(store, through).await?;
         self.frontier.advance(through);
         self.poisoned.clear();
         let rows = changes.rows + chunk.as_ref().map_or(0, |chunk| chunk.scan.rows);
@@ -150,6 +147,7 @@ impl Reader<'_> {
     /// `None` means that the page has to be read again: shorter, with one of its rows set aside, or without the chunk.
     async fn hydrate(
         &mut self,
+        store: &Store,
         plan: &Plan,
         changes: &Changes<'_>,
         chunk: Option<&Reservation>,
@@ -165,39 +163,37 @@ impl Reader<'_> {
                 streams.push(events);
                 continue;
             }
-            let mut overflowed = false;
             let mut check_size = |more| {
                 rows += 1;
-                overflowed = !is_one_row && self.page.overflows(bytes + more);
-                if overflowed { Err(Error::superseded("the batch is too large")) } else { Ok(()) }
+                if is_one_row || !self.page.overflows(bytes + more) {
+                    return Ok(());
+                }
+                Err(Error::new(ErrorKind::TooLarge, "the batch is too large", "fewer rows are read"))
             };
             let read = async {
-                events.hydrate(&self.store, stream, keys, &mut check_size).await?;
+                events.hydrate(store, stream, keys, &mut check_size).await?;
                 match chunk.filter(|chunk| chunk.scan.stream == index) {
-                    Some(chunk) => events.scan(&self.store, stream, chunk, &mut check_size).await,
+                    Some(chunk) => events.scan(store, stream, chunk, &mut check_size).await,
                     None => Ok(true),
                 }
             };
             match read.await {
                 Ok(true) => {}
                 Ok(false) => return Ok(None),
-                Err(_) if overflowed => {
-                    // Only a new connection keeps the rest of the result from being sent.
-                    self.store = self.term.producer.connect().await?;
-                    self.store.begin().await?;
+                Err(error) if error.kind == ErrorKind::TooLarge => {
                     self.page.shrink(if chunk.is_some() { rows } else { rows.min(changes.rows) });
-                    return Ok(None);
+                    return Err(error);
                 }
                 // The fault may be the chunk's, and then it is met again where its keys are queued or read.
                 Err(error) if chunk.is_some() && error.kind != ErrorKind::Unavailable => return Ok(None),
                 Err(error) if error.kind == ErrorKind::BadData => {
                     if is_one_row {
-                        self.poisoned.push((watermark, index, error.without_values()));
+                        self.poisoned.push((watermark, index, error.problem.cause));
                     }
                     self.page.shrink(changes.rows);
                     return Ok(None);
                 }
-                Err(error) => return Err(error.during(format!("stream {}", stream.binding().name()))),
+                Err(error) => return Err(error.of_stream(stream.binding().name())),
             }
             bytes += events.bytes.len();
             streams.push(events);

@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::cluster::{and_caught_up, everywhere, on_cluster, replicated, view_settings};
 use super::dialect::{Dialect, clamped};
-use super::{MARKS, ident, is_live, key_fields, list, literal, of_current_tables, qualified, rows_table};
+use super::{
+    MARKS, heartbeats, ident, is_live, key_fields, list, literal, of_current_tables, qualified, rows_table,
+};
 use crate::CLICKHOUSE_FORMAT;
 use crate::names::Names;
 use crate::postgres::render;
@@ -51,8 +53,10 @@ pub fn view_comment(schema: &StreamSchema) -> String {
 }
 
 pub const SERVED_VIEW: &str = "_tidemark_served";
-/// The tables that [`create_bookkeeping`] makes.
-pub const BOOKKEEPING: [&str; 4] = [SERVED_VIEW, "_tidemark_ledger", "_tidemark_holes", "_tidemark_parked"];
+pub const OWNER: &str = "_tidemark_owner";
+/// The tables that [`create_bookkeeping`] makes, in the order in which to drop them.
+pub const BOOKKEEPING: [&str; 6] =
+    [SERVED_VIEW, "_tidemark_ledger", "_tidemark_holes", "_tidemark_parked", heartbeats::TABLE, OWNER];
 
 pub fn create_bookkeeping(names: &Names) -> Vec<String> {
     let values = [
@@ -65,6 +69,10 @@ pub fn create_bookkeeping(names: &Names) -> Vec<String> {
         ("durable", &durable(names)),
         ("comment", &comment(None)),
         ("current", &of_current_tables(names)),
+        ("said", heartbeats::SAID),
+        ("as_of", heartbeats::AS_OF),
+        ("is_fresh", heartbeats::IS_FRESH),
+        ("behind", &heartbeats::behind()),
     ];
     let sql = render(include_str!("../../sql/bookkeeping.sql"), &values);
     sql.split_terminator(";\n").map(|statement| statement.trim().to_owned()).collect()
@@ -121,18 +129,6 @@ fn tombstone_check(schema: &StreamSchema) -> Option<String> {
         let absent: String = schema.values.iter().map(is_absent).collect();
         format!("{TOMBSTONE_CONSTRAINT} CHECK NOT _deleted OR (1{absent})")
     })
-}
-
-/// What the first release's constraint has in it. It refuses the tombstones of a table with a NOT NULL date.
-pub const OUTDATED_CONSTRAINT: &str = "defaultValueOfArgumentType";
-
-pub fn replace_constraint(names: &Names, schema: &StreamSchema) -> Vec<String> {
-    let table = everywhere(names, &rows_table(schema));
-    let drop = format!("DROP CONSTRAINT IF EXISTS {TOMBSTONE_CONSTRAINT}");
-    let add = tombstone_check(schema).map(|check| format!("ADD CONSTRAINT IF NOT EXISTS {check}"));
-    add.into_iter()
-        .flat_map(|add| [&drop, &add].map(|change| format!("ALTER TABLE {table} {change}")))
-        .collect()
 }
 
 /// Puts back, empty, a column that was dropped by hand.

@@ -3,6 +3,7 @@
 pub mod cluster;
 pub mod ddl;
 pub mod dialect;
+pub mod heartbeats;
 pub mod history;
 pub mod profile;
 pub mod rows;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ethnum::I256;
 use tidemark_rules::Seq;
-use tidemark_rules::verdict::{Copied, Digest};
+use tidemark_rules::comparison::{Copied, Digest};
 use uuid::Uuid;
 use xxhash_rust::xxh3::xxh3_128;
 

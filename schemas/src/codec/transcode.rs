@@ -1,7 +1,7 @@
 //! Turns an event, written under any version of a stream's schema, into a row of today's table.
 
 use tidemark_rules::Seq;
-use tidemark_rules::verdict::Digest;
+use tidemark_rules::comparison::Digest;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::reader::{Reader, put_varint};

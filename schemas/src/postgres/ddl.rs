@@ -1,7 +1,6 @@
 //! What `init` creates in PostgreSQL.
 
 use super::{TEXT_SETTINGS, ident, lastval, list, literal, qualified, render};
-use crate::POSTGRES_FORMAT;
 use crate::binding::Binding;
 use crate::names::Names;
 use crate::source::Attribute;
@@ -12,19 +11,6 @@ pub const CAPTURE_PREFIX: &str = "capture_";
 
 pub fn create_schema(names: &Names) -> String {
     format!("CREATE SCHEMA {};\n", ident(&names.postgres_schema()))
-}
-
-pub fn create_state(names: &Names) -> String {
-    render(include_str!("../../sql/state.sql"), &[("schema", &ident(&names.postgres_schema()))])
-}
-
-/// The database that the pipeline was set up in. The first release did not record it.
-pub fn add_home(names: &Names) -> String {
-    format!("ALTER TABLE {}.pipeline ADD COLUMN home jsonb;\n", ident(&names.postgres_schema()))
-}
-
-pub fn start_pipeline(names: &Names) -> String {
-    format!("INSERT INTO {}.pipeline (format) VALUES ({POSTGRES_FORMAT});\n", ident(&names.postgres_schema()))
 }
 
 pub fn create_outbox(names: &Names) -> String {

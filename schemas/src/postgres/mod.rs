@@ -5,12 +5,9 @@ pub mod lastval;
 pub mod outbox;
 pub mod rows;
 
-use tidemark_rules::recovery::Mark;
-
 use crate::list;
 
 pub const DESCRIBE: &str = include_str!("../../sql/describe.sql");
-pub const STAMP: &str = include_str!("../../sql/stamp.sql");
 
 /// The settings on which a value's text form depends. The trigger and every reader use the same ones.
 pub const TEXT_SETTINGS: [(&str, &str); 6] = [
@@ -21,11 +18,6 @@ pub const TEXT_SETTINGS: [(&str, &str); 6] = [
     ("bytea_output", "hex"),
     ("lc_monetary", "C"),
 ];
-
-/// [`tidemark_rules::recovery::may_intend`], as a condition on the pipeline's row.
-pub fn may_intend(Mark { epoch, watermark }: Mark) -> String {
-    format!("epoch = {epoch} AND ({watermark} = 0 OR (intent_epoch, intent) >= ({epoch}, {watermark}))")
-}
 
 pub fn ident(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))

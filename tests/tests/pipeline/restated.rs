@@ -1,14 +1,15 @@
-//! Three rules ship as SQL, and the models use their Rust twins. Here the real servers hold each pair together.
+//! Some rules ship as SQL, and the models use their Rust twins. Here the real servers hold each pair together.
 
 use tidemark_rules::pins::is_in_hole;
 use tidemark_rules::recovery::{Mark, may_intend};
+use tidemark_rules::verdict::{Copy, Observation, Reason, Source, judge};
 use tidemark_rules::versions::rank;
 use tidemark_tests::Pipeline;
 
 async fn intent_condition_agrees(pipeline: &Pipeline) {
     let mark = |epoch, watermark| Mark { epoch, watermark };
     for ours in [mark(5, 0), mark(5, 20)] {
-        let condition = tidemark_schemas::postgres::may_intend(ours);
+        let condition = tidemark_control::lease::may_intend(ours);
         for stored in [mark(0, 0), mark(4, 21), mark(5, 19), mark(5, 20), mark(5, 21), mark(6, 1)] {
             for epoch in 4..=6 {
                 let row = format!(
@@ -76,4 +77,37 @@ async fn the_rules_that_ship_as_sql_agree_with_the_ones_that_the_models_use() {
     rank_agrees(&pipeline).await;
     hole_condition_agrees(&pipeline).await;
     intent_condition_agrees(&pipeline).await;
+}
+
+#[tokio::test]
+async fn the_served_view_gives_the_verdict_of_the_rules() {
+    let pipeline = Pipeline::with_items().await;
+    book(&pipeline, "ledger", "-1, 9, 1, 1").await;
+    let said = Reason::ALL.iter().map(|reason| (vec![*reason], 0, 0, 0));
+    let stored =
+        [(1, 0, 0), (0, 1, 0), (0, 0, 0), (0, 0, 31), (1, 1, 31)].map(|(a, b, age)| (vec![], a, b, age));
+    for (reasons, holes, parked, age) in said.chain(stored).chain([(vec![Reason::Load], 0, 1, 0)]) {
+        for table in ["heartbeats", "holes", "parked"] {
+            pipeline.clickhouse(&format!("TRUNCATE {{db}}._tidemark_{table}")).await;
+        }
+        let names = serde_json::json!(reasons).to_string().replace('"', "'");
+        let observed_at = format!("toUnixTimestamp64Milli(now64(3)) - {age} * 1000");
+        book(&pipeline, "heartbeats", &format!("1, {observed_at}, 30000, 1, {names}")).await;
+        book(&pipeline, "holes", &format!("0, 3, 5, {}", 1 - holes)).await;
+        book(&pipeline, "parked", &format!("0, 0, 1, '', '', '', {}, 0, now()", 1 - parked)).await;
+        let verdict = judge(&Observation {
+            // A heartbeat that has run out leaves open what has committed since.
+            source: Source { head: 9 + age, reasons: reasons.into_iter().collect() },
+            copy: Some(Copy { served: Some(9), holes, parked, is_damaged: false }),
+            intent: 9,
+            has_failing_stage: false,
+        });
+        let mut names: Vec<_> = verdict.reasons.iter().map(|reason| reason.name()).collect();
+        names.sort();
+        let view =
+            "SELECT whole, verdict, arrayStringConcat(arraySort(reasons), ' ') FROM {db}._tidemark_served";
+        let expected =
+            format!("{}\t{}\t{}", u8::from(names.is_empty()), verdict.state().name(), names.join(" "));
+        assert_eq!(pipeline.clickhouse(view).await, expected);
+    }
 }

@@ -1,78 +1,13 @@
-//! The release's stages run beside today's, after today's `init` and through schema changes and rebuilds.
+//! An upgrade that is cut short, or that meets the release's stages still running, loses and reloads nothing.
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{HTTP, Stage, eventually};
+use tidemark_tests::{HTTP, Stage, assert_mentions, eventually};
 
-use crate::shop::Binary::{self, Released, Todays};
+use crate::shop::Binary::Todays;
 use crate::shop::{STREAMS, Shop};
 
 const TOKEN: &str = "a-token-for-tests";
-
-/// What is altered, and what is then written.
-type Change = (&'static str, &'static str);
-
-/// A producer, a sink, and the changes that they carry. Several of these leave Avro's types as they were.
-const CHANGES: [(Binary, Binary, &[Change]); 3] = [
-    (Released, Todays, &[("ADD colour text, ALTER total TYPE numeric(10, 3)", "total = 0.125")]),
-    (
-        Todays,
-        Released,
-        &[
-            ("ALTER quantity DROP NOT NULL", "quantity = NULL"),
-            ("ALTER quantity TYPE int, ALTER total TYPE numeric(12, 4)", "quantity = 100000, total = 0.0625"),
-            ("DROP colour", "note = 'plain'"),
-        ],
-    ),
-    // The lease may go back to a producer that has not been replaced yet.
-    (Released, Todays, &[("ADD colour int", "colour = 1")]),
-];
-
-#[tokio::test]
-async fn either_producer_works_with_either_sink() {
-    let mut shop = Shop::released().await;
-    let mut stages = [shop.start(&["produce"]), shop.start(&["sink"])];
-    let pin = shop.wait().await;
-    let at_pin = shop.orders_at(pin).await;
-    shop.upgrade().await;
-    shop.sql("UPDATE orders SET note = 'after init' WHERE id = 1").await;
-    shop.wait().await;
-    shop.assert_copied().await;
-
-    let mut id = 1;
-    for (hours, (producer, sink, changes)) in (2..).zip(CHANGES) {
-        for stage in stages {
-            stage.stop().await;
-        }
-        stages = [shop.start_as(producer, "produce"), shop.start_as(sink, "sink")];
-        for (change, write) in changes {
-            id += 2;
-            shop.sql(&format!(
-                "ALTER TABLE orders {change}; UPDATE orders SET {write} WHERE id = {id};
-                 DELETE FROM orders WHERE id = {id} + 1"
-            ))
-            .await;
-            shop.served().await;
-            shop.assert_copied().await;
-        }
-        shop.init(&STREAMS.replace("1h", &format!("{hours}h"))).await;
-        shop.sql("INSERT INTO notes (body) VALUES ('after a serving setting')").await;
-        shop.served().await;
-        shop.assert_clean_pass().await;
-        shop.ok(&["init", "--rebuild", "notes"]).await;
-        shop.wait().await;
-        shop.assert_copied().await;
-    }
-
-    shop.clickhouse("TRUNCATE {db}.orders__rows").await;
-    shop.ok(&["replay", "--from", "earliest"]).await;
-    shop.wait().await;
-    shop.assert_copied().await;
-    assert_eq!(shop.orders_at(pin).await, at_pin);
-    assert_eq!(shop.views_without_a_definer().await, "");
-    let status = shop.status().await;
-    assert_eq!([&status["parked"], &status["problems"]], [&json!([]); 2]);
-    assert_eq!(status["last_incident"], Json::Null);
-}
+const UNTOUCHED: &str = "SELECT id, _seq FROM {db}.orders__rows FINAL WHERE id > 20 ORDER BY id";
 
 /// The orders that a search server finds, or `None` while it refuses.
 async fn find(server: &Stage, text: &str, at: i64) -> Option<Vec<Json>> {
@@ -80,41 +15,102 @@ async fn find(server: &Stage, text: &str, at: i64) -> Option<Vec<Json>> {
     let request = json!({"scope": {"owner": "ann"}, "text": text, "at": at});
     let answer: Json =
         HTTP.post(url).bearer_auth(TOKEN).json(&request).send().await.ok()?.json().await.ok()?;
-    let shown =
-        |hit: &Json| json!([hit["key"]["id"], hit["row"]["total"].as_str()?.parse::<f64>().ok()]).into();
-    answer["hits"].as_array()?.iter().map(shown).collect()
+    Some(answer["hits"].as_array()?.iter().map(|hit| hit["key"]["id"].clone()).collect())
 }
 
 #[tokio::test]
-async fn the_releases_reconciler_and_search_work_beside_todays_stages() {
+async fn the_releases_stages_stop_at_the_new_formats_and_its_search_goes_on() {
     let mut shop = Shop::released().await;
     shop.environment.push(("TIDEMARK_SEARCH_TOKEN".into(), TOKEN.into()));
-    let stages = [shop.start(&["produce"]), shop.start(&["sink"])];
+    let [producer, sink, reconciler] = ["produce", "sink", "reconcile"].map(|stage| shop.start(&[stage]));
     shop.sql("UPDATE orders SET note = 'pear' WHERE id = 1").await;
     let pin = shop.wait().await;
-    let (reconciler, server) = (shop.start(&["reconcile"]), shop.start(&["serve"]));
-    assert_eq!(find(&server, "pear", pin).await, Some(vec![json!([1, 1.25])]));
+    let (at_pin, seqs, server) =
+        (shop.orders_at(pin).await, shop.clickhouse(UNTOUCHED).await, shop.start(&["serve"]));
+    assert_eq!(find(&server, "pear", pin).await, Some(vec![json!(1)]));
+
     shop.upgrade().await;
-    for stage in stages {
+    producer.logs("this release reads format 1").await;
+    shop.sql("TRUNCATE notes; ALTER TABLE orders ALTER total TYPE numeric(12, 4); UPDATE orders SET total = 0.0625 WHERE id = 2")
+        .await;
+    assert_eq!(find(&server, "pear", pin).await, Some(vec![json!(1)]));
+    let _todays = ["produce", "sink", "reconcile"].map(|stage| shop.start(&[stage]));
+    sink.logs("this release reads format 1").await;
+    shop.wait().await;
+    shop.assert_copied().await;
+    for stage in [producer, sink, reconciler, server] {
         stage.stop().await;
     }
-    let _stages = [shop.start(&["produce"]), shop.start(&["sink"])];
 
-    // Only the reconciler can learn of the truncation, so `wait` returns once it has repaired that.
+    let server = shop.start(&["serve"]);
+    eventually("today's server answers", async || find(&server, "pear", pin).await == Some(vec![json!(1)]))
+        .await;
+    assert_eq!((shop.orders_at(pin).await, shop.clickhouse(UNTOUCHED).await), (at_pin, seqs));
+    shop.assert_clean_pass().await;
+    let status = shop.status().await;
+    assert_eq!((&status["problems"], &status["last_incident"]), (&json!([]), &Json::Null));
+}
+
+#[tokio::test]
+async fn stages_that_are_replaced_before_init_migrate_what_they_may() {
+    let mut shop = Shop::released().await;
+    let run = shop.run();
+    shop.wait().await;
+    run.stop().await;
+    shop.switch_to(Todays);
+    assert_mentions(&shop.refused(&["status"]).await, &["format 1", "tidemark init"]);
+    shop.sql("UPDATE orders SET note = 'between' WHERE id = 1").await;
+    let _run = shop.run();
+    shop.wait().await;
+    shop.assert_copied().await;
+    assert_eq!(shop.clickhouse("SELECT min(whole) FROM {db}._tidemark_served").await, "1");
+}
+
+#[tokio::test]
+async fn an_upgrade_that_is_killed_at_any_point_can_be_repeated() {
+    let mut shop = Shop::released().await;
     shop.sql(
-        "TRUNCATE notes; ALTER TABLE orders ADD colour text, ALTER total TYPE numeric(12, 4);
-         UPDATE orders SET note = 'plum', total = 0.0625 WHERE id = 1",
+        "CREATE TABLE parts (id int PRIMARY KEY) PARTITION BY RANGE (id);
+         CREATE TABLE part AS SELECT n AS id FROM generate_series(1, 9) n; ALTER TABLE part ADD PRIMARY KEY (id)",
     )
     .await;
-    let later = shop.wait().await;
-    shop.assert_copied().await;
-    for (text, at, expected) in [("plum", later, json!([1, 0.0625])), ("pear", pin, json!([1, 1.25]))] {
-        eventually("the search server answers", async || {
-            find(&server, text, at).await.inspect(|hits| assert_eq!(json!(hits), json!([expected]))).is_some()
-        })
-        .await;
+    shop.init(&format!("[[stream]]\nname = 'parts'\ntable = 'parts'\n{STREAMS}")).await;
+    let run = shop.run();
+    let pin = shop.wait().await;
+    let (at_pin, seqs) = (shop.orders_at(pin).await, shop.clickhouse(UNTOUCHED).await);
+    run.stop().await;
+    // The release records this load by the partition's name.
+    shop.sql("ALTER TABLE parts ATTACH PARTITION part DEFAULT").await;
+    shop.ok(&["init"]).await;
+
+    shop.switch_to(Todays);
+    let formats = "SELECT format FROM {schema}.pipeline";
+    shop.start_failing(&["init"], "in_migration=return(SIGKILL)").exited().await;
+    assert_eq!(shop.sql(formats).await, "1");
+    assert_eq!(shop.sql("SELECT partition FROM {schema}.loads").await, "public.part");
+
+    // The first run gets as far as the second step, and so on. Later runs stop inside ClickHouse's migration.
+    let steps = (0..7).map(|passed| ("after_init_step", passed));
+    let mut kills = 0;
+    for (failpoint, passed) in steps.chain((0..4).map(|passed| ("in_migration", passed))) {
+        let mut init = shop.start_failing(&["init"], &format!("{failpoint}={passed}*off->return(SIGKILL)"));
+        kills += usize::from(init.exited().await.code().is_none());
+        shop.sql(&format!("UPDATE orders SET note = '{failpoint}' WHERE id = {passed} + 1")).await;
+        assert_eq!(shop.clickhouse("SELECT count() FROM {db}.orders").await, "50");
     }
-    reconciler.stop().await;
-    shop.assert_clean_pass().await;
-    assert_eq!(shop.orders_at(pin).await.lines().count(), 50);
+    assert!(kills >= 10, "only {kills} runs were killed");
+    shop.sql("ALTER TABLE part RENAME TO renamed").await;
+    shop.ok(&["init"]).await;
+    assert_eq!(shop.sql(formats).await, "2");
+    let outdated = "SELECT name FROM system.tables WHERE database = '{db}' AND match(name, '__rows|_served')
+         AND JSONExtractInt(comment, 'tidemark') != 2";
+    assert_eq!(shop.clickhouse(outdated).await, "");
+    assert_mentions(&shop.clickhouse("SHOW CREATE {db}.orders__rows").await, &["tombstone_has_no_content"]);
+
+    let _run = shop.run();
+    shop.wait().await;
+    shop.assert_copied().await;
+    shop.assert_equal("parts", "id").await;
+    assert_eq!((shop.orders_at(pin).await, shop.clickhouse(UNTOUCHED).await), (at_pin, seqs));
+    shop.ok(&["check"]).await;
 }

@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Pipeline, Stage, install, todays_binary};
+use tidemark_tests::{Pipeline, install, todays_binary};
 
 const TABLES: &str = "CREATE TABLE orders (owner text, id int, note text NOT NULL, total numeric(8, 2),
          quantity smallint NOT NULL DEFAULT 1, placed timestamptz DEFAULT now(),
@@ -62,15 +62,6 @@ impl Shop {
             Binary::Released => self.released.clone(),
             Binary::Todays => todays_binary(),
         };
-    }
-
-    /// Starts a stage of `binary`, and leaves commands to the binary that they had.
-    pub fn start_as(&mut self, binary: Binary, stage: &str) -> Stage {
-        let commands = self.binary.clone();
-        self.switch_to(binary);
-        let stage = self.start(&[stage]);
-        self.binary = commands;
-        stage
     }
 
     /// Runs today's `init`, which must leave no more work to do and keep every table. Commands are then today's.

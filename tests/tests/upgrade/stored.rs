@@ -1,9 +1,9 @@
 //! Every stage is stopped for the upgrade, and all that the release stored opens whole.
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Servers, Session, assert_mentions, read_as_documented};
+use tidemark_tests::{Server, Servers, Session, assert_mentions, read_as_documented};
 
-use crate::shop::{ORDER, Shop};
+use crate::shop::{Binary, ORDER, Shop};
 
 /// Leaves a changed schema, a pin, a parked record, a backlog in Kafka and in the outbox, and a pending load.
 /// Returns the pin.
@@ -96,11 +96,11 @@ async fn a_clone_that_is_upgraded_first_does_not_shut_production_out() {
     for clone in ["early", "late"] {
         server.sql(&format!("CREATE DATABASE {name}_{clone} TEMPLATE {name}")).await;
         shop.servers.postgres = format!("{production}_{clone}");
-        if clone == "early" {
-            shop.upgrade().await;
-        } else {
-            assert_mentions(&shop.refused(&["init"]).await, &["has a copy of the pipeline"]);
-        }
+        shop.switch_to(Binary::Todays);
+        assert_mentions(&shop.refused(&["init"]).await, &["has a copy of the pipeline"]);
+        let producer = shop.start(&["produce"]);
+        producer.logs("has a copy of the pipeline").await;
+        producer.stop().await;
         server.sql(&format!("DROP DATABASE {name}_{clone} WITH (FORCE)")).await;
         shop.servers.postgres = production.clone();
         shop.ok(&["init"]).await;
@@ -108,4 +108,17 @@ async fn a_clone_that_is_upgraded_first_does_not_shut_production_out() {
     let _run = shop.run();
     shop.wait().await;
     shop.assert_equal("orders", ORDER).await;
+}
+
+#[tokio::test]
+async fn a_restored_dump_that_is_upgraded_first_is_refused_too() {
+    let (staging, mut shop) = tokio::join!(Server::start("postgres"), Shop::released());
+    let dump = staging.control("tool", &["pg_dump", "--inserts", "--dbname", &shop.direct.postgres]).await;
+    let statements: Vec<_> = dump.lines().filter(|line| !line.starts_with('\\')).collect();
+    Session::open(&staging.address).await.sql(&statements.join("\n")).await;
+    shop.switch_to(Binary::Todays);
+    shop.servers.postgres = staging.address.clone();
+    assert_mentions(&shop.refused(&["init"]).await, &["has a copy of the pipeline", "--take-over"]);
+    shop.servers = shop.direct.clone();
+    shop.ok(&["init"]).await;
 }

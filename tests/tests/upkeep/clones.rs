@@ -65,11 +65,88 @@ async fn a_clone_that_takes_over_reloads_nothing_and_shuts_out_the_original() {
     let run = successor.run();
     successor.wait().await;
     assert_eq!(versions(&original).await, stored);
-    for command in [&["init"][..], &["uninstall", "--drop-data"]] {
+    for command in [&["init"][..], &["status"], &["wait"], &["reclaim"], &["uninstall", "--drop-data"]] {
         assert_mentions(&original.refused(command).await, &["another PostgreSQL database"]);
     }
     run.stop().await;
     successor.ok(&["uninstall", "--drop-data"]).await;
+}
+
+#[tokio::test]
+async fn a_physical_clone_hears_the_original_and_stays_out_when_that_pauses() {
+    let primary = Server::start("postgres").await;
+    let production = Pipeline::on(Servers { postgres: primary.address.clone(), ..Servers::shared() }).await;
+    production.install_items("").await;
+    insert_items(&production, 1, 5).await;
+    let run = production.run();
+    production.wait().await;
+    let (snapshot, mut staging) = tokio::join!(primary.standby(), Pipeline::new());
+    snapshot.control("promote", &[]).await;
+    staging.servers.postgres =
+        format!("{}/{}", snapshot.address.rsplit_once('/').unwrap().0, production.name);
+    share_file(&mut staging, &production);
+    Session::open(&staging.servers.postgres).await.sql("UPDATE items SET v = 'staging'").await;
+    let (stored, epoch) = (versions(&production).await, production.status().await["epoch"].clone());
+
+    let commands = [
+        "init",
+        "check",
+        "uninstall --drop-data",
+        "reclaim",
+        "parked drop --all",
+        "reconcile --once --repair",
+    ];
+    let refusals =
+        commands.map(async |command| staging.refused(&command.split(' ').collect::<Vec<_>>()).await);
+    for said in futures_util::future::join_all(refusals).await {
+        assert_mentions(&said, &["is a physical copy", "--take-over", "uninstall"]);
+    }
+    let intruder = staging.start(&["produce"]);
+    intruder.logs("is a physical copy").await;
+    assert_eq!(production.status().await["epoch"], epoch);
+    run.stop().await;
+    // It no longer has to listen to know.
+    assert_mentions(&staging.refused(&["wait"]).await, &["is a physical copy"]);
+    assert_mentions(&staging.refused(&["init"]).await, &["is a physical copy"]);
+    assert_eq!(versions(&production).await, stored);
+
+    // If it is meant to replace the original, it can, even while that runs.
+    let run = production.run();
+    production.wait().await;
+    staging.ok(&["init", "--take-over"]).await;
+    let reconciler = staging.start(&["reconcile"]);
+    staging.wait().await;
+    assert_eq!(production.clickhouse("SELECT DISTINCT v FROM {db}.items").await, "staging");
+    run.logs("topics belong to another PostgreSQL database").await;
+    drop((run, intruder, reconciler));
+    staging.ok(&["uninstall", "--drop-data"]).await;
+}
+
+#[tokio::test]
+async fn a_role_that_may_not_read_the_system_identifier_works_and_still_tells_a_clone() {
+    let mut production = Pipeline::new().await;
+    let role = production.name.clone();
+    production
+        .sql(&format!(
+            "CREATE ROLE {role}; ALTER DATABASE {role} OWNER TO {role}; REVOKE EXECUTE ON FUNCTION pg_control_system FROM PUBLIC;
+             CREATE TABLE items (id int PRIMARY KEY, v text); ALTER TABLE items OWNER TO {role}"
+        ))
+        .await;
+    let as_role = format!("?options=-c%20role%3D{role}");
+    production.servers.postgres += &as_role;
+    production.init(ITEMS).await;
+    let run = production.run();
+    insert_items(&production, 1, 3).await;
+    production.assert_items_arrive().await;
+    // A superuser sees it, and finds nothing changed.
+    production.servers = production.direct.clone();
+    production.ok(&["status", "--check"]).await;
+    run.stop().await;
+    let mut staging = clone_of(&production).await;
+    staging.servers.postgres += &as_role;
+    assert_mentions(&staging.refused(&["init"]).await, &["has a copy of the pipeline"]);
+    drop((staging, production));
+    Session::open(&Servers::shared().postgres).await.sql(&format!("DROP ROLE {role}")).await;
 }
 
 #[tokio::test]
@@ -92,9 +169,22 @@ async fn a_namesake_with_a_kafka_of_its_own_leaves_the_tables_alone() {
     for command in [&["check"][..], &["init"], &["uninstall", "--drop-data"]] {
         assert_mentions(
             &namesake.refused(command).await,
-            &["neither this PostgreSQL database nor this Kafka", "`name`"],
+            &["ClickHouse tables belong to", &production.name, "`name`"],
         );
     }
+
+    // It is set up with a ClickHouse of its own, and its sink is then given production's.
+    let clickhouse = Server::start("clickhouse").await;
+    namesake.servers.clickhouse = clickhouse.address.clone();
+    namesake.ok(&["init"]).await;
+    namesake.sql("INSERT INTO items VALUES (1, 'namesake')").await;
+    namesake.servers.clickhouse = production.servers.clickhouse.clone();
+    namesake.run().logs("ClickHouse tables belong to").await;
+    for command in [&["replay", "--from", "earliest"][..], &["reclaim"], &["reconcile", "--once", "--repair"]]
+    {
+        assert_mentions(&namesake.refused(command).await, &["ClickHouse tables belong to"]);
+    }
+    assert_eq!(versions(&production).await, "");
     production.ok(&["check"]).await;
 }
 

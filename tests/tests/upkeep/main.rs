@@ -21,3 +21,4 @@ mod schema_change;
 mod support;
 mod topics;
 mod unnoticed;
+mod verdict;

@@ -3,11 +3,14 @@
 use std::path::Path;
 
 use tidemark_connect::Result;
-use tidemark_connect::clickhouse::{ClickHouse, Table};
+use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::config::Config;
 use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
-use tidemark_connect::postgres::{PostgresEndpoint, Store, Survey};
+use tidemark_connect::postgres::PostgresEndpoint;
 use tidemark_schemas::binding::Problem;
+
+use crate::store::Store;
+use crate::survey::Survey;
 
 pub struct Context {
     pub config: Config,
@@ -20,9 +23,7 @@ impl Context {
 
     /// A connection to the primary.
     pub async fn store(&self) -> Result<Store> {
-        let store = Store::connect(&PostgresEndpoint::from_environment()?, &self.config.names()).await?;
-        store.check_server().await?;
-        Ok(store)
+        Store::connect_to_primary(&PostgresEndpoint::from_environment()?, &self.config.names()).await
     }
 
     pub fn kafka(&self) -> Result<Kafka> {
@@ -48,15 +49,4 @@ impl Context {
             "run `tidemark init`",
         ))
     }
-}
-
-/// The tables that the surveyed streams are stored in today.
-pub async fn current_tables(clickhouse: &ClickHouse, survey: &Survey) -> Result<Vec<Table>> {
-    let is_current = |table: &Table| {
-        let schemas = survey.streams.iter().map(|stream| &stream.binding().schema);
-        schemas.into_iter().any(|schema| {
-            (schema.stream.as_str(), schema.generation) == (table.stream(), table.schema().generation)
-        })
-    };
-    Ok(clickhouse.tables().await?.into_iter().filter(is_current).collect())
 }

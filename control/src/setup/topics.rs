@@ -6,7 +6,7 @@ use tidemark_connect::config::Config;
 use tidemark_connect::kafka::{Kafka, NewTopics};
 use tidemark_schemas::binding::Problem;
 
-use crate::output;
+use super::{Report, Reporter};
 
 /// Says so if Kafka, and not `max_row_bytes`, is what limits a row.
 pub fn row_limit(max_record_bytes: Option<usize>, config: &Config) -> Option<Problem> {
@@ -22,16 +22,20 @@ pub fn row_limit(max_record_bytes: Option<usize>, config: &Config) -> Option<Pro
     })
 }
 
-/// Creates the missing ones among `topics`, and brings the control topics up to the data's durability.
-pub async fn provide(kafka: &Kafka, config: &Config, topics: &[String], missing: NewTopics) -> Result<()> {
-    kafka.create_topics(missing, |topic| output::line(format_args!("created topic {topic}"))).await?;
-    let mut inspection = kafka.inspect_topics(topics).await?;
-    inspection.raise_control_topics().await?.into_iter().for_each(output::line);
+/// Creates the missing ones, and brings the control topics up to the data's durability.
+pub(super) async fn provide(
+    kafka: &Kafka,
+    config: &Config,
+    missing: NewTopics,
+    report: Reporter,
+) -> Result<()> {
+    kafka.create_topics(missing, move |topic| report(Report::Done(format!("created topic {topic}")))).await?;
+    let topics = kafka.topics(config.streams.iter().map(|spec| spec.name.as_str()));
+    let mut inspection = kafka.inspect_topics(&topics).await?;
+    inspection.raise_control_topics().await?.into_iter().map(Report::Done).for_each(report);
     // A running pipeline is no worse off for these, so they do not stop its upgrade.
     let frailties = [inspection.check_control_topics(), inspection.check_survival()];
     let frailties = frailties.into_iter().filter_map(|outcome| Some(outcome.err()?.problem));
-    for Problem { cause, mend } in frailties.chain(row_limit(inspection.max_record_bytes(), config)) {
-        output::line(format_args!("warning: {cause}\n  mend: {mend}"));
-    }
+    frailties.chain(row_limit(inspection.max_record_bytes(), config)).map(Report::Warning).for_each(report);
     Ok(())
 }

@@ -2,14 +2,19 @@
 
 use std::collections::BTreeSet;
 
+use tidemark_connect::{Error, Result};
 use tidemark_schemas::binding::{Binding, Problem};
 use tidemark_schemas::evolve::Evolution;
 use tidemark_schemas::postgres::outbox::Outbox;
-use tidemark_schemas::postgres::{STAMP, ddl, render};
+use tidemark_schemas::postgres::{ddl, render};
 use tidemark_schemas::source::Source;
 
-use super::{PipelineState, Store, StreamState};
-use crate::{Error, Result};
+use crate::migrations::check_format;
+use crate::pipeline::PipelineState;
+use crate::store::Store;
+use crate::streams::StreamState;
+
+const STAMP: &str = include_str!("../sql/stamp.sql");
 
 #[derive(Clone, Debug)]
 pub struct Surveyed {
@@ -83,6 +88,7 @@ impl Store {
         loop {
             let stamp = self.stamp(&watched).await?;
             let pipeline = self.pipeline().await?;
+            check_format(&pipeline)?;
             let outbox = self.outbox(pipeline.outbox.as_ref()).await?;
             let states = self.streams().await?;
             let sources = self.sources(&states, &outbox).await?;
@@ -134,7 +140,13 @@ impl Store {
         let wanted: Vec<_> = wanted.collect();
         let mut described = self.describe(&wanted).await?.into_iter();
         let source = |before: &Source| {
-            let (table, view) = (described.next().flatten(), described.next().flatten());
+            let [mut table, mut view] = [(); 2].map(|()| described.next().flatten());
+            // Roles may differ in whether they see the system identifier, and must not differ on what has changed.
+            for now in table.iter_mut().chain(&mut view) {
+                if now.cluster.is_empty() || before.table.cluster.is_empty() {
+                    now.cluster.clone_from(&before.table.cluster);
+                }
+            }
             let gone = |relation| {
                 Problem::new(
                     format!("{relation} was dropped or renamed"),
@@ -163,7 +175,9 @@ impl Store {
         while survey.streams.iter().any(|stream| matches!(stream.change, Ok(Some(_)))) {
             for stream in &survey.streams {
                 if let Ok(Some(evolution)) = &stream.change {
-                    self.transaction(self.save(stream.state.revision, evolution)).await?;
+                    let transaction = self.begin().await?;
+                    transaction.save(stream.state.revision, evolution).await?;
+                    transaction.commit().await?;
                 }
             }
             survey = self.survey_from(survey.watched).await?;

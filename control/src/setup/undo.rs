@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::{ClickHouse, Table};
-use tidemark_connect::postgres::{Store, StreamState};
 use tidemark_schemas::binding::Binding;
 
 use super::stream::{function_of, remove_stream};
+use super::{Report, Reporter};
 use crate::context::Context;
-use crate::output;
+use crate::store::Store;
+use crate::streams::StreamState;
 
 pub struct Undo<'a> {
     new_streams: Vec<&'a Binding>,
@@ -34,10 +35,16 @@ impl<'a> Undo<'a> {
         Ok(Self { new_streams, earlier_tables })
     }
 
-    pub async fn run(self, context: &Context, clickhouse: &ClickHouse, patience: Duration) -> Result<()> {
+    pub async fn run(
+        self,
+        context: &Context,
+        clickhouse: &ClickHouse,
+        patience: Duration,
+        report: Reporter,
+    ) -> Result<()> {
         // The failure may have been that of the connection.
         let store = context.store().await?;
-        if !store.is_installed().await? {
+        if store.installed().await?.is_none() {
             return Ok(());
         }
         let installed = store.streams().await?;
@@ -46,7 +53,7 @@ impl<'a> Undo<'a> {
         for binding in &added {
             let removed = remove_stream(&store, binding, patience).await;
             removed.map_err(|error| error.during(format!("stream {} is still captured", binding.name())))?;
-            output::line(format_args!("stream {}: taken back", binding.name()));
+            report(Report::Done(format!("stream {}: taken back", binding.name())));
         }
         for binding in added {
             if !self.earlier_tables.iter().any(|table| table.stream() == binding.name()) {

@@ -5,6 +5,8 @@ use std::fmt;
 use std::time::SystemTime;
 
 use serde::Serialize;
+use tidemark_connect::postgres::{Param, standby, transpose};
+use tidemark_connect::{Error, Result};
 use tidemark_rules::Seq;
 use tidemark_rules::frontier::Holder;
 use tidemark_schemas::binding::Binding;
@@ -12,10 +14,7 @@ use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::rows::RowQueries;
 use tidemark_schemas::spec::OutboxSpec;
 
-use super::catalog::standby;
-use super::rows::transpose;
-use super::{Param, Store};
-use crate::{Error, Result};
+use crate::store::Store;
 
 const HOLDERS: &str = "FROM pg_locks l WHERE l.locktype = 'relation' AND l.relation = $1 AND l.mode = 'RowExclusiveLock' \
      AND l.granted AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())";
@@ -248,6 +247,6 @@ impl Store {
         let columns =
             transpose(keys.iter().map(|key| key.iter().map(AsRef::as_ref)), binding.schema.key.len());
         let params: Vec<&dyn Param> = columns.iter().map(|column| column as &dyn Param).collect();
-        Ok(self.transaction(self.one(&sql, &params)).await?.get(1))
+        Ok(self.one(&sql, &params).await?.get(1))
     }
 }

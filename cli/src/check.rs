@@ -5,36 +5,17 @@ use std::time::Duration;
 
 use tidemark_connect::clickhouse::{Abilities, Replicas};
 use tidemark_connect::kafka::{Kafka, PartitionReader, REQUEST_TIMEOUT};
-use tidemark_connect::postgres::{Store, Survey};
 use tidemark_connect::{Error, Result};
+use tidemark_control::assess::Assessor;
+use tidemark_control::setup::{Plan, Request, probes, row_limit};
+use tidemark_control::{Context, Store, Survey, tables};
 use tidemark_producer::Registry;
-use tidemark_schemas::binding::{Binding, Problem};
+use tidemark_rules::verdict::State;
+use tidemark_schemas::binding::Problem;
 use tidemark_schemas::clickhouse::dialect::NARROW_YEARS;
 use tidemark_schemas::stream::StreamSchema;
 
-use super::init::{Plan, history};
-use super::ownership::check_ownership;
-use super::stream::{has_current_function, keeps_lastval, probe_rows};
-use super::topics::row_limit;
-use crate::context::{Context, current_tables};
-use crate::{NO, output};
-
-const STATE_RIGHTS: &str = "SELECT string_agg(DISTINCT c.relname, ', ') FROM pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) needed \
-     WHERE c.relnamespace = to_regnamespace($1) AND c.relkind = 'r' AND NOT has_table_privilege(c.oid, needed)";
-const OUTBOX_RIGHTS: &str = "SELECT has_sequence_privilege($1, 'USAGE'), has_table_privilege($2, 'DELETE')";
-const MAY_INSTALL: &str = "SELECT has_database_privilege(current_database(), 'CREATE') OR to_regnamespace($1) IS NOT NULL, current_database()::text";
-
-/// For an owner of the trigger functions: the first twenty, and how many there are.
-const UNREADABLE_SEQUENCES: &str = "SELECT owner::regrole::text, \
-     array_to_string((array_agg(format('%I.%I', nspname, relname) ORDER BY c.oid))[:20], ', '), count(*) \
-     FROM (SELECT DISTINCT proowner FROM pg_proc WHERE pronamespace = to_regnamespace($1)) capture (owner), \
-     pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
-     WHERE CASE WHEN relkind = 'S' AND relpersistence <> 't' AND NOT starts_with(nspname, 'tidemark_') \
-     THEN NOT has_sequence_privilege(owner, c.oid, 'SELECT, USAGE') END GROUP BY owner LIMIT 1";
-
-const GUARD_ROLE: &str = "SELECT rolsuper OR rolbypassrls, relkind = 'v' AND NOT EXISTS \
-     (SELECT FROM pg_options_to_table(reloptions) WHERE CASE option_name WHEN 'security_invoker' THEN option_value::bool END) \
-     FROM pg_roles, pg_class c WHERE rolname = $1 AND c.oid = $2";
+use crate::output::{self, NO};
 
 #[derive(Default)]
 struct Checklist {
@@ -61,26 +42,36 @@ impl Checklist {
     }
 }
 
-pub async fn check(context: &Context) -> Result<ExitCode> {
+pub async fn run(context: &Context) -> Result<ExitCode> {
     let mut list = Checklist::default();
     list.record("the configuration file", Ok(()));
     let (mut survey, mut is_new, mut schemas) = (None, false, Vec::new());
     if let Some(store) =
         list.record("PostgreSQL answers, is a primary, and is version 14 or later", context.store().await)
     {
-        match store.is_installed().await {
-            Ok(false) => {
+        match store.installed().await {
+            Ok(None) => {
                 is_new = true;
                 schemas = before_init(&mut list, context, &store).await;
             }
-            _ => survey = installed(&mut list, context, &store).await,
+            _ => survey = Box::pin(installed(&mut list, context, &store)).await,
+        }
+        // A server that does not answer gets a line of its own.
+        if let (true, Ok(kafka), Ok(clickhouse)) =
+            (is_new || survey.is_some(), context.kafka(), context.clickhouse())
+            && let Ok(outcome) =
+                Box::pin(probes::ownership(&store, &context.config, &kafka, &clickhouse)).await
+        {
+            list.record("the topics and the ClickHouse tables are not another database's", outcome);
         }
     }
     kafka(&mut list, context, survey.as_ref(), is_new).await;
     schemas.extend(
         survey.iter().flat_map(|survey| &survey.streams).map(|stream| stream.current().schema.clone()),
     );
-    clickhouse(&mut list, context, survey.as_ref(), &schemas).await;
+    if clickhouse(&mut list, context, survey.as_ref(), &schemas).await.is_some() {
+        Box::pin(verdict(&mut list, context)).await;
+    }
     if let Some(registry) = Registry::from_environment().transpose() {
         list.record("the schema registry answers", async { registry?.check().await }.await);
     }
@@ -94,33 +85,10 @@ pub async fn check(context: &Context) -> Result<ExitCode> {
 
 /// Returns the schemas that the streams would get.
 async fn before_init(list: &mut Checklist, context: &Context, store: &Store) -> Vec<StreamSchema> {
-    let plan = list.record(
-        "the tables can be read and have usable keys",
-        Plan::new(context, store, &[], Duration::from_secs(5)).await,
-    );
-    let may_install = async {
-        let row = store.one(MAY_INSTALL, &[&store.schema]).await?;
-        let cause = format!("this role may not create a schema in database {:?}", row.get::<_, &str>(1));
-        if row.get(0) {
-            Ok(())
-        } else {
-            Err(Error::refused(
-                cause,
-                "GRANT CREATE ON DATABASE, or have a DBA run what `tidemark init --print` shows",
-            ))
-        }
-    };
-    list.record("the pipeline's schema can be created", may_install.await);
-    // A server that does not answer gets a line of its own.
-    if let (Ok(kafka), Ok(clickhouse)) = (context.kafka(), context.clickhouse())
-        && let Ok(((control, _), _)) = tokio::try_join!(kafka.blocking(history), clickhouse.tables())
-        && control.owner.is_none()
-    {
-        list.record(
-            "the ClickHouse tables are not another pipeline's",
-            check_ownership(store, &control, &clickhouse).await,
-        );
-    }
+    let request = Request { timeout: Duration::from_secs(5), ..Request::default() };
+    let plan = Box::pin(Plan::new(context, store, &request, drop)).await;
+    let plan = list.record("the tables can be read and have usable keys", plan);
+    list.record("the pipeline's schema can be created", probes::may_install(store).await);
     plan.iter().flat_map(Plan::schemas).cloned().collect()
 }
 
@@ -134,11 +102,15 @@ async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Op
         "the outbox's sequence is logged, with CACHE 1, INCREMENT 1 and NO CYCLE",
         store.check_outbox(&survey.outbox).await,
     );
-    list.record("the role may keep the pipeline's state and the outbox", rights(store, &survey).await);
+    list.record(
+        "the role may keep the pipeline's state and the outbox",
+        probes::rights(store, &survey).await,
+    );
     if survey.outbox.mapping.is_none() {
-        list.record("capture is this release's", capture(store, &survey).await);
-        list.warn(unreadable_sequences(store).await.ok().flatten());
+        list.record("capture is this release's", probes::capture(store, &survey).await);
+        list.warn(probes::unreadable_sequences(store).await.ok().flatten());
     }
+    store.abandoned_capture(&survey).await.into_iter().flatten().for_each(|problem| list.warn(Some(problem)));
     for stream in &survey.streams {
         let (binding, name) = (stream.current(), stream.binding().name());
         let problem =
@@ -149,107 +121,26 @@ async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Op
         );
         if stream.blocked().is_none() {
             let probe = async {
-                store.transaction(probe_rows(store, binding)).await?;
+                probes::probe_rows(store, binding).await?;
                 store.probe_queue(&survey.outbox, binding).await
             };
             list.record(&format!("stream {name} can be read in full, and queued"), probe.await);
         }
         if let Some(role) = binding.spec.search.as_ref().and_then(|search| search.guard_role.as_ref()) {
             let what = format!("policies can apply to the guard of stream {name}");
-            list.record(&what, guard(store, binding, role).await);
+            list.record(&what, probes::guard(store, binding, role).await);
         }
     }
     Some(survey)
-}
-
-async fn capture(store: &Store, survey: &Survey) -> Result<()> {
-    let outdated = |cause: String| Err(Error::refused(cause, "run `tidemark init`"));
-    for binding in survey.streams.iter().map(|stream| stream.binding()) {
-        if !has_current_function(store, binding).await? {
-            return outdated(format!("the trigger function of stream {} is out of date", binding.name()));
-        }
-    }
-    if !keeps_lastval(store).await? {
-        return outdated(format!(
-            "the lastval sequences in schema {} are missing, or lack a grant to PUBLIC",
-            store.schema
-        ));
-    }
-    Ok(())
-}
-
-async fn unreadable_sequences(store: &Store) -> Result<Option<Problem>> {
-    let row = store.optional(UNREADABLE_SEQUENCES, &[&store.schema]).await?;
-    Ok(row.map(|row| {
-        let (owner, sequences, count): (&str, &str, i64) = (row.get(0), row.get(1), row.get(2));
-        Problem::new(
-            format!(
-                "capture's owner {owner} may not read {count} of the sequences, so lastval() fails after a draw from one and a captured write"
-            ),
-            format!("if the application uses lastval(): GRANT SELECT ON SEQUENCE {sequences} TO {owner}"),
-        )
-    }))
-}
-
-async fn guard(store: &Store, binding: &Binding, role: &str) -> Result<()> {
-    let relation = binding.source.relation();
-    let Some(row) = store.optional(GUARD_ROLE, &[&role, &relation.oid]).await? else {
-        return Err(Error::refused(
-            format!("there is no role {role:?}"),
-            "create it, or correct `guard_role`",
-        ));
-    };
-    if row.get(0) {
-        Err(Error::refused(
-            format!("role {role:?} bypasses row-level security"),
-            "name a role that is no superuser and has no BYPASSRLS in `guard_role`",
-        ))
-    } else if row.get(1) {
-        Err(Error::refused(
-            format!("view {relation} reads its tables as its owner, and not as role {role:?}"),
-            format!("ALTER VIEW {} SET (security_invoker = true)", relation.sql_name()),
-        ))
-    } else {
-        Ok(())
-    }
-}
-
-async fn rights(store: &Store, survey: &Survey) -> Result<()> {
-    let outbox = &survey.outbox;
-    if let Some(tables) = store.one(STATE_RIGHTS, &[&store.schema]).await?.get::<_, Option<String>>(0) {
-        let mend = format!("GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA {}", store.schema);
-        return Err(Error::refused(format!("it lacks a right on {tables}"), mend));
-    }
-    let row = store.one(OUTBOX_RIGHTS, &[&outbox.sequence_oid, &outbox.relation.oid]).await?;
-    if !row.get::<_, bool>(0) {
-        Err(Error::refused(
-            "it may not use the outbox's sequence",
-            format!("GRANT USAGE, UPDATE ON SEQUENCE {}", outbox.sequence),
-        ))
-    } else if outbox.is_trimmed() && !row.get::<_, bool>(1) {
-        Err(Error::refused(
-            "it may not trim the outbox",
-            format!("GRANT DELETE ON {}", outbox.relation.sql_name()),
-        ))
-    } else {
-        Ok(())
-    }
 }
 
 async fn kafka(list: &mut Checklist, context: &Context, survey: Option<&Survey>, is_new: bool) -> Option<()> {
     let reached = async {
         let kafka = context.kafka()?;
         kafka.check_abilities().await?;
-        Ok((kafka.blocking(history).await?.0, kafka))
+        kafka.blocking(Kafka::history).await.map(|_| kafka)
     };
-    let (control, kafka) = list.record("Kafka answers, and has transactions", reached.await)?;
-    // Without PostgreSQL's word, any owner would look like a stranger, and the mend would be to replace the copy.
-    if is_new || survey.is_some() {
-        list.record(
-            "the topics are not another database's",
-            control.check_owner(survey.map(|survey| survey.pipeline.installation.as_str())),
-        );
-    }
+    let kafka = list.record("Kafka answers, and has transactions", reached.await)?;
     let config = &context.config;
     if is_new || survey.is_some_and(|survey| context.unapplied_edit(survey).is_some()) {
         let topics = kafka.topics(config.streams.iter().map(|spec| spec.name.as_str()));
@@ -314,7 +205,7 @@ async fn clickhouse(
     list.record("no other table has a stream's name", clickhouse.check_names_are_free(&names).await);
     let survey = survey?;
     let tables = async {
-        let tables = current_tables(&clickhouse, survey).await?;
+        let tables = tables::current(&clickhouse, survey).await?;
         if tables.len() < survey.streams.len() {
             return Err(Error::refused("a stream has no table", "run `tidemark init`"));
         }
@@ -324,5 +215,19 @@ async fn clickhouse(
         }
         clickhouse.books().await
     };
-    list.record("the tables exist, keep their tombstones, and take inserts", tables.await).map(drop)
+    list.record("the tables exist, keep their tombstones, and may be inserted into", tables.await).map(drop)
+}
+
+/// A copy that is only behind is no failure.
+async fn verdict(list: &mut Checklist, context: &Context) {
+    let assessment = async { Assessor::new(context).await?.assess_settled().await }.await;
+    let first = assessment.map(|seen| seen.findings.into_iter().next());
+    match first {
+        Ok(Some(finding)) if finding.reason.state() == State::Behind => {
+            let Problem { cause, mend } = finding.problem;
+            list.warn(Some(Problem::new(format!("the copy is behind: {cause}"), mend)));
+        }
+        Ok(Some(finding)) => _ = list.record::<()>("the copy is whole", Err(finding.problem.into())),
+        outcome => _ = list.record("the copy is whole", outcome),
+    }
 }

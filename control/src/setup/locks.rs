@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use tidemark_connect::postgres::Store;
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::backoff::Backoff;
+
+use crate::store::{Store, Transaction};
 
 /// While a request for a lock waits, every later writer waits behind it. This is the longest that they do.
 const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '150ms'";
@@ -17,17 +18,19 @@ pub async fn retrying<T>(
     store: &Store,
     table: &str,
     patience: Duration,
-    work: impl AsyncFn() -> Result<T>,
+    work: impl AsyncFn(&Transaction<'_>) -> Result<T>,
 ) -> Result<T> {
     let began = Instant::now();
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
     let mut announced = false;
     loop {
         let attempt = async {
-            store.script(LOCK_TIMEOUT).await?;
-            work().await
+            let transaction = store.begin().await?;
+            transaction.script(LOCK_TIMEOUT).await?;
+            let done = work(&transaction).await?;
+            transaction.commit().await.map(|()| done)
         };
-        match store.transaction(attempt).await {
+        match attempt.await {
             Err(error) if error.kind == ErrorKind::Busy => {}
             outcome => return outcome,
         }

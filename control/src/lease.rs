@@ -9,15 +9,13 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use serde_json::json;
-use tidemark_connect::postgres::Store;
-use tidemark_connect::{Error, Result, failpoint};
+use tidemark_connect::{Error, ErrorKind, Result, failpoint};
 use tidemark_rules::Seq;
 use tidemark_rules::recovery::Mark;
 use tidemark_schemas::binding::Problem;
-use tidemark_schemas::postgres::may_intend;
 use tokio::sync::watch;
 
-use crate::Producer;
+use crate::store::{Store, Transaction};
 
 const STANDBY_POLL: Duration = Duration::from_millis(150);
 const RENEWALS_PER_LEASE: u32 = 5;
@@ -38,27 +36,33 @@ pub struct Lease {
     problem: Mutex<Option<Option<Problem>>>,
 }
 
+/// [`tidemark_rules::recovery::may_intend`], as a condition on the pipeline's row.
+pub fn may_intend(Mark { epoch, watermark }: Mark) -> String {
+    format!("epoch = {epoch} AND ({watermark} = 0 OR (intent_epoch, intent) >= ({epoch}, {watermark}))")
+}
+
 fn deposed() -> Error {
     Error::superseded("this producer no longer leads: another has the lease, or PostgreSQL went back in time")
 }
 
 impl Lease {
-    /// Stands by until the lease is free.
-    pub async fn acquire(producer: &Producer) -> Result<Self> {
-        let store = producer.connect().await?;
-        store.check_server().await?;
+    /// Stands by until the lease is free. `standing_by` is awaited once, if it is not free at first.
+    pub async fn acquire(
+        store: Store,
+        duration: Duration,
+        standing_by: impl Future<Output = Result<()>>,
+    ) -> Result<Self> {
+        store.migrate_if_outdated().await?;
         store.require_installed().await?;
-        store.pipeline().await?;
         let host = nix::unistd::gethostname().unwrap_or_default();
         let name = format!("{} pid {}", host.to_string_lossy(), std::process::id());
-        let duration = producer.config.producer.lease;
         let take = format!(
             "UPDATE {}.pipeline SET epoch = epoch + 1, unmet = greatest(unmet, intent), leader = $1, \
              lease_until = clock_timestamp() + make_interval(secs => $2) \
              WHERE lease_until < clock_timestamp() RETURNING epoch, unmet, pg_postmaster_start_time()",
             store.schema
         );
-        let mut announced = false;
+        let mut standing_by = Some(standing_by);
         loop {
             if let Some(row) = store.optional(&take, &[&name, &duration.as_secs_f64()]).await? {
                 let (intent, published, problem) = Default::default();
@@ -73,11 +77,8 @@ impl Lease {
                     problem,
                 });
             }
-            if !std::mem::replace(&mut announced, true) {
-                // A rolling update ends the leader once a new standby is ready, so that must prove more than PostgreSQL.
-                producer.kafka.blocking(|kafka| kafka.describe(&kafka.control_topics())).await?;
-                tracing::info!("standing by: another producer has the lease");
-                producer.health.ready();
+            if let Some(standing_by) = standing_by.take() {
+                standing_by.await?;
             }
             tokio::time::sleep(STANDBY_POLL).await;
         }
@@ -88,28 +89,42 @@ impl Lease {
     }
 
     /// A condition on the pipeline's row.
-    pub fn is_ours(&self) -> String {
+    pub(crate) fn is_ours(&self) -> String {
         may_intend(Mark { epoch: self.epoch, watermark: self.intent.load(Ordering::SeqCst) })
     }
 
-    /// Ends `store`'s transaction by recording, durably, that seqs up to `through` may be published.
+    /// Ends the transaction by recording, durably, that seqs up to `through` may be published.
     ///
     /// That flushes all that the transaction read, including rows that were committed asynchronously. Without it
     /// a crash could take those back and hand their seqs out again, below the watermark.
-    pub async fn commit_intent(&self, store: &Store, through: Seq) -> Result<()> {
+    pub async fn commit_intent(&self, transaction: Transaction<'_>, through: Seq) -> Result<()> {
         let statement = format!(
             "UPDATE {}.pipeline SET intent_epoch = {}, intent = {through} WHERE {} RETURNING true",
-            store.schema,
+            transaction.schema,
             self.epoch,
             self.is_ours()
         );
         failpoint("before_intent");
-        if !store.commit_with(&statement).await? {
+        if !transaction.0.commit_with(&statement).await? {
             return Err(deposed());
         }
         self.intent.store(through, Ordering::SeqCst);
         failpoint("after_intent");
         Ok(())
+    }
+
+    /// Makes PostgreSQL remember all that Kafka has published, up to `mark`, and ends the term.
+    pub async fn catch_up(&self, transaction: &Transaction<'_>, mark: Mark) -> Result<()> {
+        let sql = format!(
+            "UPDATE {}.pipeline SET epoch = greatest(epoch, $2), intent_epoch = $2, intent = $3, published = $3, \
+             trimmed = 0, lease_until = '-infinity' WHERE epoch = $1 RETURNING true",
+            transaction.schema
+        );
+        transaction
+            .optional(&sql, &[&self.epoch, &mark.epoch, &mark.watermark])
+            .await?
+            .map(drop)
+            .ok_or_else(deposed)
     }
 
     async fn extend(&self, seconds: f64) -> Result<()> {
@@ -138,7 +153,7 @@ impl Lease {
     pub async fn release(&self) -> Result<()> {
         failpoint("before_release");
         match tokio::time::timeout(self.duration, self.extend(-1.0)).await {
-            Ok(Err(error)) if error.kind != tidemark_connect::ErrorKind::Superseded => Err(error),
+            Ok(Err(error)) if error.kind != ErrorKind::Superseded => Err(error),
             // Someone else has it, or it has run out by itself.
             _ => Ok(()),
         }

@@ -3,18 +3,18 @@
 use std::time::Duration;
 
 use tidemark_connect::Result;
-use tidemark_connect::postgres::{RowReader, Store, StreamState};
 use tidemark_rules::Seq;
 use tidemark_schemas::binding::{Binding, Start};
 use tidemark_schemas::evolve::Evolution;
 use tidemark_schemas::postgres::ddl::{Capture, capture_function, drop_capture};
-use tidemark_schemas::postgres::lastval;
 use tidemark_schemas::source::Source;
 use tidemark_schemas::spec::StreamSpec;
 
 use super::locks::retrying;
+use super::probes::has_current_function;
+use crate::store::{Store, Transaction};
+use crate::streams::StreamState;
 
-const FUNCTION: &str = "SELECT prosrc, coalesce(cardinality(proconfig), 0)::int8, prosecdef FROM pg_proc WHERE oid = to_regproc($1)";
 /// The trigger stays with a table that was renamed and replaced.
 const STRAY_TRIGGERS: &str = "SELECT format('%I.%I', n.nspname, c.relname) FROM pg_trigger t JOIN pg_class c ON c.oid = t.tgrelid \
      JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.tgfoid = $1 AND t.tgparentid = 0 AND t.tgrelid <> $2";
@@ -101,29 +101,9 @@ pub async fn function_of(store: &Store, stream: &str) -> Result<u32> {
 
 /// Takes away a stream's capture and its state.
 pub async fn remove_stream(store: &Store, binding: &Binding, patience: Duration) -> Result<()> {
-    let remove = async || {
-        store.script(&drop_capture(&store.names, binding.name())).await?;
-        store
-            .query(&format!("DELETE FROM {}.streams WHERE name = $1", store.schema), &[&binding.name()])
-            .await
+    let remove = async |transaction: &Transaction<'_>| {
+        transaction.script(&drop_capture(&store.names, binding.name())).await?;
+        transaction.forget_stream(binding.name()).await
     };
     retrying(store, &binding.source.table.sql_name(), patience, remove).await.map(drop)
-}
-
-/// Whether the stream's trigger function is the one that `init` would make now.
-pub async fn has_current_function(store: &Store, binding: &Binding) -> Result<bool> {
-    let (capture, name) =
-        (Capture { names: &store.names, binding }, capture_function(&store.names, binding.name()));
-    let installed = store.optional(FUNCTION, &[&name]).await?.map(|row| (row.get(0), row.get(1), row.get(2)));
-    Ok(installed == Some((capture.body(), capture.settings().len() as i64 + 1, true)))
-}
-
-/// Whether the sequences through which capture gives back `lastval()` are as it needs them.
-pub async fn keeps_lastval(store: &Store) -> Result<bool> {
-    Ok(store.one(&lastval::is_installed(&store.names), &[]).await?.get(0))
-}
-
-/// Fails as the producer would, for want of a right or because rows are hidden.
-pub async fn probe_rows(store: &Store, binding: &Binding) -> Result<()> {
-    RowReader::new(binding.clone(), 0).probe(store).await
 }

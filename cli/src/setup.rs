@@ -1,0 +1,66 @@
+//! `init` and `uninstall`.
+
+use tidemark_connect::Result;
+use tidemark_connect::clickhouse::ClickHouse;
+use tidemark_control::Context;
+use tidemark_control::setup::{self, Plan, Report, Request};
+use tidemark_schemas::clickhouse::dialect::Dialect;
+
+use crate::arguments::{Database, Init, Uninstall};
+use crate::output;
+
+fn print(report: Report) {
+    match report {
+        Report::Done(what) => output::line(what),
+        Report::Note(what) => output::note(what),
+        Report::Warning(problem) => {
+            output::line(format_args!("warning: {}\n  mend: {}", problem.cause, problem.mend))
+        }
+    }
+}
+
+pub async fn init(context: &Context, options: &Init) -> Result<()> {
+    let &Init { once, drop_data, take_over, timeout, .. } = options;
+    let request = Request { rebuild: options.rebuild.clone(), once, drop_data, take_over, timeout };
+    let Some(database) = options.print else {
+        setup::init(context, &request, print).await?;
+        output::line("ready: `tidemark run` starts the pipeline, and one that is running follows by itself");
+        return Ok(());
+    };
+    let store = context.store().await?;
+    let plan = Plan::new(context, &store, &request, print).await?;
+    if database == Database::Clickhouse {
+        let dialect = match ClickHouse::if_configured(&store.names)? {
+            Some(clickhouse) => clickhouse.abilities().await?.dialect(),
+            None => Dialect::NEWEST,
+        };
+        output::line("-- `tidemark init` and the sink run this in ClickHouse, as far as it is needed.");
+        plan.clickhouse_sql(dialect)
+            .iter()
+            .for_each(|statement| output::line(format_args!("\n{statement};")));
+        return Ok(());
+    }
+    let blocks = plan.postgres_sql().await?;
+    if blocks.is_empty() {
+        output::line("-- PostgreSQL already has all that the file asks for.");
+        return Ok(());
+    }
+    output::line(
+        "-- Run this in PostgreSQL as the tables' owner. Then run `tidemark init`, which needs no right to change them.",
+    );
+    output::line("-- If a lock times out, print it again and run what is left.");
+    for block in blocks {
+        output::line(format_args!("\nBEGIN;\nSET LOCAL lock_timeout = '500ms';\n{block}COMMIT;"));
+    }
+    Ok(())
+}
+
+pub async fn uninstall(context: &Context, options: &Uninstall) -> Result<()> {
+    if !options.print {
+        return setup::uninstall(context, options.drop_data, options.timeout, print).await;
+    }
+    let steps = setup::uninstall_sql(&context.store().await?).await?;
+    output::line("SET lock_timeout = '500ms';");
+    steps.iter().for_each(|(_, sql)| output::line(sql.trim_end()));
+    Ok(())
+}

@@ -1,0 +1,25 @@
+ALTER TABLE {schema}.pipeline
+    -- The database that the pipeline lives in.
+    ADD COLUMN IF NOT EXISTS home jsonb,
+    -- Set when a producer has found this server to be a physical clone: the run of the original that it heard.
+    ADD COLUMN rival bigint;
+
+-- Producers of format 1 lose the lease, and cannot take it again.
+UPDATE {schema}.pipeline SET epoch = epoch + 1, lease_until = '-infinity';
+
+ALTER TABLE {schema}.streams
+    ADD COLUMN finding_mend text,
+    ADD COLUMN is_braked boolean NOT NULL DEFAULT false;
+UPDATE {schema}.streams
+   SET finding = split_part(finding, '; ', 1),
+       finding_mend = nullif(substr(finding, length(split_part(finding, '; ', 1)) + 3), ''),
+       is_braked = finding LIKE '%--allow-deletes%'
+ WHERE finding IS NOT NULL;
+
+-- A partition whose name is no longer known may have been renamed, so the whole table is loaded in its place.
+ALTER TABLE {schema}.loads ADD COLUMN partition_oid oid;
+UPDATE {schema}.loads l SET partition_oid = (
+    SELECT member.key::oid FROM {schema}.streams s, jsonb_each(s.binding #> '{source,table,members}') member
+     WHERE s.name = l.stream AND member.value ->> 'name' = l.partition);
+UPDATE {schema}.loads SET after_key = NULL, scanned = 0 WHERE partition IS NOT NULL AND partition_oid IS NULL;
+ALTER TABLE {schema}.loads DROP COLUMN partition;

@@ -1,0 +1,157 @@
+//! Each reason in words, with the way on.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use tidemark_connect::Result;
+use tidemark_connect::clickhouse::{Hole, ParkedRecord};
+use tidemark_rules::Seq;
+use tidemark_rules::verdict::Reason;
+use tidemark_schemas::binding::Problem;
+
+use super::copy::CopyView;
+use super::source::SourceView;
+use crate::loads::Load;
+use crate::outbox::Gap;
+use crate::passes::Leftover;
+use crate::pipeline::PipelineState;
+use crate::resyncs::Resync;
+use crate::survey::Surveyed;
+
+const RECONCILE: &str = "a running reconciler mends it, and so does `tidemark reconcile --once --repair`";
+const SEE_PARKED: &str = "see `tidemark parked list`, then `parked retry` or `parked drop`";
+const START_PRODUCER: &str = "start `tidemark run` or `tidemark produce`";
+pub(super) const REALIGN: &str = "a running producer and reconciler bring the copy back in line";
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Finding {
+    pub reason: Reason,
+    /// `None` for what holds for the whole pipeline.
+    pub stream: Option<String>,
+    #[serde(flatten)]
+    pub problem: Problem,
+}
+
+impl Finding {
+    fn new(reason: Reason, stream: &str, problem: Problem) -> Self {
+        Self { reason, stream: Some(stream.to_owned()), problem }
+    }
+
+    pub(super) fn general(reason: Reason, problem: Problem) -> Self {
+        Self { reason, stream: None, problem }
+    }
+}
+
+pub fn hole_problem(hole: &Hole) -> Problem {
+    Problem::new(hole.to_string(), RECONCILE)
+}
+
+pub fn parked_problem(record: &ParkedRecord) -> Problem {
+    let cause =
+        format!("record {} with key {} is parked: {}", record.id(), record.shown_key(), record.reason);
+    Problem::new(cause, SEE_PARKED)
+}
+
+pub fn gap_problem(gap: &Gap) -> Problem {
+    Problem::new(
+        gap.to_string(),
+        "commit it, roll it back, or end it with pg_terminate_backend or ROLLBACK PREPARED",
+    )
+}
+
+pub fn producer_problem(pipeline: &PipelineState) -> Option<Problem> {
+    let absent = || pipeline.leader.is_none().then(|| Problem::new("no producer is running", START_PRODUCER));
+    pipeline.problem.clone().or_else(absent)
+}
+
+pub(super) fn of_resync(resync: &Resync) -> Finding {
+    Finding::new(Reason::Resync, &resync.stream, Problem::new(resync.to_string(), RECONCILE))
+}
+
+pub(super) fn of_source(
+    stream: &Surveyed,
+    loads: &[Load],
+    resyncs: &[Resync],
+    leftovers: &BTreeMap<String, Leftover>,
+) -> Vec<Finding> {
+    let name = stream.binding().name();
+    let named = |reason, Problem { cause, mend }| {
+        Finding::new(reason, name, Problem::new(format!("stream {name}: {cause}"), mend))
+    };
+    let mut found = Vec::new();
+    match &stream.change {
+        Ok(None) => {}
+        Ok(Some(evolution)) => {
+            let problem =
+                Problem::new("the producer has yet to notice a change to its table", START_PRODUCER);
+            found.push(named(Reason::SchemaChange, problem));
+            if !evolution.owed.is_empty() {
+                let cause = format!(
+                    "stream {name} is owed a resync, because its table changed without firing a trigger"
+                );
+                found.push(Finding::new(Reason::Resync, name, Problem::new(cause, RECONCILE)));
+            }
+        }
+        Err(problem) => found.push(named(Reason::Blocked, problem.clone())),
+    }
+    let warnings = stream.current().warnings().into_iter().filter(|warning| warning.loses_changes);
+    found.extend(warnings.map(|warning| named(Reason::Uncaptured, warning.problem)));
+    found.extend(leftovers.get(name).map(|left| {
+        named(if left.is_braked { Reason::Braked } else { Reason::Differences }, left.problem.clone())
+    }));
+    for load in loads.iter().filter(|load| load.stream == name) {
+        let (reason, mend) = match load.has_failed() {
+            true => (Reason::FailedLoad, "mend the cause, or replace it with another `tidemark backfill`"),
+            false => (Reason::Load, "`tidemark wait` returns when it is done"),
+        };
+        found.push(Finding::new(reason, name, Problem::new(load.to_string(), mend)));
+    }
+    found.extend(resyncs.iter().filter(|resync| resync.stream == name).map(of_resync));
+    found
+}
+
+/// For a reason that the copy gave. `failing` is the error of a stage.
+pub(super) fn of_copy(
+    reason: Reason,
+    stream: &str,
+    copy: &Result<CopyView>,
+    source: &SourceView,
+    served: Option<Seq>,
+    failing: Option<&Problem>,
+) -> Vec<Finding> {
+    let general = |problem| vec![Finding::general(reason, problem)];
+    let copy = match copy {
+        Ok(copy) => copy,
+        Err(error) => return general(error.problem.clone()),
+    };
+    let (mut problems, unlisted): (Vec<_>, _) = match reason {
+        Reason::Hole => (
+            copy.holes.iter().filter(|hole| hole.stream == stream).map(hole_problem).collect(),
+            Problem::new(format!("stream {stream} has a hole"), RECONCILE),
+        ),
+        Reason::Parked => (
+            copy.parked.iter().filter(|record| record.stream == stream).map(parked_problem).collect(),
+            Problem::new(format!("stream {stream} has a parked record"), SEE_PARKED),
+        ),
+        Reason::DamagedTable => {
+            return Vec::from_iter(copy.damage(stream).map(|it| Finding::new(reason, stream, it)));
+        }
+        Reason::Stalled => return failing.cloned().map(general).unwrap_or_default(),
+        Reason::LostHistory => {
+            let remembered = source.pipeline.intent.watermark;
+            let cause = format!(
+                "the copy is ahead of PostgreSQL, which has gone back in time and remembers seq {remembered}"
+            );
+            return general(Problem::new(cause, REALIGN));
+        }
+        _ => {
+            let cause =
+                format!("the served watermark is {} and must reach {}", served.unwrap_or(0), source.head);
+            return general(Problem::new(cause, "`tidemark wait` returns when it has"));
+        }
+    };
+    if problems.is_empty() {
+        problems.push(unlisted);
+    }
+    problems.into_iter().map(|problem| Finding::new(reason, stream, problem)).collect()
+}

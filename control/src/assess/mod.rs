@@ -1,0 +1,190 @@
+//! One observation of the servers, which [`tidemark_rules::verdict`] turns into the verdict.
+
+mod copy;
+mod findings;
+mod neighbours;
+mod source;
+
+use std::time::{Duration, Instant};
+
+use tidemark_connect::clickhouse::{ClickHouse, Hole, ParkedRecord};
+use tidemark_connect::config::Config;
+use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
+use tidemark_connect::{Error, Result};
+use tidemark_rules::Seq;
+use tidemark_rules::backoff::Backoff;
+use tidemark_rules::verdict::{Observation, Reason, State, Verdict, judge};
+use tidemark_schemas::binding::Problem;
+
+use self::copy::CopyView;
+pub use self::copy::{served, until_served};
+pub use self::findings::{Finding, gap_problem, hole_problem, parked_problem, producer_problem};
+pub use self::source::{SourceObserver, SourceView};
+use crate::context::Context;
+use crate::pipeline::PipelineState;
+use crate::store::Store;
+use crate::survey::Survey;
+
+/// The longest that `status` and `check` give changes that are on their way.
+const MAX_GRACE: Duration = Duration::from_secs(3);
+
+pub struct StreamAssessment {
+    pub name: String,
+    pub observation: Observation,
+    pub verdict: Verdict,
+}
+
+pub struct Assessment {
+    pub verdict: Verdict,
+    /// For each reason of each stream, what it is and the way on. The most pressing come first.
+    pub findings: Vec<Finding>,
+    /// In the survey's order.
+    pub streams: Vec<StreamAssessment>,
+    pub source: SourceView,
+    /// The lowest of the streams' served watermarks.
+    pub served: Option<Seq>,
+    /// The first few.
+    pub holes: Vec<Hole>,
+    pub parked: Vec<ParkedRecord>,
+    /// Why ClickHouse could not be read.
+    pub failure: Option<Error>,
+}
+
+impl Assessment {
+    pub fn pipeline(&self) -> &PipelineState {
+        &self.source.pipeline
+    }
+
+    /// Whether a running producer and sink may end all of its reasons in a moment.
+    fn is_in_passing(&self) -> bool {
+        let is_brief =
+            |reason: &Reason| matches!(reason, Reason::Lag | Reason::SchemaChange | Reason::DamagedTable);
+        self.pipeline().leader.is_some()
+            && !self.verdict.reasons.is_empty()
+            && self.verdict.reasons.iter().all(is_brief)
+    }
+}
+
+/// Asks about all that had committed when it first looked.
+pub struct Assessor {
+    observer: SourceObserver,
+    clickhouse: Result<ClickHouse>,
+    config: Config,
+    pub head: Option<Seq>,
+}
+
+impl Assessor {
+    pub async fn new(context: &Context) -> Result<Self> {
+        let store = context.store().await?;
+        let survey = store.survey().await?;
+        let (observer, config) = (SourceObserver::new(store, survey), context.config.clone());
+        Ok(Self { observer, clickhouse: context.clickhouse(), config, head: None })
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.observer.store
+    }
+
+    pub fn survey(&self) -> &Survey {
+        &self.observer.survey
+    }
+
+    /// Fails only without PostgreSQL, or over a copy that is another database's. `sink_problem` is what
+    /// [`Self::sink_problem`] last gave.
+    pub async fn assess(&mut self, sink_problem: Option<&Problem>) -> Result<Assessment> {
+        let mut source = self.observer.observe(self.head).await?;
+        self.head = Some(source.committed);
+        let (store, survey) = (self.store(), self.survey());
+        let copy = match &self.clickhouse {
+            Ok(clickhouse) => CopyView::read(clickhouse, survey).await,
+            Err(error) => Err(error.clone()),
+        };
+        if let Some(owner) = copy.as_ref().ok().and_then(|copy| copy.owner.as_ref()) {
+            store.check_owns_tables(&source.pipeline, Some(owner)).await?;
+        }
+        let served = copy.as_ref().ok().and_then(|copy| served(&copy.ledger, survey));
+        self.observer.look_again(&mut source, served).await?;
+
+        let failing = source.pipeline.problem.as_ref().or(sink_problem);
+        let (mut streams, mut findings) = (Vec::new(), Vec::new());
+        for (stream, said) in survey.streams.iter().zip(&source.streams) {
+            let observation = Observation {
+                source: source.of(said),
+                copy: copy.as_ref().ok().map(|copy| copy.of(stream.binding())),
+                intent: source.pipeline.intent.watermark,
+                has_failing_stage: failing.is_some(),
+            };
+            let (name, verdict) = (stream.binding().name().to_owned(), judge(&observation));
+            findings.extend(said.iter().cloned());
+            let unexplained = verdict.reasons.difference(&observation.source.reasons);
+            findings.extend(
+                unexplained
+                    .flat_map(|reason| findings::of_copy(*reason, &name, &copy, &source, served, failing)),
+            );
+            streams.push(StreamAssessment { name, observation, verdict });
+        }
+        findings.sort_by_key(|finding| finding.reason);
+        findings.dedup();
+        let (holes, parked, failure) = match copy {
+            Ok(copy) => (copy.holes, copy.parked, None),
+            Err(error) => (Vec::new(), Vec::new(), Some(error)),
+        };
+        let verdict = streams.iter().map(|stream| &stream.verdict).collect();
+        Ok(Assessment { verdict, findings, streams, source, served, holes, parked, failure })
+    }
+
+    /// The assessment once ordinary lag has had time to pass. A copy that still lags is asked why.
+    pub async fn assess_settled(&mut self) -> Result<Assessment> {
+        let flushes = self.config.producer.flush_interval + self.config.sink.flush_interval;
+        let deadline = Instant::now() + (flushes + Duration::from_secs(1)).min(MAX_GRACE);
+        let mut assessment = self.assess(None).await?;
+        while assessment.is_in_passing() && Instant::now() < deadline {
+            self.pause(&assessment).await;
+            assessment = self.assess(None).await?;
+        }
+        match self.sink_problem(&assessment).await {
+            Some(problem) => self.assess(Some(&problem)).await,
+            None => Ok(assessment),
+        }
+    }
+
+    /// What a sink says holds up a copy that lags. Without Kafka there is no word of it.
+    pub async fn sink_problem(&self, assessment: &Assessment) -> Option<Problem> {
+        if !assessment.verdict.reasons.contains(&Reason::Lag) {
+            return None;
+        }
+        let kafka = Kafka::new(&KafkaEndpoint::if_configured(&self.config).ok()??).ok()?;
+        let Problem { cause, mend } =
+            tokio::time::timeout(MAX_GRACE, kafka.blocking(Kafka::complaint)).await.ok()?.ok()??;
+        Some(Problem::new(format!("the sink fails: {cause}"), mend))
+    }
+
+    /// Waits until another look is worth its cost: briefly, and no longer than it takes a lag to end.
+    pub async fn pause(&self, assessment: &Assessment) {
+        match &self.clickhouse {
+            Ok(clickhouse) if assessment.verdict.reasons.contains(&Reason::Lag) => {
+                let caught_up = until_served(clickhouse, self.survey(), assessment.source.head);
+                _ = tokio::time::timeout(Duration::from_millis(400), caught_up).await;
+            }
+            _ => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+    }
+
+    /// Gives `_tidemark_served` a moment to say of a whole copy that it is. `since` is when PostgreSQL last said
+    /// otherwise, since a heartbeat of that time may still be on its way.
+    pub async fn until_recorded(&self, since: Option<i64>) {
+        let Ok(clickhouse) = &self.clickhouse else { return };
+        let agrees = async {
+            let mut backoff = Backoff::new(Duration::from_millis(30), Duration::from_millis(200));
+            while let Ok(recorded) = clickhouse.recorded_verdicts().await {
+                let is_ours = |name: &str| self.survey().stream(name).is_ok();
+                let mut ours = recorded.iter().filter(|recorded| is_ours(&recorded.stream));
+                if ours.all(|recorded| recorded.verdict == State::Whole && recorded.as_of_millis > since) {
+                    break;
+                }
+                tokio::time::sleep(backoff.next_delay()).await;
+            }
+        };
+        _ = tokio::time::timeout(MAX_GRACE, agrees).await;
+    }
+}

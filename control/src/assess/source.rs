@@ -1,0 +1,84 @@
+//! PostgreSQL's half of an observation. The leader's heartbeats carry the same to ClickHouse's readers.
+
+use tidemark_connect::Result;
+use tidemark_rules::Seq;
+use tidemark_rules::ownership::Beat;
+use tidemark_rules::verdict::{Reason, Source};
+use tidemark_schemas::binding::Problem;
+
+use super::findings::{self, Finding};
+use crate::loads::Load;
+use crate::pipeline::PipelineState;
+use crate::resyncs::Resync;
+use crate::store::Store;
+use crate::survey::Survey;
+
+pub struct SourceView {
+    pub observed: Beat,
+    /// No change that had committed by then has a higher seq.
+    pub committed: Seq,
+    /// Nor has any row of a load that has ended.
+    pub head: Seq,
+    pub pipeline: PipelineState,
+    pub loads: Vec<Load>,
+    pub resyncs: Vec<Resync>,
+    /// What it says against each stream, in the survey's order.
+    pub streams: Vec<Vec<Finding>>,
+}
+
+impl SourceView {
+    pub fn of(&self, findings: &[Finding]) -> Source {
+        Source { head: self.head, reasons: findings.iter().map(|finding| finding.reason).collect() }
+    }
+}
+
+pub struct SourceObserver {
+    pub store: Store,
+    /// As of the last observation.
+    pub survey: Survey,
+}
+
+impl SourceObserver {
+    pub fn new(store: Store, survey: Survey) -> Self {
+        Self { store, survey }
+    }
+
+    /// Work passes from the catalog to a resync or a load, and from a load to its last seq. Each is read before the
+    /// next, so none is missed on its way. `committed` is an earlier observation's, to ask about no more than that did.
+    pub async fn observe(&mut self, committed: Option<Seq>) -> Result<SourceView> {
+        let store = &self.store;
+        let observed = store.now().await?;
+        let committed = match committed {
+            Some(committed) => committed,
+            None => store.head(&self.survey.outbox).await?,
+        };
+        if !store.is_current(&self.survey).await? {
+            self.survey = store.survey().await?;
+        }
+        let (resyncs, leftovers, loads) =
+            (store.resyncs().await?, store.leftovers().await?, store.loads().await?);
+        let (head, pipeline) = (committed.max(store.loaded_through().await?), store.pipeline().await?);
+        let said = |stream| findings::of_source(stream, &loads, &resyncs, &leftovers);
+        let streams = self.survey.streams.iter().map(said).collect();
+        Ok(SourceView { observed, committed, head, pipeline, loads, resyncs, streams })
+    }
+
+    /// After the copy was read: whatever is missing below its watermark has been recorded by now.
+    pub(super) async fn look_again(&self, view: &mut SourceView, served: Option<Seq>) -> Result<()> {
+        view.pipeline = self.store.pipeline().await?;
+        let is_set_back = self.store.sequence_is_behind(&self.survey.outbox, served.unwrap_or(0)).await?;
+        let resyncs = self.store.resyncs().await?;
+        for (stream, said) in self.survey.streams.iter().zip(&mut view.streams) {
+            let name = stream.binding().name();
+            let is_new = |resync: &&Resync| {
+                resync.stream == name && view.resyncs.iter().all(|old| old.id != resync.id)
+            };
+            said.extend(resyncs.iter().filter(is_new).map(findings::of_resync));
+            if is_set_back {
+                let cause = "the outbox's sequence has gone back below what is served";
+                said.push(Finding::general(Reason::LostHistory, Problem::new(cause, findings::REALIGN)));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! The pipeline's state, and the only code with SQL on its PostgreSQL tables: how it is set up and migrated, whose
+//! it is, what work is pending, and whether the copy is whole.
+
+pub mod assess;
+mod context;
+pub mod lease;
+pub mod loads;
+pub mod migrations;
+mod outbox;
+pub mod ownership;
+pub mod passes;
+mod pipeline;
+mod resyncs;
+pub mod setup;
+mod store;
+mod streams;
+mod survey;
+pub mod tables;
+
+pub use context::Context;
+pub use outbox::{Blocker, Gap, Guard};
+pub use pipeline::PipelineState;
+pub use resyncs::Resync;
+pub use store::{Store, Transaction};
+pub use streams::StreamState;
+pub use survey::{Survey, Surveyed};

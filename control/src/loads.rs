@@ -1,0 +1,196 @@
+//! First loads and backfills. [`tidemark_rules::loads`] has their life; one that has ended has no row.
+
+use std::fmt;
+
+use serde_json::Value as Json;
+use tidemark_connect::Result;
+use tidemark_connect::postgres::{KeyBound, Param};
+use tidemark_rules::Seq;
+use tidemark_rules::loads::{Event, Phase, Scope, replaces};
+use tidemark_schemas::binding::Binding;
+use tidemark_schemas::postgres::rows::RowQueries;
+
+use crate::lease::Lease;
+use crate::store::{Store, Transaction};
+
+/// Rows that the producer has yet to queue.
+#[derive(Clone, Debug)]
+pub struct Load {
+    pub id: i64,
+    pub stream: String,
+    pub reason: String,
+    pub is_first: bool,
+    pub scope: Scope,
+    pub after_key: KeyBound,
+    pub scanned: i64,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Origin<'a> {
+    First,
+    /// A change to the table, in words.
+    Change(&'a str),
+    Backfill,
+}
+
+/// An [`Event`], with what is stored of it.
+#[derive(Clone, Copy, Debug)]
+pub enum Step<'a> {
+    Advanced { to: &'a KeyBound, rows: usize },
+    Failed(&'a str),
+    Finished,
+    Cancelled,
+}
+
+impl Load {
+    pub fn phase(&self) -> Phase {
+        match (&self.error, &self.after_key) {
+            (Some(_), _) => Phase::Failed,
+            (None, Some(_)) => Phase::Running,
+            (None, None) => Phase::Pending,
+        }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.phase() == Phase::Failed
+    }
+
+    /// The quoted name of the partition that it reads, if it reads only one. `None` if that has left the table.
+    pub fn partition<'a>(&self, binding: &'a Binding) -> Option<Option<&'a str>> {
+        match self.scope.partition {
+            Some(oid) => binding.source.table.members.get(&oid).map(|member| Some(member.name.as_str())),
+            None => Some(None),
+        }
+    }
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { stream, reason, scanned, .. } = self;
+        match &self.error {
+            Some(error) => write!(f, "the load of stream {stream} ({reason}) has failed: {error}"),
+            None => write!(f, "stream {stream} is loading ({reason}), with {scanned} rows scanned"),
+        }
+    }
+}
+
+impl Store {
+    pub async fn loads(&self) -> Result<Vec<Load>> {
+        let sql = format!(
+            "SELECT id, stream, reason, is_first, partition_oid, predicate, after_key, scanned, error FROM {}.loads ORDER BY id",
+            self.schema
+        );
+        let load = |row: tokio_postgres::Row| Load {
+            id: row.get(0),
+            stream: row.get(1),
+            reason: row.get(2),
+            is_first: row.get(3),
+            scope: Scope { partition: row.get(4), predicate: row.get(5) },
+            after_key: row.get(6),
+            scanned: row.get(7),
+            error: row.get(8),
+        };
+        Ok(self.query(&sql, &[]).await?.into_iter().map(load).collect())
+    }
+
+    pub async fn step_load(&self, load: &Load, step: Step<'_>) -> Result<()> {
+        let (event, to, rows, error) = match step {
+            Step::Advanced { to, rows } => (Event::Advanced, to, rows as i64, None),
+            Step::Failed(error) => (Event::Failed, &None, 0, Some(error)),
+            Step::Finished => (Event::Finished, &None, 0, None),
+            Step::Cancelled => (Event::Cancelled, &None, 0, None),
+        };
+        if load.phase().after(event).is_none_or(Phase::has_ended) {
+            let sql = format!("DELETE FROM {}.loads WHERE id = $1", self.schema);
+            return self.query(&sql, &[&load.id]).await.map(drop);
+        }
+        let sql = format!(
+            "UPDATE {}.loads SET after_key = coalesce($2, after_key), scanned = scanned + $3, error = $4 WHERE id = $1",
+            self.schema
+        );
+        self.query(&sql, &[&load.id, to, &rows, &error]).await.map(drop)
+    }
+
+    /// Moves a load past a chunk that Kafka has up to `through`, with no outbox row. `false` means that the load,
+    /// its stream or the leader has changed.
+    pub async fn pass_chunk(
+        &self,
+        lease: &Lease,
+        (load, revision): (&Load, i64),
+        (from, to): &(KeyBound, KeyBound),
+        rows: usize,
+        through: Seq,
+    ) -> Result<bool> {
+        // Nothing could publish the chunk again, so if Kafka loses it, `published` has to show that.
+        let sql = format!(
+            "WITH led AS (UPDATE {0}.pipeline SET published = greatest(published, $1) WHERE {1} RETURNING true), \
+             noted AS (UPDATE {0}.streams SET loaded_through = greatest(loaded_through, $1) FROM led \
+             WHERE name = $2 AND revision = $3 RETURNING true) \
+             UPDATE {0}.loads SET after_key = $6, scanned = scanned + $7, error = NULL FROM noted \
+             WHERE id = $4 AND after_key IS NOT DISTINCT FROM $5 RETURNING true",
+            self.schema,
+            lease.is_ours()
+        );
+        let params: [&dyn Param; 7] = [&through, &load.stream, &revision, &load.id, from, to, &(rows as i64)];
+        Ok(self.optional(&sql, &params).await?.is_some())
+    }
+
+    /// The highest seq that any load has drawn.
+    pub(crate) async fn loaded_through(&self) -> Result<Seq> {
+        let sql = format!("SELECT coalesce(max(loaded_through), 0) FROM {}.streams", self.schema);
+        Ok(self.one(&sql, &[]).await?.get(0))
+    }
+
+    /// The planner's guess at a stream's rows, which costs no scan.
+    pub async fn estimate_rows(&self, binding: &Binding, partition: Option<&str>) -> Result<u64> {
+        let sql = RowQueries::new(binding).within(partition).explain_count();
+        let plan: Json = self.one(&sql, &[]).await?.get(0);
+        Ok(plan[0]["Plan"]["Plan Rows"].as_f64().unwrap_or(0.0) as u64)
+    }
+}
+
+impl Transaction<'_> {
+    pub async fn add_load(&self, stream: &str, origin: Origin<'_>, scope: Scope) -> Result<()> {
+        let (reason, is_first, is_backfill) = match origin {
+            Origin::First => ("first load", true, false),
+            Origin::Change(reason) => (reason, false, false),
+            Origin::Backfill => ("backfill", false, true),
+        };
+        for old in self.loads().await?.iter().filter(|old| old.stream == stream) {
+            if replaces(&scope, is_backfill, &old.scope, old.phase(), old.is_first) {
+                self.step_load(old, Step::Cancelled).await?;
+            }
+        }
+        if !is_first {
+            tracing::info!(stream, reason, "rows will be queued again");
+        }
+        let sql = format!(
+            "INSERT INTO {}.loads (stream, reason, is_first, partition_oid, predicate) VALUES ($1, $2, $3, $4, $5)",
+            self.schema
+        );
+        let params: [&dyn Param; 5] =
+            [&stream, &reason, &is_first, &scope.partition, &scope.predicate.as_deref()];
+        self.query(&sql, &params).await.map(drop)
+    }
+
+    /// Locks the load and returns its cursor, or `None` if the load or its stream has changed.
+    pub async fn claim_load(&self, load: &Load, revision: i64) -> Result<Option<KeyBound>> {
+        let sql = format!(
+            "SELECT l.after_key FROM {0}.loads l JOIN {0}.streams s ON s.name = l.stream \
+             WHERE l.id = $1 AND s.revision = $2 FOR UPDATE OF l",
+            self.schema
+        );
+        Ok(self.optional(&sql, &[&load.id, &revision]).await?.map(|row| row.get(0)))
+    }
+
+    /// Records a chunk whose keys this transaction has queued, up to `seq`.
+    pub async fn queued_chunk(&self, load: &Load, seq: Seq, step: Step<'_>) -> Result<()> {
+        let sql = format!(
+            "UPDATE {}.streams SET loaded_through = greatest(loaded_through, $2) WHERE name = $1",
+            self.schema
+        );
+        self.query(&sql, &[&load.stream, &seq]).await?;
+        self.step_load(load, step).await
+    }
+}

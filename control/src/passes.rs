@@ -1,0 +1,90 @@
+//! What PostgreSQL remembers of the reconciler's passes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value as Json, json};
+use tidemark_connect::Result;
+use tidemark_connect::postgres::Param;
+use tidemark_rules::Seq;
+use tidemark_schemas::binding::Problem;
+
+use crate::store::Store;
+
+pub const REPAIR: &str = "run `tidemark reconcile --once --repair`";
+
+/// What a stream's last full pass left unmended.
+#[derive(Clone, Debug)]
+pub struct Leftover {
+    pub problem: Problem,
+    pub is_braked: bool,
+}
+
+impl Store {
+    /// Says that a reconciler will be repairing for this long.
+    pub async fn announce_reconciler(&self, duration: Duration) -> Result<()> {
+        let sql = format!(
+            "UPDATE {}.pipeline SET reconciler_until = clock_timestamp() + make_interval(secs => $1)",
+            self.schema
+        );
+        self.query(&sql, &[&duration.as_secs_f64()]).await.map(drop)
+    }
+
+    /// One that cannot be read only costs a fresh start.
+    pub async fn checkpoint<T: DeserializeOwned>(&self, stream: &str, runner: &str) -> Result<Option<T>> {
+        let sql = format!("SELECT passes -> $2 FROM {}.streams WHERE name = $1", self.schema);
+        let stored: Option<Json> = self.one(&sql, &[&stream, &runner]).await?.get(0);
+        Ok(stored.and_then(|stored| serde_json::from_str(stored.as_str()?).ok()))
+    }
+
+    pub async fn save_checkpoint<T: Serialize>(
+        &self,
+        stream: &str,
+        runner: &str,
+        checkpoint: Option<&T>,
+    ) -> Result<()> {
+        let sql = format!(
+            "UPDATE {}.streams SET passes = passes || jsonb_build_object($2, $3) WHERE name = $1",
+            self.schema
+        );
+        // As text, because jsonb refuses the NUL that a damaged key may hold.
+        let text = checkpoint.map(|checkpoint| json!(checkpoint).to_string());
+        self.query(&sql, &[&stream, &runner, &text.as_deref()]).await.map(drop)
+    }
+
+    /// `verified` is the watermark at which the pass found the copy equal, if it did.
+    pub async fn conclude_pass(
+        &self,
+        stream: &str,
+        leftover: Option<&Leftover>,
+        verified: Option<Seq>,
+    ) -> Result<()> {
+        let sql = format!(
+            "UPDATE {}.streams SET finding = $2, finding_mend = $3, is_braked = $4, verified = coalesce($5, verified), \
+             verified_at = CASE WHEN $5 IS NULL THEN verified_at ELSE now() END WHERE name = $1",
+            self.schema
+        );
+        let (cause, mend) =
+            leftover.map(|left| (left.problem.cause.as_str(), left.problem.mend.as_str())).unzip();
+        let is_braked = leftover.is_some_and(|left| left.is_braked);
+        let params: [&dyn Param; 5] = [&stream, &cause, &mend, &is_braked, &verified];
+        self.query(&sql, &params).await.map(drop)
+    }
+
+    /// By stream.
+    pub async fn leftovers(&self) -> Result<BTreeMap<String, Leftover>> {
+        let sql = format!(
+            "SELECT name, finding, coalesce(finding_mend, $1), is_braked FROM {}.streams WHERE finding IS NOT NULL",
+            self.schema
+        );
+        let leftover = |row: tokio_postgres::Row| {
+            (
+                row.get(0),
+                Leftover { problem: Problem { cause: row.get(1), mend: row.get(2) }, is_braked: row.get(3) },
+            )
+        };
+        Ok(self.query(&sql, &[&REPAIR]).await?.into_iter().map(leftover).collect())
+    }
+}

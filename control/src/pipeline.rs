@@ -1,0 +1,122 @@
+//! The pipeline's one row, and the schemas that it has published.
+
+use serde_json::{Value as Json, json};
+use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_rules::Seq;
+use tidemark_rules::ownership::{Home, ServerRun};
+use tidemark_rules::recovery::Mark;
+use tidemark_schemas::binding::Problem;
+use tidemark_schemas::postgres::outbox::Outbox;
+use tidemark_schemas::spec::OutboxSpec;
+
+use crate::store::{Store, Transaction, from_json};
+
+#[derive(Clone, Debug)]
+pub struct PipelineState {
+    pub format: i32,
+    pub installation: String,
+    pub home: Option<Home>,
+    /// The server of which this one was found to be a physical clone.
+    pub rival: Option<ServerRun>,
+    pub outbox: Option<OutboxSpec>,
+    pub epoch: i64,
+    /// The producer whose lease has not run out.
+    pub leader: Option<String>,
+    pub intent: Mark,
+    pub published: Seq,
+    /// The outbox has been emptied up to here.
+    pub trimmed: Seq,
+    /// What last stopped a leader, until one gets past it.
+    pub problem: Option<Problem>,
+    /// The last time that a server was found to have lost history, and what was done.
+    pub incident: Option<String>,
+    /// A reconciler service has been heard from lately.
+    pub has_reconciler: bool,
+}
+
+impl Store {
+    /// The row, in any format. `None` also in a dump of the schema alone, which has the tables and nothing in them.
+    pub async fn installed(&self) -> Result<Option<PipelineState>> {
+        if !self.has_table("pipeline").await? {
+            return Ok(None);
+        }
+        match self.pipeline().await {
+            Err(error) if error.kind == ErrorKind::Missing => Ok(None),
+            state => state.map(Some),
+        }
+    }
+
+    pub(crate) fn not_set_up(&self) -> Error {
+        Error::new(
+            ErrorKind::NotInitialised,
+            format!("pipeline {:?} is not set up in this PostgreSQL database", self.names.pipeline()),
+            "run `tidemark init`, or check the database in TIDEMARK_POSTGRES_URL",
+        )
+    }
+
+    pub async fn pipeline(&self) -> Result<PipelineState> {
+        // `init` reads the row before it migrates it, so the later columns are not asked for by name.
+        let sql = format!(
+            "SELECT format, installation::text, outbox, epoch, CASE WHEN lease_until > clock_timestamp() THEN leader END, \
+             intent_epoch, intent, published, problem, \
+             to_char(incident_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS') || ' UTC: ' || incident, \
+             reconciler_until > clock_timestamp(), trimmed, to_jsonb(p) FROM {}.pipeline p",
+            self.schema
+        );
+        let row = self.one(&sql, &[]).await?;
+        let mut columns: Json = row.get(12);
+        Ok(PipelineState {
+            format: row.get(0),
+            installation: row.get(1),
+            home: from_json(columns["home"].take())?,
+            rival: columns["rival"].as_i64(),
+            outbox: row.get::<_, Option<Json>>(2).map(from_json).transpose()?,
+            epoch: row.get(3),
+            leader: row.get(4),
+            intent: Mark { epoch: row.get(5), watermark: row.get(6) },
+            published: row.get(7),
+            trimmed: row.get(11),
+            problem: row.get::<_, Option<Json>>(8).map(from_json).transpose()?,
+            incident: row.get(9),
+            has_reconciler: row.get(10),
+        })
+    }
+
+    pub async fn record_incident(&self, what: &str) -> Result<()> {
+        let sql = format!("UPDATE {}.pipeline SET incident = $1, incident_at = now()", self.schema);
+        self.query(&sql, &[&what]).await.map(drop)
+    }
+
+    /// Raising the revisions makes a running producer read the mapping again.
+    pub(crate) async fn set_mapping(&self, mapping: Option<&OutboxSpec>) -> Result<()> {
+        let sql = format!(
+            "WITH changed AS (UPDATE {0}.pipeline SET outbox = $1 WHERE outbox IS DISTINCT FROM $1 RETURNING true) \
+             UPDATE {0}.streams SET revision = revision + 1 WHERE EXISTS (SELECT FROM changed)",
+            self.schema
+        );
+        self.query(&sql, &[&mapping.map(|mapping| json!(mapping))]).await.map(drop)
+    }
+
+    /// The keys and records of the published schemas that are not among `known`.
+    pub async fn schemas_other_than(&self, known: Vec<String>) -> Result<Vec<(String, Vec<u8>)>> {
+        let sql = format!("SELECT key, record::text FROM {}.schemas WHERE key <> ALL ($1)", self.schema);
+        let rows = self.query(&sql, &[&known]).await?;
+        Ok(rows.iter().map(|row| (row.get(0), row.get::<_, String>(1).into_bytes())).collect())
+    }
+
+    /// Records with one frame read alike, so the first under each key is enough to decode its events.
+    pub async fn keep_schema(&self, key: &str, record: &[u8]) -> Result<()> {
+        let sql = format!("INSERT INTO {}.schemas VALUES ($1, $2::json) ON CONFLICT DO NOTHING", self.schema);
+        self.query(&sql, &[&key, &String::from_utf8_lossy(record).into_owned()]).await.map(drop)
+    }
+}
+
+impl Transaction<'_> {
+    /// Deletes the outbox's rows in `(after, through]`, and commits.
+    pub async fn trim(self, outbox: &Outbox, after: Seq, through: Seq) -> Result<()> {
+        self.script(&outbox.trim(after, through)).await?;
+        let note = format!("UPDATE {}.pipeline SET trimmed = greatest(trimmed, {through})", self.schema);
+        // The note locks the lease's row, so it goes in one message with the commit.
+        self.0.commit_with(&note).await.map(drop)
+    }
+}
