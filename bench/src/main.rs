@@ -1,7 +1,9 @@
-//! The demo, the benchmarks and the chaos run. They drive the `tidemark` binary as a user would, and link none of its code.
+//! The demo, the benchmarks, the chaos run and the schema fuzzer.
+//! They drive the `tidemark` binary as a user would, and link none of its code.
 
 mod chaos;
 mod compare;
+mod ddl;
 mod demo;
 mod faults;
 mod harness;
@@ -28,6 +30,8 @@ enum Command {
     Bench(workloads::Options),
     /// Injure the stages and their servers, and check the promises
     Chaos(chaos::Options),
+    /// Deal random tables, settings, writes and migrations, and check the verdict against the copy
+    Ddl(ddl::Options),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -51,6 +55,7 @@ async fn run(command: Command) -> Result<()> {
             Command::Demo(options) => demo::run(&options).await,
             Command::Bench(options) => workloads::run(&options).await,
             Command::Chaos(options) => chaos::run(&options).await,
+            Command::Ddl(options) => ddl::run(&options).await,
         }
     };
     tokio::select! {

@@ -1,6 +1,6 @@
 //! One pipeline with default settings, in databases and topics of its own.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -53,13 +53,22 @@ pub async fn connect(url: &str) -> Result<Client> {
 
 impl Pipeline {
     pub async fn create(name: &str) -> Result<Self> {
+        Self::create_for(variable("TIDEMARK_BIN")?.as_ref(), name).await
+    }
+
+    pub async fn create_for(binary: &Path, name: &str) -> Result<Self> {
         // Says that the servers are disposable, so a run that fails need not drop what it made.
         variable("TIDEMARK_TEST_SERVERS")?;
-        Self::on(name, &variable("TIDEMARK_POSTGRES_URL")?, variable("TIDEMARK_CLICKHOUSE_URL")?).await
+        Self::new(binary, name, &variable("TIDEMARK_POSTGRES_URL")?, variable("TIDEMARK_CLICKHOUSE_URL")?)
+            .await
     }
 
     pub async fn on(name: &str, postgres_url: &str, clickhouse_url: String) -> Result<Self> {
-        let binary = std::path::absolute(variable("TIDEMARK_BIN")?)?;
+        Self::new(variable("TIDEMARK_BIN")?.as_ref(), name, postgres_url, clickhouse_url).await
+    }
+
+    async fn new(binary: &Path, name: &str, postgres_url: &str, clickhouse_url: String) -> Result<Self> {
+        let binary = std::path::absolute(binary)?;
         let mut url = Url::parse(postgres_url)?;
         connect(url.as_str()).await?.batch_execute(&format!("CREATE DATABASE {name}")).await?;
         url.set_path(name);

@@ -28,7 +28,7 @@ pub struct Process {
 pub struct Finished {
     name: String,
     /// `None` if a signal ended it.
-    code: Option<i32>,
+    pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
     pub usage: Usage,
@@ -132,7 +132,7 @@ fn read(file: &NamedTempFile) -> Result<String> {
     Ok(String::from_utf8_lossy(&std::fs::read(file.path())?).into_owned())
 }
 
-fn tail(text: &str) -> String {
+pub fn tail(text: &str) -> String {
     let lines: Vec<_> = text.lines().collect();
     lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n")
 }

@@ -1,0 +1,66 @@
+//! The configuration file, as an operator keeps it.
+
+use anyhow::Result;
+use tokio_postgres::Client;
+
+use super::oracle::{Names, Relation};
+use super::step::Stream;
+
+/// Shorter flushes would spend in CPU what they save in waiting. No routine pass covers for a missed change.
+const SETTINGS: &str = r#"
+[producer]
+flush_interval = "200ms"
+
+[sink]
+flush_interval = "200ms"
+
+[reconciler]
+summary_interval = "6h"
+
+[kafka]
+partitions = 1
+"#;
+
+#[derive(Clone, PartialEq)]
+pub struct Entry {
+    pub stream: Stream,
+    /// By which the table is found after a rename.
+    table: u32,
+}
+
+impl Entry {
+    /// `None` if its table or view does not exist.
+    pub async fn new(postgres: &Client, stream: Stream) -> Result<Option<Self>> {
+        Self { stream, table: 0 }.corrected(postgres, &Names::default()).await
+    }
+
+    /// The table, and the relation that the stream reads.
+    pub async fn relations(&self, postgres: &Client) -> Result<Option<(Relation, Relation)>> {
+        let table = Relation::find(postgres, &self.stream.table, self.table).await?;
+        let read = match &self.stream.view {
+            Some(view) => Relation::find(postgres, view, 0).await?,
+            None => table.clone(),
+        };
+        Ok(table.zip(read))
+    }
+
+    /// With the names that its table and its markers have now.
+    pub async fn corrected(&self, postgres: &Client, names: &Names) -> Result<Option<Self>> {
+        let Some((table, read)) = self.relations(postgres).await? else { return Ok(None) };
+        let mut stream = Stream { table: table.name, ..self.stream.clone() };
+        for marker in [&mut stream.soft_delete, &mut stream.expiry] {
+            *marker = marker.take().and_then(|name| names.find(&read, &name)).map(|it| it.name.clone());
+        }
+        Ok(Some(Self { stream, table: table.oid }))
+    }
+}
+
+pub fn text(name: &str, entries: &[Entry]) -> String {
+    let mut text = format!("name = \"{name}\"\n{SETTINGS}");
+    for entry in entries {
+        text += "\n[[stream]]\n";
+        // A JSON string is a TOML string too.
+        text.extend(entry.stream.settings().map(|(key, value)| format!("{key} = {value}\n")));
+    }
+    text
+}
