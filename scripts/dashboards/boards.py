@@ -30,7 +30,7 @@ ABOUT_LATENCY = (
 AT_A_GLANCE = [
     verdict(
         "Is it whole?",
-        "Whether anything is known to be missing up to the served watermark. "
+        "The verdict of the pipeline's worst stream. "
         "Unverified means that no running reconciler has had a clean pass over every stream.",
         WHOLE,
     ),
@@ -204,6 +204,12 @@ CONSISTENCY = {
             "`tidemark parked list` says why.",
             "short",
             {STREAM: highest("parked_records", "stream")},
+        ),
+        graph(
+            "Age of the copy",
+            "The copy has every change that had committed longer ago than this. A heartbeat renews it every 2 s.",
+            "s",
+            {STREAM: f"time() - {highest('as_of_timestamp_seconds', 'stream')}"},
         ),
         graph(
             "Loads and resyncs",

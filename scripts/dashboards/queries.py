@@ -67,16 +67,23 @@ def first_of(answers: list[Answer]) -> str:
 
 
 KNOWN = remembered(series("build_info"))
-# The sinks know of holes, and the producers of loads and resyncs.
-_REPORTED = f"{series('holes')} and on ({PIPELINE}) {series('resyncs_owed')}"
+
+
+def _has_verdict(verdict: str) -> str:
+    return series("verdict", f'verdict="{verdict}"') + " > 0"
+
+
+_REPORTED = _has_verdict("whole")
 
 WHOLE = [
     Answer("No: holes", "red", f"{series('holes')} > 0"),
     Answer("No: rows differ", "red", f"{series('drift_unmended')} > 0"),
     Answer("No: parked rows", "orange", f"{series('parked_records')} > 0"),
     Answer("No: a load failed", "red", series("loads", 'state="failed"') + " > 0"),
+    Answer("No: see `tidemark status`", "red", _has_verdict("not_whole")),
     Answer("Not yet: loading", "blue", f"{series('loads')} > 0"),
     Answer("Not yet: a resync is owed", "orange", f"{series('resyncs_owed')} > 0"),
+    Answer("Not yet: behind", "orange", _has_verdict("behind")),
     Answer("Yes", "green", f"{_REPORTED} and on ({PIPELINE}) min by ({PIPELINE}) ({_CLEAN_PASS}) > 0"),
     Answer("Yes, unverified", "green", _REPORTED),
     Answer("Unknown", "text", KNOWN),

@@ -168,6 +168,15 @@ groups:
           summary: "{{ $labels.pipeline }}.{{ $labels.stream }} has yet to follow a change that fired no trigger."
           runbook_url: docs/runbook.md#tidemarkresyncowed
 
+      # The lowest, because a sink that cannot read ClickHouse says so of every stream.
+      - alert: TidemarkNotWhole
+        expr: min by (namespace, pipeline, stream) (tidemark_verdict{pipeline=~".+", verdict="not_whole"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The copy of {{ $labels.pipeline }}.{{ $labels.stream }} is not whole.
+          runbook_url: docs/runbook.md#tidemarknotwhole
+
       # A timestamp and not the counter: a producer finds this as it starts, before it has been scraped at 0.
       - alert: TidemarkHistoryLost
         expr: time() - max by (namespace, pipeline) (max_over_time(tidemark_last_incident_timestamp_seconds{pipeline=~".+"}[1h]) > 0) < 3600

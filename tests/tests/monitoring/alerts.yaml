@@ -275,6 +275,23 @@ tests:
               runbook_url: docs/runbook.md#tidemarkresyncowed
       - {eval_time: 66m, alertname: TidemarkResyncOwed, exp_alerts: []}
 
+  - name: one sink is cut off from ClickHouse, and later a trigger is disabled
+    interval: 1m
+    input_series:
+      - {series: 'tidemark_verdict{pipeline="shop", stream="orders", verdict="not_whole", instance="a"}', values: 1x50}
+      - {series: 'tidemark_verdict{pipeline="shop", stream="orders", verdict="not_whole", instance="b"}', values: 0x20 1x20 0x9}
+      - {series: 'tidemark_verdict{pipeline="shop", stream="notes", verdict="behind", instance="a"}', values: 1x50}
+    alert_rule_test:
+      - {eval_time: 35m, alertname: TidemarkNotWhole, exp_alerts: []}
+      - eval_time: 37m
+        alertname: TidemarkNotWhole
+        exp_alerts:
+          - exp_labels: {severity: warning, pipeline: shop, stream: orders}
+            exp_annotations:
+              summary: The copy of shop.orders is not whole.
+              runbook_url: docs/runbook.md#tidemarknotwhole
+      - {eval_time: 43m, alertname: TidemarkNotWhole, exp_alerts: []}
+
   - name: a producer finds lost history before its first scrape, and is then replaced
     interval: 1m
     input_series:
