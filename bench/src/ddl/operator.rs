@@ -1,5 +1,7 @@
 //! Runs the product as its operator would: the file, the grants, the commands and the stages.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
 
@@ -11,6 +13,9 @@ use super::rights::{self, Grants};
 use super::step::Stream;
 use crate::pipeline::Pipeline;
 use crate::process::{Finished, Process, tail};
+
+/// Far above what any command takes on tables this small. `wait` has a timeout of its own.
+const COMMAND_LIMIT: Duration = Duration::from_secs(120);
 
 pub struct Operator<'a> {
     pub pipeline: Pipeline,
@@ -36,7 +41,12 @@ impl<'a> Operator<'a> {
 
     pub async fn run(&self, arguments: &str) -> Result<Finished> {
         let sets_up = arguments.starts_with("init") || arguments.starts_with("uninstall");
-        self.start(if sets_up { "init" } else { "upkeep" }, arguments)?.finish().await
+        let process = self.start(if sets_up { "init" } else { "upkeep" }, arguments)?;
+        if arguments.starts_with("wait") {
+            return process.finish().await;
+        }
+        let hang = || Fault::Refusal.with(format!("{}$ tidemark {arguments}\nIt hangs.", self.transcript));
+        tokio::time::timeout(COMMAND_LIMIT, process.finish()).await.map_err(|_| hang())?
     }
 
     /// Says whether there was such a table.
