@@ -3,7 +3,8 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use tidemark_connect::clickhouse::{Abilities, Replicas};
+use tidemark_connect::clickhouse::{Abilities, ClickHouse, Replicas};
+use tidemark_connect::config::Config;
 use tidemark_connect::kafka::{Kafka, PartitionReader, REQUEST_TIMEOUT};
 use tidemark_connect::{Error, Result};
 use tidemark_control::assess::Assessor;
@@ -46,30 +47,26 @@ pub async fn run(context: &Context) -> Result<ExitCode> {
     let mut list = Checklist::default();
     list.record("the configuration file", Ok(()));
     let (mut survey, mut is_new, mut schemas) = (None, false, Vec::new());
-    if let Some(store) =
-        list.record("PostgreSQL answers, is a primary, and is version 14 or later", context.store().await)
-    {
+    let store =
+        list.record("PostgreSQL answers, is a primary, and is version 14 or later", context.store().await);
+    if let Some(store) = &store {
         match store.installed().await {
-            Ok(None) => {
-                is_new = true;
-                schemas = before_init(&mut list, context, &store).await;
-            }
-            _ => survey = Box::pin(installed(&mut list, context, &store)).await,
-        }
-        // A server that does not answer gets a line of its own.
-        if let (true, Ok(kafka), Ok(clickhouse)) =
-            (is_new || survey.is_some(), context.kafka(), context.clickhouse())
-            && let Ok(outcome) =
-                Box::pin(probes::ownership(&store, &context.config, &kafka, &clickhouse)).await
-        {
-            list.record("the topics and the ClickHouse tables are not another database's", outcome);
+            Ok(None) => (is_new, schemas) = (true, before_init(&mut list, context, store).await),
+            _ => survey = Box::pin(installed(&mut list, context, store)).await,
         }
     }
-    kafka(&mut list, context, survey.as_ref(), is_new).await;
+    let kafka = kafka(&mut list, context, survey.as_ref(), is_new).await;
     schemas.extend(
         survey.iter().flat_map(|survey| &survey.streams).map(|stream| stream.current().schema.clone()),
     );
-    if clickhouse(&mut list, context, survey.as_ref(), &schemas).await.is_some() {
+    let clickhouse = clickhouse(&mut list, context, survey.as_ref(), &schemas).await;
+    if let (Some(store), Some(kafka), Some(clickhouse)) = (&store, &kafka, &clickhouse)
+        && (is_new || survey.is_some())
+    {
+        let outcome = Box::pin(probes::ownership(store, &context.config, kafka, clickhouse)).await;
+        list.record("the topics and the ClickHouse tables are not another database's", outcome);
+    }
+    if survey.is_some() && clickhouse.is_some() && kafka.is_some() {
         Box::pin(verdict(&mut list, context)).await;
     }
     if let Some(registry) = Registry::from_environment().transpose() {
@@ -134,7 +131,13 @@ async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Op
     Some(survey)
 }
 
-async fn kafka(list: &mut Checklist, context: &Context, survey: Option<&Survey>, is_new: bool) -> Option<()> {
+/// `None` if it does not answer.
+async fn kafka(
+    list: &mut Checklist,
+    context: &Context,
+    survey: Option<&Survey>,
+    is_new: bool,
+) -> Option<Kafka> {
     let reached = async {
         let kafka = context.kafka()?;
         kafka.check_abilities().await?;
@@ -147,7 +150,14 @@ async fn kafka(list: &mut Checklist, context: &Context, survey: Option<&Survey>,
         let missing = list.record("the topics can be created", kafka.plan_topics(&topics, config).await);
         list.warn(row_limit(missing.and_then(|missing| missing.max_record_bytes()), config));
     }
-    let topics = kafka.topics(survey?.streams.iter().map(|stream| stream.binding().name()));
+    if let Some(survey) = survey {
+        topics(list, &kafka, survey, config).await;
+    }
+    Some(kafka)
+}
+
+async fn topics(list: &mut Checklist, kafka: &Kafka, survey: &Survey, config: &Config) -> Option<()> {
+    let topics = kafka.topics(survey.streams.iter().map(|stream| stream.binding().name()));
     let inspection = list
         .record("the topics exist, with the right cleanup policies", kafka.inspect_topics(&topics).await)?;
     list.record("the control topics are as durable as the data", inspection.check_control_topics());
@@ -179,12 +189,13 @@ fn narrow_years(server: &Abilities, schemas: &[StreamSchema]) -> Option<Problem>
     })
 }
 
+/// `None` if it does not answer.
 async fn clickhouse(
     list: &mut Checklist,
     context: &Context,
     survey: Option<&Survey>,
     schemas: &[StreamSchema],
-) -> Option<()> {
+) -> Option<ClickHouse> {
     let reached = async {
         let clickhouse = context.clickhouse()?;
         Ok((clickhouse.abilities().await?, clickhouse))
@@ -203,7 +214,7 @@ async fn clickhouse(
     list.record(what, fit.await).into_iter().flatten().for_each(|warning| list.warn(warning));
     let names: Vec<&str> = context.config.streams.iter().map(|spec| spec.name.as_str()).collect();
     list.record("no other table has a stream's name", clickhouse.check_names_are_free(&names).await);
-    let survey = survey?;
+    let Some(survey) = survey else { return Some(clickhouse) };
     let tables = async {
         let tables = tables::current(&clickhouse, survey).await?;
         if tables.len() < survey.streams.len() {
@@ -215,7 +226,8 @@ async fn clickhouse(
         }
         clickhouse.books().await
     };
-    list.record("the tables exist, keep their tombstones, and may be inserted into", tables.await).map(drop)
+    list.record("the tables exist, keep their tombstones, and may be inserted into", tables.await);
+    Some(clickhouse)
 }
 
 /// A copy that is only behind is no failure.

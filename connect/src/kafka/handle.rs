@@ -59,6 +59,8 @@ impl KafkaEndpoint {
         config: &ClientConfig,
         context: C,
     ) -> Result<Client<T>> {
+        // Left to librdkafka, OpenSSL would free its state at exit, under a client whose request has been given up on.
+        openssl::init();
         let inner: T =
             config.create_with_context(context).map_err(|error| self.reporter().explain(&error))?;
         // SAFETY: `Client` never gives `inner` away, and drops the subscription before it.

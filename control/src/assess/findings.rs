@@ -6,11 +6,10 @@ use serde::Serialize;
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::{Hole, ParkedRecord};
 use tidemark_rules::Seq;
-use tidemark_rules::verdict::Reason;
+use tidemark_rules::verdict::{Observation, Reason};
 use tidemark_schemas::binding::Problem;
 
 use super::copy::CopyView;
-use super::source::SourceView;
 use crate::loads::Load;
 use crate::outbox::Gap;
 use crate::passes::Leftover;
@@ -115,7 +114,7 @@ pub(super) fn of_copy(
     reason: Reason,
     stream: &str,
     copy: &Result<CopyView>,
-    source: &SourceView,
+    observation: &Observation,
     served: Option<Seq>,
     failing: Option<&Problem>,
 ) -> Vec<Finding> {
@@ -138,15 +137,18 @@ pub(super) fn of_copy(
         }
         Reason::Stalled => return failing.cloned().map(general).unwrap_or_default(),
         Reason::LostHistory => {
-            let remembered = source.pipeline.intent.watermark;
+            let remembered = observation.intent;
             let cause = format!(
                 "the copy is ahead of PostgreSQL, which has gone back in time and remembers seq {remembered}"
             );
             return general(Problem::new(cause, REALIGN));
         }
         _ => {
-            let cause =
-                format!("the served watermark is {} and must reach {}", served.unwrap_or(0), source.head);
+            let cause = format!(
+                "the served watermark is {} and must reach {}",
+                served.unwrap_or(0),
+                observation.source.head
+            );
             return general(Problem::new(cause, "`tidemark wait` returns when it has"));
         }
     };

@@ -118,8 +118,9 @@ impl Assessor {
             findings.extend(said.iter().cloned());
             let unexplained = verdict.reasons.difference(&observation.source.reasons);
             findings.extend(
-                unexplained
-                    .flat_map(|reason| findings::of_copy(*reason, &name, &copy, &source, served, failing)),
+                unexplained.flat_map(|reason| {
+                    findings::of_copy(*reason, &name, &copy, &observation, served, failing)
+                }),
             );
             streams.push(StreamAssessment { name, observation, verdict });
         }

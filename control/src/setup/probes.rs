@@ -41,17 +41,9 @@ pub async fn may_install(store: &Store) -> Result<()> {
     ))
 }
 
-/// The outer error is that of a server that could not be asked.
-pub async fn ownership(
-    store: &Store,
-    config: &Config,
-    kafka: &Kafka,
-    clickhouse: &ClickHouse,
-) -> Result<Result<()>> {
+pub async fn ownership(store: &Store, config: &Config, kafka: &Kafka, clickhouse: &ClickHouse) -> Result<()> {
     let ((control, _), tables) = tokio::try_join!(kafka.blocking(Kafka::history), clickhouse.tables())?;
-    Ok(store
-        .check_may_set_up(config, (kafka, control.owner.as_ref()), (clickhouse, !tables.is_empty()))
-        .await)
+    store.check_may_set_up(config, (kafka, control.owner.as_ref()), (clickhouse, !tables.is_empty())).await
 }
 
 pub async fn capture(store: &Store, survey: &Survey) -> Result<()> {

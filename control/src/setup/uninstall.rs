@@ -81,7 +81,7 @@ pub async fn uninstall(
     known.extend(installed.iter().map(|state| state.binding.name()));
     // First, so that a run that is cut short can be repeated without the id.
     if let Some(owner) = control.owner.as_ref().filter(|owner| owner.installation.is_some()) {
-        release(&kafka, &owner).await?;
+        release(&kafka, owner).await?;
     }
     remove_capture().await?;
     clickhouse.drop_everything().await?;

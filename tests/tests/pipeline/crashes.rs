@@ -62,7 +62,14 @@ async fn a_paused_producer_that_wakes_after_a_takeover_publishes_nothing() {
         pipeline.sql(CHANGE).await;
         pipeline.assert_items_arrive().await;
 
-        let published = || ["items", "_progress"].map(|topic| pipeline.topic(topic).records().len());
+        // The leader's heartbeats repeat its manifest.
+        let published = || {
+            let manifests = pipeline.topic("_progress").records();
+            let mut marks: Vec<_> =
+                manifests.iter().map(|it| ["epoch", "watermark"].map(|of| it.json()[of].clone())).collect();
+            marks.dedup();
+            (pipeline.topic("items").records().len(), marks)
+        };
         let state = async || pipeline.sql("SELECT epoch, intent_epoch, intent FROM {schema}.pipeline").await;
         let before = (published(), state().await);
         sleeper.resume();

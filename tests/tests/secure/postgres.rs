@@ -126,7 +126,8 @@ async fn with_several_hosts_the_pipeline_finds_the_primary_and_follows_a_failove
     eventually("the standby has the row", async || pipeline.sql("SELECT v FROM items").await == "before")
         .await;
     primary.control("stop", &[]).await;
-    let (read_only, away) = (format!("{first}: it is read-only"), format!("{second}: error connecting"));
+    let (read_only, away) =
+        (format!("{first}: it is a standby, or read-only"), format!("{second}: error connecting"));
     assert_check_names(&pipeline, &[&read_only, &away, "wait for the failover"]).await;
 
     standby.control("promote", &[]).await;

@@ -50,6 +50,6 @@ async fn hidden_rows_or_an_empty_replacement_table_delete_nothing() {
     pipeline.sql("DROP TABLE items; CREATE TABLE items (id int PRIMARY KEY, v text)").await;
     pipeline.ok(&["init"]).await;
     assert_mentions(&pipeline.refused(&["reconcile", "--once", "--repair"]).await, &["--allow-deletes"]);
-    assert_mentions(&pipeline.refused(&["wait", "--timeout", "0s"]).await, &["resync"]);
+    assert_mentions(&pipeline.refused(&["wait", "--timeout", "0s"]).await, &["--allow-deletes"]);
     assert_eq!(copied(&pipeline).await, "100");
 }
