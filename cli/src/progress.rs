@@ -67,7 +67,7 @@ impl LoadBars {
             let estimate = match self.estimates.get(&load.id) {
                 Some(estimate) => *estimate,
                 None => store
-                    .estimate_rows(&stream.binding, load.partition(&stream.binding).flatten())
+                    .estimate_rows(&stream.binding, load.partition(&stream.binding).flatten().as_deref())
                     .await
                     .unwrap_or(0),
             };

@@ -56,10 +56,11 @@ impl Load {
         self.phase() == Phase::Failed
     }
 
-    /// The quoted name of the partition that it reads, if it reads only one. `None` if that has left the table.
-    pub fn partition<'a>(&self, binding: &'a Binding) -> Option<Option<&'a str>> {
+    /// The condition on its rows, if it is for one partition's. `None` if that has left the table.
+    pub fn partition(&self, binding: &Binding) -> Option<Option<String>> {
         match self.scope.partition {
-            Some(oid) => binding.source.table.members.get(&oid).map(|member| Some(member.name.as_str())),
+            Some(oid) if !binding.source.table.members.contains_key(&oid) => None,
+            Some(oid) => Some(binding.slice(oid).map(|slice| binding.slice_condition(&slice))),
             None => Some(None),
         }
     }

@@ -61,18 +61,41 @@ impl Transaction<'_> {
             "UPDATE {}.streams SET binding = $3, revision = revision + 1 WHERE name = $1 AND revision = $2 RETURNING true",
             self.schema
         );
-        if self.optional(&sql, &[&name, &revision, &json!(evolution.binding)]).await?.is_none() {
+        // DDL waits for any batch that has read the table to record its intent, and no later one passes the stamp.
+        let published = format!("SELECT greatest(intent, unmet, published) FROM {}.pipeline", self.schema);
+        let binding = evolution.binding_after(self.one(&published, &[]).await?.get(0));
+        if self.optional(&sql, &[&name, &revision, &json!(binding)]).await?.is_none() {
             return Ok(false);
         }
         for owed in &evolution.owed {
             match owed {
-                Owed::Load { partition, reason } => {
-                    let scope = Scope { partition: *partition, predicate: None };
-                    self.add_load(name, Origin::Change(reason), scope).await?
+                Owed::Load { partition, reason } => self.load_partition(&binding, *partition, reason).await?,
+                Owed::Fill { reason, .. } => {
+                    self.add_load(name, Origin::Change(reason), Scope::default()).await?
+                }
+                Owed::Recheck { slice, reason } => {
+                    self.add_resync_of(name, reason, true, Some(slice)).await?
                 }
                 Owed::Resync { reason, explained } => self.add_resync(name, reason, *explained).await?,
             }
         }
         Ok(true)
+    }
+
+    /// A load reads through the table, so a partition whose bounds do not tell its rows takes a load of them all.
+    async fn load_partition(&self, binding: &Binding, partition: u32, reason: &str) -> Result<()> {
+        let has_slice = binding.slice(partition).is_some();
+        let is_empty = "SELECT coalesce(pg_relation_size($1), 0) = 0";
+        if !has_slice && self.one(is_empty, &[&partition]).await?.get(0) {
+            return Ok(());
+        }
+        let scope = Scope { partition: has_slice.then_some(partition), predicate: None };
+        self.add_load(binding.name(), Origin::Change(reason), scope).await
+    }
+
+    /// Does for a change of the file what DDL does by its lock on the table: a batch that has passed the stamp, which
+    /// reads `streams`, records its intent first.
+    pub(crate) async fn outlast_batches(&self) -> Result<()> {
+        self.script(&format!("LOCK {}.streams", self.schema)).await
     }
 }

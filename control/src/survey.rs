@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use tidemark_connect::{Error, Result};
 use tidemark_schemas::binding::{Binding, Problem};
-use tidemark_schemas::evolve::Evolution;
+use tidemark_schemas::evolve::{Evolution, rebuild_mend};
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::{ddl, render};
-use tidemark_schemas::source::Source;
+use tidemark_schemas::source::{Relation, Source};
 
 use crate::migrations::check_format;
 use crate::pipeline::PipelineState;
@@ -54,8 +54,38 @@ pub struct Survey {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Watched {
+    /// Those whose columns are read.
     relations: Vec<u32>,
     members: Vec<u32>,
+    types: Vec<u32>,
+    functions: Vec<u32>,
+}
+
+impl Watched {
+    fn over(relations: &[&Relation]) -> Self {
+        let all = |of: fn(&Relation) -> Vec<u32>| {
+            relations.iter().flat_map(|relation| of(relation)).collect::<BTreeSet<_>>().into_iter().collect()
+        };
+        Self {
+            relations: all(|it| {
+                it.members.values().flat_map(|member| &member.reads).chain([&it.oid]).copied().collect()
+            }),
+            members: all(|it| it.members.keys().copied().collect()),
+            types: all(|it| it.types.clone()),
+            functions: all(|it| it.functions.clone()),
+        }
+    }
+}
+
+/// Gives all the streams that need a rebuild the one command that makes it.
+fn share_rebuild(streams: &mut [Surveyed]) {
+    let needs_it =
+        |stream: &&mut Surveyed| stream.blocked().is_some_and(|it| stream.binding().needs_rebuild(it));
+    let blocked: Vec<_> = streams.iter_mut().filter(needs_it).collect();
+    let mend = rebuild_mend(&blocked.iter().map(|stream| stream.binding().name()).collect::<Vec<_>>());
+    for problem in blocked.into_iter().filter_map(|stream| stream.change.as_mut().err()) {
+        problem.mend.clone_from(&mend);
+    }
 }
 
 impl Survey {
@@ -95,15 +125,7 @@ impl Store {
 
             let relations =
                 sources.iter().flatten().flat_map(|source| source.view.iter().chain([&source.table]));
-            let relations: Vec<_> = relations.chain([&outbox.relation]).collect();
-            let members: BTreeSet<u32> =
-                relations.iter().flat_map(|relation| relation.members.keys().copied()).collect();
-            let columns = relations.iter().flat_map(|relation| &relation.columns);
-            let composites = columns.filter_map(|column| Some(column.composite.as_ref()?.oid));
-            let found = Watched {
-                relations: relations.iter().map(|relation| relation.oid).chain(composites).collect(),
-                members: members.into_iter().collect(),
-            };
+            let found = Watched::over(&relations.chain([&outbox.relation]).collect::<Vec<_>>());
             if found != watched {
                 watched = found;
                 continue;
@@ -115,13 +137,9 @@ impl Store {
                     .map(|next| Some(next).filter(changed));
                 Surveyed { state, change }
             };
-            return Ok(Survey {
-                pipeline,
-                outbox,
-                streams: states.into_iter().zip(sources).map(survey).collect(),
-                watched,
-                stamp,
-            });
+            let mut streams: Vec<_> = states.into_iter().zip(sources).map(survey).collect();
+            share_rebuild(&mut streams);
+            return Ok(Survey { pipeline, outbox, streams, watched, stamp });
         }
     }
 
@@ -161,7 +179,8 @@ impl Store {
 
     async fn stamp(&self, watched: &Watched) -> Result<String> {
         let sql = render(STAMP, &[("schema", &self.schema)]);
-        Ok(self.one(&sql, &[&watched.relations, &watched.members]).await?.get(0))
+        let Watched { relations, members, types, functions } = watched;
+        Ok(self.one(&sql, &[relations, members, types, functions]).await?.get(0))
     }
 
     /// Whether nothing that the survey saw has changed since.

@@ -42,7 +42,14 @@ pub struct Stream {
 }
 
 pub fn column(field: &str, column_type: ColumnType) -> Column {
-    Column { field: field.to_owned(), name: field.to_owned(), column_type, attribute: 1, is_shape: false }
+    Column {
+        field: field.to_owned(),
+        name: field.to_owned(),
+        column_type,
+        attribute: 1,
+        is_shape: false,
+        filled_after: None,
+    }
 }
 
 impl Stream {

@@ -1,6 +1,6 @@
 //! From a page of outbox rows to the keys that each stream has to read.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use tidemark_connect::postgres::Postgres;
@@ -72,8 +72,8 @@ pub struct Changes<'a> {
     /// How many of the rows are dealt with. The rest wait behind `obstacle`.
     pub rows: usize,
     pub obstacle: Option<Problem>,
-    /// Streams for which the trigger could not say which key had changed.
-    pub unreadable: BTreeSet<usize>,
+    /// Streams for which the trigger could not say which key had changed, each with the first such seq.
+    pub unreadable: BTreeMap<usize, Seq>,
     pub queued_at: i64,
 }
 
@@ -143,7 +143,7 @@ impl Page {
             by_stream: self.by_stream.iter().map(|queued| queued.changes(through)).collect(),
             rows,
             obstacle: obstacle.map(|(_, problem)| problem),
-            unreadable: unreadable.map(|(_, stream)| *stream).collect(),
+            unreadable: unreadable.rev().map(|(seq, stream)| (*stream, *seq)).collect(),
             queued_at: unix_millis(self.queued_at.filter(|_| admitted > 0).unwrap_or_else(SystemTime::now)),
         }
     }

@@ -151,13 +151,14 @@ impl Loader<'_> {
             None => transaction.claim_load(load, revision).await?,
         };
         let Some(lower) = lower else { return Ok(None) };
-        let range = (lower.clone(), stream.rows.chunk_end(&transaction, partition, &lower, rows).await?);
+        let range =
+            (lower.clone(), stream.rows.chunk_end(&transaction, partition.as_deref(), &lower, rows).await?);
         drop(transaction);
         if range.1.is_none() {
             return Ok(None);
         }
 
-        let ((taken, answer), partition) = (oneshot::channel(), partition.map(str::to_owned));
+        let (taken, answer) = oneshot::channel();
         let scan = Scan { plan: plan.clone(), stream: index, partition, range: range.clone(), rows, taken };
         *self.term.scan.lock().unwrap_or_else(PoisonError::into_inner) = Some(scan);
         self.term.queued.notify_one();
@@ -194,8 +195,9 @@ impl Loader<'_> {
             transaction.step_load(load, Step::Cancelled).await?;
             return transaction.commit().await.map(|()| None);
         };
+        let partition = partition.as_deref();
         let upper = stream.rows.chunk_end(&transaction, partition, &lower, rows).await?;
-        // The table is locked by now. Until then, the partition's name could have passed to another.
+        // The table is locked by now. Until then, its name could have passed to another.
         if !transaction.is_current(&plan.survey).await? {
             return Ok(None);
         }

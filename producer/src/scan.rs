@@ -15,6 +15,7 @@ pub struct Scan {
     pub plan: Arc<Plan>,
     /// The stream's place in the plan.
     pub stream: usize,
+    /// The condition on the rows of the partition that is loaded.
     pub partition: Option<String>,
     pub range: (KeyBound, KeyBound),
     /// In the range, when it was chosen.

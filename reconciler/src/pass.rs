@@ -70,6 +70,7 @@ impl<'a> Pass<'a> {
         let estimate = self.subject.store.estimate_rows(self.subject.binding(), None).await?;
         match self.options.depth {
             Depth::Summary => self.summary(estimate).await,
+            Depth::Partitions => self.partitions().await,
             Depth::Full => self.full(estimate).await,
         }
     }
@@ -93,10 +94,35 @@ impl<'a> Pass<'a> {
         self.count_parked().await
     }
 
+    /// A partition that has gone or was emptied gains no row, so only the copy's keys are suspects.
+    async fn partitions(&mut self) -> Result<()> {
+        let (subject, mut settled) = (self.subject, Vec::new());
+        self.deletions = Deletions::AtOnce;
+        for resync in subject.store.resyncs().await? {
+            let Some(slice) = resync.slice.filter(|_| resync.stream == self.report.stream) else { continue };
+            let mut after = None;
+            loop {
+                let keys = subject.keys_within(&slice, after.as_ref(), MAX_SUSPECTS).await?;
+                let Some(last) = keys.last() else { break };
+                after = Some(last.clone());
+                self.report.compared += keys.len() as u64;
+                self.settle(keys).await?;
+            }
+            settled.push(resync.id);
+        }
+        if self.report.unmended() == 0 {
+            subject.store.settle_resyncs(settled).await?;
+        }
+        Ok(())
+    }
+
     async fn full(&mut self, estimate: u64) -> Result<()> {
         let (subject, runner) = (self.subject, self.options.runner);
-        let mut resyncs = subject.store.resyncs().await?;
-        resyncs.retain(|resync| resync.stream == self.report.stream);
+        let resyncs = subject.store.begin_resyncs(&self.report.stream).await?;
+        // Renaming a label waits for no writer, and the key that one has queued under the old label will find no row.
+        if !resyncs.is_empty() && subject.binding().table_key_columns().any(|column| column.is_enum()) {
+            subject.outlast_writers().await?;
+        }
         // A table without its trigger may be one that is still being restored.
         if resyncs.iter().any(|resync| resync.explained) && !subject.binding().loses_changes() {
             self.deletions = Deletions::AtOnce;
@@ -217,7 +243,7 @@ impl<'a> Pass<'a> {
                 *self.report.differences.entry(finding.kind).or_default() += 1;
                 self.report.sample(finding.kind.name(), || subject.shown(&finding.key));
                 // The full pass that follows a summary finds the same rows again.
-                if self.options.depth == Depth::Full {
+                if self.options.depth != Depth::Summary {
                     metrics::DIFFERENCES.with_label_values(&[&self.report.stream, finding.kind.name()]).inc();
                 }
             }

@@ -16,6 +16,8 @@ const SAMPLES: usize = 10;
 pub enum Depth {
     /// Estimated row counts, and keys sampled from both sides.
     Summary,
+    /// The copy's keys within the bounds of the partitions that are owed a resync.
+    Partitions,
     Full,
 }
 

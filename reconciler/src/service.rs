@@ -88,12 +88,15 @@ impl Reconciler {
                 !loads.iter().any(|load| load.stream == stream.binding.name() && !load.has_failed())
             }) {
                 let name = stream.binding.name();
-                let resyncs =
-                    resyncs.iter().filter(|resync| resync.stream == name).map(|resync| resync.id).collect();
-                let owed = (resyncs, holes.iter().filter(|hole| hole.stream == name).count());
+                let resyncs = || resyncs.iter().filter(|resync| resync.stream == name);
+                let is_sliced = resyncs().all(|resync| resync.slice.is_some());
+                let owed = (
+                    resyncs().map(|resync| resync.id).collect(),
+                    holes.iter().filter(|hole| hole.stream == name).count(),
+                );
                 let schedule = schedules.entry(name.to_owned()).or_default();
                 schedule.wants_full |= self.config.reconciler.repair && leftovers.contains_key(name);
-                if let Some(depth) = self.due(stream, schedule, &owed) {
+                if let Some(depth) = self.due(stream, schedule, &owed, is_sliced) {
                     self.run_due(name, depth, schedule, owed, health).await;
                     holes = self.open_holes().await?;
                 }
@@ -112,7 +115,7 @@ impl Reconciler {
         }
     }
 
-    fn due(&self, stream: &StreamState, schedule: &Schedule, owed: &Owed) -> Option<Depth> {
+    fn due(&self, stream: &StreamState, schedule: &Schedule, owed: &Owed, is_sliced: bool) -> Option<Depth> {
         let config = &self.config.reconciler;
         if schedule.rests.as_ref().is_some_and(|(until, then)| Instant::now() < *until && then == owed) {
             return None;
@@ -120,7 +123,10 @@ impl Reconciler {
         let is_older = |at: Option<Instant>, interval| at.is_none_or(|at| at.elapsed() >= interval);
         let unverified =
             stream.verified_seconds_ago.is_none_or(|age| age >= config.full_interval.as_secs_f64());
-        if *owed != Owed::default()
+        let (resyncs, holes) = owed;
+        if is_sliced && !resyncs.is_empty() && *holes == 0 && !schedule.wants_full {
+            Some(Depth::Partitions)
+        } else if *owed != Owed::default()
             || schedule.wants_full
             || (unverified && is_older(schedule.passed, config.full_interval))
         {
@@ -142,7 +148,7 @@ impl Reconciler {
         let options = Options {
             depth,
             // What a summary finds is left to the full pass that follows it, whose brake sees the whole table.
-            repair: config.repair && depth == Depth::Full,
+            repair: config.repair && depth != Depth::Summary,
             allow_deletes: false,
             resume: true,
             rows_per_second: Some(config.rows_per_second.map_or(DEFAULT_ROWS_PER_SECOND, usize::from)),
@@ -163,7 +169,7 @@ impl Reconciler {
         }
         log(&report);
         (schedule.summarised, schedule.wants_full) =
-            (Some(now), depth == Depth::Summary && report.found() > 0);
+            (Some(now), depth != Depth::Full && report.unmended() > 0);
         if depth == Depth::Full {
             schedule.passed = Some(now);
             metrics::UNCHECKED.with_label_values(&[stream]).set(report.unchecked as i64);
@@ -208,6 +214,9 @@ fn log(report: &StreamReport) {
     match (&report.braked, report.found(), depth) {
         (Some(reason), ..) => tracing::error!(stream, "{reason}"),
         (None, 0, Depth::Summary) => tracing::debug!(stream, watermark, compared, "the sample is equal"),
+        (None, 0, Depth::Partitions) => {
+            tracing::info!(stream, watermark, compared, "the partitions are equal")
+        }
         (None, 0, Depth::Full) => {
             tracing::info!(stream, watermark, compared, unchecked, "a full pass found no difference")
         }

@@ -174,6 +174,16 @@ impl<'a> Subject<'a> {
         Ok(served)
     }
 
+    /// Waits until the transactions that have queued a key by now have ended.
+    pub async fn outlast_writers(&self) -> Result<()> {
+        let open = self.store.holders(&self.survey.outbox).await?;
+        let look = || async {
+            let left = self.store.holders(&self.survey.outbox).await?.intersection(&open).count();
+            Ok((left == 0, left))
+        };
+        until(self.config.patience, "an open transaction", look).await.map(drop)
+    }
+
     /// Fails if a table has changed since the pass began, which would make its comparisons meaningless.
     pub async fn check_unchanged(&self) -> Result<()> {
         let has_table = self.clickhouse.tables().await?.iter().any(|table| table.uuid == self.table.uuid);

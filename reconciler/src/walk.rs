@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tidemark_connect::postgres::{KeyBound, SourceRow};
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::comparison::{Digest, unmatched};
+use tidemark_schemas::partitions::Slice;
 use tidemark_schemas::types::Kind;
 
 use crate::subject::{Key, Subject};
@@ -245,6 +246,19 @@ impl Subject<'_> {
         let mut absent: HashSet<Key> = keys.into_iter().collect();
         self.clickhouse.stored_keys(&self.table, &sql, |key| _ = absent.remove(key)).await?;
         Ok(absent.into_iter().collect())
+    }
+
+    /// The next of the copy's live keys within a partition's bounds, in its own order.
+    pub async fn keys_within(&self, slice: &Slice, after: Option<&Key>, rows: usize) -> Result<Vec<Key>> {
+        let queries = &self.table.queries;
+        let (within, beyond) =
+            (queries.key_within(slice), queries.key_between(after.map(Vec::as_slice), None)?);
+        let live = queries.live_keys(&format!("{within} AND {beyond}"));
+        let sql = format!("{live} ORDER BY {} LIMIT {rows}", queries.key());
+        let (mut keys, mut budget) = (Vec::new(), KeyBudget::default());
+        let each = |key: &[u8]| keys.extend(budget.admits(key).then(|| key.to_vec()));
+        self.clickhouse.stored_keys(&self.table, &sql, each).await?;
+        Ok(keys)
     }
 
     /// Keys from all over both sides, whose row counts are about as given. Small tables are taken whole.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::joins::ADOPT_OUTBOX;
 use crate::serving::Serving;
 use crate::source::{Attribute, Relation, Source};
 use crate::spec::StreamSpec;
@@ -95,6 +96,16 @@ pub(crate) fn requested_key(spec: &StreamSpec, table: &Relation) -> Result<Vec<i
     })
 }
 
+pub(crate) fn check_not_hypertable(table: &Relation) -> Result<(), Problem> {
+    if table.members.get(&table.oid).is_some_and(|member| member.is_hypertable) {
+        return Err(Problem::new(
+            format!("{table} is a TimescaleDB hypertable, whose chunks change in ways that no trigger sees"),
+            format!("use declarative partitioning, or name a view of it in `table` and {ADOPT_OUTBOX}"),
+        ));
+    }
+    Ok(())
+}
+
 /// Refuses a table in which `key` might not name exactly one row.
 pub(crate) fn check_key(table: &Relation, key: &[i16]) -> Result<(), Problem> {
     if table.kind == 'r' && table.has_children {
@@ -169,6 +180,10 @@ impl Binding {
                 "name the table in `table` and the view in `view`, or adopt an outbox that the application writes",
             ));
         }
+        if start.captures {
+            source.check_joins()?;
+        }
+        check_not_hypertable(&source.table)?;
         let table_key = requested_key(&spec, &source.table)?;
         check_key(&source.table, &table_key)?;
         let relation = source.relation();
@@ -325,6 +340,7 @@ impl Binding {
                 warn(format!("the capture trigger on {} is disabled", member.name), true)
             }
         }
+        warnings.extend(self.source.join_warning());
         warnings
     }
 
@@ -344,6 +360,13 @@ fn view_name(attribute: &Attribute, is_shape: bool, taken: impl Fn(&str) -> bool
 impl StreamSchema {
     fn new_column(&self, attribute: &Attribute, column_type: ColumnType, is_shape: bool) -> Column {
         let name = view_name(attribute, is_shape, |name| self.columns().any(|column| column.name == name));
-        Column { field: self.fresh_field(&name), name, column_type, attribute: attribute.number, is_shape }
+        Column {
+            field: self.fresh_field(&name),
+            name,
+            column_type,
+            attribute: attribute.number,
+            is_shape,
+            filled_after: None,
+        }
     }
 }

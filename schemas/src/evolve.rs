@@ -1,16 +1,23 @@
 //! What becomes of a stream when its table changes.
 
-use crate::binding::{Binding, Problem, check_key, exclusions, requested_key};
+use tidemark_rules::Seq;
+
+use crate::binding::{Binding, Problem, check_key, check_not_hypertable, exclusions, requested_key};
+use crate::partitions::Slice;
 use crate::serving::Serving;
-use crate::source::{Attribute, Source};
+use crate::source::{Attribute, ColumnChange, Source};
 use crate::spec::StreamSpec;
 use crate::stream::StreamSchema;
 
 /// Work that a change leaves behind, because it fired no trigger.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Owed {
-    /// Rows may be missing or stale. The producer queues those of a partition, or all of them.
-    Load { partition: Option<u32>, reason: String },
+    /// The rows of a partition may be missing or stale.
+    Load { partition: u32, reason: String },
+    /// The rows in the copy lack the values that they have in this new column, so all are loaded again.
+    Fill { attribute: i16, reason: String },
+    /// A partition's rows may have vanished or changed, so the copy's keys within its bounds are compared.
+    Recheck { slice: Slice, reason: String },
     /// Rows may also have vanished, which only a comparison of both sides can find.
     Resync {
         reason: String,
@@ -25,6 +32,31 @@ pub struct Evolution {
     pub owed: Vec<Owed>,
 }
 
+impl Evolution {
+    pub fn owes_fill(&self) -> bool {
+        self.owed.iter().any(|owed| matches!(owed, Owed::Fill { .. }))
+    }
+
+    /// The binding to store, given that no event of the earlier schemas has a seq above `published`.
+    pub fn binding_after(&self, published: Seq) -> Binding {
+        let mut binding = self.binding.clone();
+        for column in &mut binding.schema.values {
+            let is_its =
+                |owed: &Owed| matches!(owed, Owed::Fill { attribute, .. } if *attribute == column.attribute);
+            if self.owed.iter().any(is_its) {
+                column.filled_after = Some(published);
+            }
+        }
+        binding
+    }
+}
+
+/// `init` refuses while any stream cannot follow, so one command has to name them all.
+pub fn rebuild_mend<S: AsRef<str>>(streams: &[S]) -> String {
+    let flags: String = streams.iter().map(|stream| format!(" --rebuild {}", stream.as_ref())).collect();
+    format!("run `tidemark init{flags}`")
+}
+
 impl Binding {
     /// Follows the catalog as far as that is safe with nobody asked. Columns keep their old names.
     pub fn follow(&self, now: Source) -> Result<Evolution, Problem> {
@@ -37,26 +69,33 @@ impl Binding {
     }
 
     fn cannot_follow(&self, cause: String) -> Problem {
-        Problem::new(cause, format!("run `tidemark init --rebuild {}`", self.name()))
+        Problem::new(cause, rebuild_mend(&[self.name()]))
+    }
+
+    /// Whether a problem of [`Self::follow`] or [`Self::reinit`] is one that takes a rebuild.
+    pub fn needs_rebuild(&self, problem: &Problem) -> bool {
+        problem.mend == rebuild_mend(&[self.name()])
     }
 
     fn evolve(&self, spec: StreamSpec, source: Source, adopt_names: bool) -> Result<Evolution, Problem> {
+        check_not_hypertable(&source.table)?;
         let table_key = self.follow_key(&spec, &source)?;
         let excluded = exclusions(&spec, source.relation(), Some(self))?;
         let mut next = Self { spec, source, excluded, table_key, ..self.clone() };
         let mut owed = self.owed_to_storage(&next.source);
+        // A volatile default leaves no trace but the rewrite.
+        let is_rewritten = owed.iter().any(|owed| !matches!(owed, Owed::Load { .. }));
         self.follow_columns(&mut next, &mut owed)?;
         next.check_key_is_carried()?;
 
         let before = self.source.relation();
         for added in next.carry_new_columns() {
             let now = next.source.relation();
-            let was_there = now.is_same(before) && before.column_at(added.number).is_some();
-            if added.has_missing || was_there || !now.is_table() || !now.is_same(before) {
-                owed.push(Owed::Load {
-                    partition: None,
-                    reason: format!("column {:?} was added", added.name),
-                });
+            let is_new = now.is_table() && before.column_at(added.number).is_none();
+            let was_null = is_new && !is_rewritten && !added.has_missing && !added.not_null;
+            if !was_null {
+                let reason = format!("column {:?} was added", added.name);
+                owed.push(Owed::Fill { attribute: added.number, reason });
             }
         }
         next.take_freed_names();
@@ -131,19 +170,24 @@ impl Binding {
         let successor = |before: &Attribute| now.successor(self.source.relation(), before);
         let retyped = |before: &Attribute, after: &Attribute| {
             let (name, from, to) = (&after.name, &before.declared, &after.declared);
-            self.cannot_follow(format!(
-                "column {name:?} of {now} changed from {from} to {to}, which the copy cannot follow"
-            ))
+            let how = match from == to {
+                true => format!("is of type {to}, whose labels or fields changed"),
+                false => format!("changed from {from} to {to}"),
+            };
+            self.cannot_follow(format!("column {name:?} of {now} {how}, which the copy cannot follow"))
         };
+        let has_same_oids = now.is_same(self.source.relation());
         let mut schema = self.schema.clone();
         for column in &mut schema.key {
             let before = self.attribute(column);
             let gone = || self.cannot_follow(format!("key column {:?} of {now} is gone", before.name));
             let after = successor(before).ok_or_else(gone)?;
-            if !after.keeps_keys_of(before) {
+            let change = ColumnChange { before, after, has_same_oids };
+            if !change.keeps_keys() {
                 return Err(retyped(before, after));
             }
-            owed.extend(owed_to_values(before, after));
+            // Any number of rows may now be under other keys.
+            owed.extend(owed_to_values(change, true));
             column.attribute = after.number;
         }
         for mut column in std::mem::take(&mut schema.values) {
@@ -155,7 +199,7 @@ impl Binding {
             if !column.is_shape {
                 column.column_type =
                     column.column_type.widened(after.value_type()).ok_or_else(|| retyped(before, after))?;
-                owed.extend(owed_to_values(before, after));
+                owed.extend(owed_to_values(ColumnChange { before, after, has_same_oids }, false));
             }
             column.attribute = after.number;
             schema.values.push(column);
@@ -173,20 +217,47 @@ impl Binding {
         if now.outbox_file != self.source.outbox_file {
             owed.push(resync("the outbox was truncated or rewritten".to_owned(), false));
         }
+        if now.relation().inputs.differ_from(&self.source.relation().inputs) {
+            owed.push(resync(
+                format!("a type or a function that {} uses was changed", now.relation()),
+                false,
+            ));
+        }
         let (earlier, members) = (self.source.members(), now.members());
+        let of_partition = |oid: u32, reason: String| match self.slice(oid) {
+            Some(slice) => Owed::Recheck { slice, reason },
+            None => resync(reason, true),
+        };
+        // A rewrite that can change keys, such as `ALTER … TYPE`, takes every partition.
+        let is_partial = earlier.iter().any(|(oid, before)| {
+            before.file != 0 && members.get(oid).is_some_and(|after| after.file == before.file)
+        });
         for (oid, before) in &earlier {
             let name = &before.name;
+            let (gone, rewritten) = (
+                || format!("{name} was detached or dropped"),
+                || format!("{name} was truncated or rewritten"),
+            );
             match members.get(oid) {
-                None => owed.push(resync(format!("{name} was detached or dropped"), before.is_partition)),
-                Some(after) if after.file != before.file => {
-                    owed.push(resync(format!("{name} was truncated or rewritten"), true));
+                None if !before.is_partition => owed.push(resync(gone(), false)),
+                // Its rows were in its own partitions.
+                None if before.kind == Some('p') => {}
+                None => owed.push(of_partition(*oid, gone())),
+                Some(after) if after.file != before.file && !is_partial => {
+                    owed.push(resync(rewritten(), true))
                 }
                 Some(after) if after.definition != before.definition => {
                     owed.push(resync(format!("view {name} was redefined"), false));
                 }
-                Some(after) if after.trigger != before.trigger => {
-                    owed.push(resync(format!("the capture trigger on {name} was altered"), false));
+                Some(after)
+                    if (&after.trigger, &after.join_trigger) != (&before.trigger, &before.join_trigger) =>
+                {
+                    owed.push(resync(
+                        format!("the capture trigger on {name} was altered"),
+                        after.file != before.file,
+                    ));
                 }
+                Some(after) if after.file != before.file => owed.push(of_partition(*oid, rewritten())),
                 Some(_) => {}
             }
         }
@@ -195,7 +266,7 @@ impl Binding {
         {
             let reason = format!("{} was attached", new.name);
             owed.push(if now.relation().is_table() {
-                Owed::Load { partition: Some(*oid), reason }
+                Owed::Load { partition: *oid, reason }
             } else {
                 resync(reason, false)
             });
@@ -205,17 +276,10 @@ impl Binding {
 }
 
 /// Changes to a type that alter stored values without rewriting the table.
-fn owed_to_values(before: &Attribute, after: &Attribute) -> Option<Owed> {
-    let relabelled = match (&before.enum_labels, &after.enum_labels) {
-        (Some(before), Some(after)) => !after.iter().filter(|label| before.contains(label)).eq(before),
-        _ => false,
-    };
-    let reshaped =
-        before.composite.iter().zip(&after.composite).any(|(before, after)| before.fields != after.fields);
-    // `cidr` becomes `inet` with no rewrite, and the same bytes then print differently.
-    let is_printed = |column: &Attribute| column.binary_kind().is_none() && column.enum_labels.is_none();
-    let reprinted = is_printed(before) && before.composite.is_none() && before.type_name != after.type_name;
-    let reason =
-        || format!("the labels, the text form or the fields of the type of column {:?} changed", after.name);
-    (relabelled || reshaped || reprinted).then(|| Owed::Resync { reason: reason(), explained: false })
+fn owed_to_values(change: ColumnChange<'_>, explained: bool) -> Option<Owed> {
+    let reason = format!(
+        "the labels, the text form or the fields of the type of column {:?} changed, or its expression",
+        change.after.name
+    );
+    change.reads_differently().then_some(Owed::Resync { reason, explained })
 }

@@ -22,6 +22,26 @@ pub struct Relation {
     pub unique_indexes: Vec<UniqueIndex>,
     /// The relation and all that it is made of: partitions, and whatever a view reads.
     pub members: BTreeMap<u32, Member>,
+    /// Those of a view's query.
+    #[serde(default)]
+    pub inputs: Inputs,
+    /// The types and functions, other than PostgreSQL's own, that it and its columns are made of, at any depth.
+    #[serde(default)]
+    pub types: Vec<u32>,
+    #[serde(default)]
+    pub functions: Vec<u32>,
+}
+
+/// The state of each part of the catalog that decides how stored values read: an enum's label, a composite's fields,
+/// a virtual column's expression, a function's body. Each is named by its oid.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inputs(BTreeMap<String, String>);
+
+impl Inputs {
+    /// One that is new or gone, such as a label that was added, changes no value by itself.
+    pub fn differ_from(&self, earlier: &Self) -> bool {
+        self.0.iter().any(|(name, state)| earlier.0.get(name).is_some_and(|then| then != state))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,22 +51,30 @@ pub struct Attribute {
     pub not_null: bool,
     /// An INSERT may leave it out.
     pub has_default: bool,
-    /// It was added with a default that old rows show without having been written.
+    /// Old rows show a value without having been written: a default that it was added with, or a virtual one.
     pub has_missing: bool,
     /// The type as a user would write it.
     pub declared: String,
     pub is_array: bool,
-    /// The type under any domains and the array.
+    /// The type under any domains and the array. Format 1 stored no oid.
+    #[serde(default)]
+    pub type_oid: Option<u32>,
     pub type_schema: String,
     pub type_name: String,
     pub type_modifier: i32,
     pub enum_labels: Option<Vec<String>>,
+    /// It is pgvector's `vector`.
+    #[serde(default)]
+    pub is_vector: bool,
+    #[serde(default)]
+    pub inputs: Inputs,
+    /// Format 1 stored this in place of `inputs`.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub composite: Option<Composite>,
     /// It has no collation, or one that sorts by bytes.
     pub sorts_by_bytes: bool,
 }
 
-/// A composite type. Its values print differently once it gains or loses a field.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Composite {
     pub oid: u32,
@@ -63,12 +91,36 @@ pub struct UniqueIndex {
 pub struct Member {
     /// Quoted and qualified.
     pub name: String,
+    /// `pg_class.relkind`.
+    pub kind: Option<char>,
+    #[serde(default)]
+    pub is_hypertable: bool,
     /// Zero when it has no storage of its own.
     pub file: u32,
     pub is_partition: bool,
+    /// What it is a partition of.
+    pub parent: Option<u32>,
+    pub bound: Option<Bound>,
     /// A digest of a view's query.
     pub definition: Option<String>,
+    /// The relations in that query, each as often as it occurs.
+    #[serde(default)]
+    pub reads: Vec<u32>,
+    #[serde(default)]
+    pub has_window: bool,
     pub trigger: Option<Trigger>,
+    /// The one that it has as one of [`Source::joined`].
+    pub join_trigger: Option<Trigger>,
+}
+
+/// The rows that a partition takes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bound {
+    /// The first column of the partition key.
+    pub column: String,
+    pub is_whole_key: bool,
+    /// As in `CREATE TABLE`.
+    pub text: String,
 }
 
 /// The stream's capture trigger on one table.
@@ -113,6 +165,12 @@ impl Relation {
         (is_unknown || self.cluster == other.cluster) && self.oid == other.oid
     }
 
+    /// A member, and then each member that it is a partition of.
+    pub fn lineage(&self, oid: u32) -> impl Iterator<Item = (u32, &Member)> {
+        let member = |oid| Some((oid, self.members.get(&oid)?));
+        std::iter::successors(member(oid), move |(_, child)| member(child.parent?)).take(self.members.len())
+    }
+
     pub fn sql_name(&self) -> String {
         qualified(&self.schema, &self.name)
     }
@@ -151,7 +209,7 @@ impl Attribute {
         let kind = self.binary_kind().unwrap_or(Kind::Text);
         if self.is_array {
             ColumnType::Array(kind)
-        } else if self.type_name == "vector" && self.enum_labels.is_none() && self.composite.is_none() {
+        } else if self.is_vector {
             ColumnType::Vector
         } else if self.not_null {
             ColumnType::Required(kind)
@@ -173,17 +231,75 @@ impl Attribute {
         format!("{}{}", qualified(&self.type_schema, &self.type_name), if self.is_array { "[]" } else { "" })
     }
 
-    /// Whether keys queued while the column was `earlier` still name the same rows.
-    pub fn keeps_keys_of(&self, earlier: &Self) -> bool {
-        let varying = |column: &Self| column.key_kind() == Kind::Text && column.binary_kind().is_some();
-        let padded = self.type_name == "bpchar" || earlier.type_name == "bpchar";
-        self.key_kind() == earlier.key_kind()
-            && (self.key_kind() != Kind::Text
-                || (self.cast() == earlier.cast() && self.type_modifier == earlier.type_modifier)
-                || (varying(self) && varying(earlier) && !padded))
+    pub fn is_enum(&self) -> bool {
+        self.enum_labels.is_some() && !self.is_array
+    }
+
+    /// `text` or `varchar`.
+    pub fn is_varying_text(&self) -> bool {
+        !self.is_array && self.binary_kind() == Some(Kind::Text) && self.type_name != "bpchar"
     }
 
     pub fn sql_name(&self) -> String {
         ident(&self.name)
+    }
+}
+
+/// One column in two descriptions.
+#[derive(Clone, Copy, Debug)]
+pub struct ColumnChange<'a> {
+    pub before: &'a Attribute,
+    pub after: &'a Attribute,
+    /// [`Relation::is_same`]. Otherwise oids mean nothing, and only names are left to go by.
+    pub has_same_oids: bool,
+}
+
+impl ColumnChange<'_> {
+    fn has_same_type(self) -> bool {
+        let Self { before, after, has_same_oids } = self;
+        let has_oid = has_same_oids && before.type_oid.is_some() && before.type_oid == after.type_oid;
+        (has_oid && before.is_array == after.is_array) || before.cast() == after.cast()
+    }
+
+    /// Whether something that the column is made of has changed.
+    fn has_other_inputs(self) -> bool {
+        let Self { before, after, has_same_oids } = self;
+        if before.type_oid.is_some() {
+            return has_same_oids && after.inputs.differ_from(&before.inputs);
+        }
+        let is_relabelled = |(before, after): (&Vec<String>, &Vec<String>)| {
+            !after.iter().filter(|label| before.contains(label)).eq(before)
+        };
+        let is_reshaped = |Composite { oid, fields }: &Composite| {
+            let fields = crate::list(fields.iter().map(i16::to_string));
+            has_same_oids && after.inputs.0.get(&format!("fields {oid}")).is_some_and(|now| *now != fields)
+        };
+        before.enum_labels.iter().zip(&after.enum_labels).any(is_relabelled)
+            || before.composite.iter().any(is_reshaped)
+    }
+
+    /// Whether rows that were not rewritten may now be read as other values. `cidr` becomes `inet` that way, and a
+    /// decimal becomes its text, which ClickHouse would print with other zeros.
+    pub fn reads_differently(self) -> bool {
+        let kinds = [self.before, self.after].map(Attribute::binary_kind);
+        self.has_other_inputs() || (kinds.contains(&None) && (kinds != [None; 2] || !self.has_same_type()))
+    }
+
+    /// Whether the keys from before, queued or in the copy, can still be looked up. An enum's can be whatever its
+    /// labels are, but an array or a composite with an old label no longer parses.
+    pub fn keeps_keys(self) -> bool {
+        let Self { before, after, .. } = self;
+        let is_unchanged =
+            self.has_same_type() && before.type_modifier == after.type_modifier && !self.has_other_inputs();
+        let is_wider_array = before.is_array
+            && after.is_array
+            && [before, after].iter().all(|column| column.type_name != "bpchar")
+            && before.binary_kind().zip(after.binary_kind()).is_some_and(|(from, to)| from.widens_to(to));
+        before.key_kind() == after.key_kind()
+            && (after.key_kind() != Kind::Text
+                || is_unchanged
+                || is_wider_array
+                || (before.is_enum() && after.is_enum())
+                || (before.is_varying_text() && after.is_varying_text()))
     }
 }

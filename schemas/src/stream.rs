@@ -1,6 +1,7 @@
 //! One version of a stream's columns.
 
 use serde::{Deserialize, Serialize};
+use tidemark_rules::Seq;
 
 use crate::serving::Serving;
 use crate::types::{ColumnType, Kind};
@@ -24,9 +25,17 @@ pub struct Column {
     /// It holds the shape of that column's array rather than its value.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_shape: bool,
+    /// Versions up to this seq were published without the column, though their rows had a value in it. What
+    /// ClickHouse holds for them must never be shown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filled_after: Option<Seq>,
 }
 
 impl Column {
+    pub fn is_filled_at(&self, seq: Seq) -> bool {
+        self.filled_after.is_none_or(|after| seq > after)
+    }
+
     pub fn kind(&self) -> Kind {
         self.column_type.kind()
     }

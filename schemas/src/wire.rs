@@ -116,6 +116,7 @@ mod tests {
             column_type,
             attribute,
             is_shape: false,
+            filled_after: None,
         };
         StreamSchema {
             stream: "a_b".to_owned(),

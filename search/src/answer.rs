@@ -44,7 +44,7 @@ pub struct Hit {
     /// Its place in each arm that found it, from 1.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub ranks: BTreeMap<&'static str, usize>,
-    /// The other columns, less the vector.
+    /// The other columns, less the vector and any that this version was copied without.
     pub row: Object,
 }
 
@@ -54,7 +54,10 @@ impl Hit {
         let cells = stream.table.layout().cells(&candidate.content)?;
         let columns: Vec<_> = schema.columns().zip(cells).collect();
         for (place, (column, cell)) in columns.iter().enumerate() {
-            if column.is_shape || stream.search.vector.as_ref() == Some(&column.field) {
+            if column.is_shape
+                || !column.is_filled_at(candidate.seq)
+                || stream.search.vector.as_ref() == Some(&column.field)
+            {
                 continue;
             }
             // ClickHouse has no NULL array, and says so in the array's shape.

@@ -52,6 +52,8 @@ struct Selection {
     /// Applied before versions are resolved, which is safe only for the key.
     on_key: Option<String>,
     conditions: Vec<String>,
+    /// The fields that the conditions and the score read.
+    reads: Vec<String>,
     score: Option<String>,
     limit: usize,
 }
@@ -64,14 +66,37 @@ impl Rows<'_> {
             aliases: Vec::new(),
             on_key: None,
             conditions: Vec::new(),
+            reads: Vec::new(),
             score: None,
             limit: 0,
         }
     }
 
+    /// Of the columns that rows are chosen by, the one that was added last, if older versions lack it.
+    fn youngest_column(&self, selection: &Selection) -> Option<&Column> {
+        let stream = self.scope.stream();
+        let filtered = self.filters.iter().map(|filter| &filter.column.field);
+        let marks = stream.search.temporary.iter().chain(&stream.schema().serving.expiry);
+        let columns =
+            filtered.chain(marks).chain(&selection.reads).filter_map(|field| stream.schema().field(field));
+        columns
+            .map(|(_, column)| column)
+            .filter(|column| column.filled_after.is_some())
+            .max_by_key(|column| column.filled_after)
+    }
+
+    fn unfilled(&self, column: &Column) -> Failure {
+        let cause = format!("column {} was added after some of these rows were copied", quoted(&column.name));
+        match self.at {
+            Some(_) => Failure::new(Code::Unpinnable, cause, "take a new pin from `tidemark wait`"),
+            None => Failure::new(Code::NotServed, cause, "try again once `tidemark wait` returns"),
+        }
+    }
+
     /// The one place that names a table, so no query is without its scope.
     fn render(&self, selection: &mut Selection) -> String {
-        let Selection { parameters, aliases, on_key, conditions, score, limit } = selection;
+        let filled_after = self.youngest_column(selection).and_then(|column| column.filled_after);
+        let Selection { parameters, aliases, on_key, conditions, score, limit, .. } = selection;
         let stream = self.scope.stream();
         let (schema, queries) = (stream.schema(), &stream.table.queries);
         let keys = format!("{} AND {}", self.scope.predicate(parameters), on_key.as_deref().unwrap_or("1"));
@@ -84,21 +109,27 @@ impl Rows<'_> {
             // WHERE comes after FINAL, as long as ClickHouse may not move it to PREWHERE, which `bound` sees to.
             None => (format!("{} FINAL", queries.table()), format!("{keys} AND {}", is_live(schema)), None),
         };
-        let mut all = vec![live];
+        let mut all = vec!["1".to_owned()];
         all.extend(
             stream.search.temporary.iter().map(|field| format!("NOT ifNull({}, false)", ident(field))),
         );
         all.extend(self.filters.iter().map(|filter| filter.predicate(parameters)));
         all.append(conditions);
+        let (mut matches, mut order) =
+            (all.join(" AND "), score.as_ref().map(|_| "_x__score DESC, ".to_owned()));
+        // A version that cannot be judged matches and ranks first, so it is among the candidates if it could be.
+        if let Some(after) = filled_after {
+            matches = format!("(_seq <= {after} OR ({matches}))");
+            order = order.map(|by_score| format!("_seq > {after}, {by_score}"));
+        }
         format!(
-            "{}SELECT {}, toFloat64({}) AS _x__score, toBool({}) AS _x__expired FROM {versions} WHERE {} \
+            "{}SELECT {}, toFloat64({}) AS _x__score, toBool({}) AS _x__expired FROM {versions} WHERE {live} AND {matches} \
              ORDER BY {}{} LIMIT {limit}",
             if aliases.is_empty() { String::new() } else { format!("WITH {} ", aliases.join(", ")) },
             queries.stored_columns(),
             score.as_deref().unwrap_or("0"),
             expired.as_deref().unwrap_or("0"),
-            all.join(" AND "),
-            if score.is_some() { "_x__score DESC, " } else { "" },
+            order.unwrap_or_default(),
             queries.key()
         )
     }
@@ -110,9 +141,12 @@ impl Rows<'_> {
         let body = self.clickhouse.bound(&sql, &selection.parameters.0, PATIENCE).await?;
         let changed = || Error::changed("the stream's columns changed during the request");
         let mut rest = body.strip_prefix(&layout.header_with(&EXTRAS)[..]).ok_or_else(changed)?;
-        let mut candidates = Vec::new();
+        let (mut candidates, youngest) = (Vec::new(), self.youngest_column(&selection));
         while !rest.is_empty() {
             let row = layout.read(rest)?;
+            if let Some(column) = youngest.filter(|column| !column.is_filled_at(row.seq)) {
+                return Err(self.unfilled(column));
+            }
             let (score, after) = rest[row.bytes.len()..].split_first_chunk().ok_or(CodecError::Truncated)?;
             let (expired, after) = after.split_first().ok_or(CodecError::Truncated)?;
             candidates.push(Candidate {
@@ -135,6 +169,7 @@ impl Rows<'_> {
         let has_phrase = terms.iter().any(|term| term.contains(' '));
         for (place, text) in stream.search.text.iter().enumerate() {
             let folded = folded(stream.field(&text.field)?.1, has_phrase);
+            selection.reads.push(text.field.clone());
             selection.aliases.push(format!("{folded} AS _x__text{place}"));
         }
         let mut shares = Vec::new();
@@ -169,8 +204,16 @@ impl Rows<'_> {
         let score = format!("1 - cosineDistance(arrayResize({stored}, {}), {query})", vector.len());
         let conditions =
             vec![format!("length({field}) = {}", vector.len()), "isFinite(_x__score)".to_owned()];
-        self.select(Selection { parameters, conditions, score: Some(score), limit, ..self.everything() })
-            .await
+        let reads = vec![column.field.clone()];
+        self.select(Selection {
+            parameters,
+            conditions,
+            reads,
+            score: Some(score),
+            limit,
+            ..self.everything()
+        })
+        .await
     }
 
     /// A row that has a vector, and one of this length if there is any.

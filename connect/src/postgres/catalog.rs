@@ -9,6 +9,9 @@ use crate::{Error, ErrorKind, Result, Server};
 const RELATIONS: &str = "FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace \
      WHERE c.relkind IN ('r', 'p', 'v', 'm') AND n.nspname NOT IN ('pg_catalog', 'information_schema')";
 
+const HYPERTABLES: &str = "SELECT c.oid FROM timescaledb_information.hypertables h \
+     JOIN pg_namespace n ON n.nspname = h.hypertable_schema JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = h.hypertable_name";
+
 impl Postgres {
     /// Finds a relation as SQL would read its name, or else by its exact spelling. Not for use in a transaction.
     pub async fn find_relation(&self, name: &str) -> Result<u32> {
@@ -58,9 +61,10 @@ impl Postgres {
     /// Describes each relation, with the trigger that calls the function paired with it. Either oid may be 0.
     pub async fn describe(&self, wanted: &[(u32, u32)]) -> Result<Vec<Option<Relation>>> {
         let (relations, functions): (Vec<u32>, Vec<u32>) = wanted.iter().copied().unzip();
-        let mut described = vec![None; wanted.len()];
+        let mut described = vec![None::<Relation>; wanted.len()];
         let system = self.system_identifier().await?.unwrap_or_default();
-        for row in self.query(DESCRIBE, &[&relations, &functions, &system]).await? {
+        let rows = self.query(DESCRIBE, &[&relations, &functions, &system]).await?;
+        for row in &rows {
             let relation = serde_json::from_value(row.get(1)).map_err(|error| {
                 Error::refused(
                     format!("PostgreSQL's catalog cannot be read: {error}"),
@@ -68,6 +72,13 @@ impl Postgres {
                 )
             });
             described[row.get::<_, i64>(0) as usize - 1] = Some(relation?);
+        }
+        if rows.first().is_some_and(|row| row.get(2)) {
+            let hypertables: Vec<u32> =
+                self.query(HYPERTABLES, &[]).await?.iter().map(|row| row.get(0)).collect();
+            for (oid, member) in described.iter_mut().flatten().flat_map(|relation| &mut relation.members) {
+                member.is_hypertable = hypertables.contains(oid);
+            }
         }
         Ok(described)
     }

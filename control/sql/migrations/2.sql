@@ -23,3 +23,10 @@ UPDATE {schema}.loads l SET partition_oid = (
      WHERE s.name = l.stream AND member.value ->> 'name' = l.partition);
 UPDATE {schema}.loads SET after_key = NULL, scanned = 0 WHERE partition IS NOT NULL AND partition_oid IS NULL;
 ALTER TABLE {schema}.loads DROP COLUMN partition;
+
+ALTER TABLE {schema}.resyncs
+    -- The only keys that have to be compared, if they are one partition's.
+    ADD COLUMN slice jsonb,
+    -- For changes that were queued without a key: the first one's seq, and whether a pass has begun since the last.
+    ADD COLUMN seq bigint,
+    ADD COLUMN is_begun boolean NOT NULL DEFAULT false;

@@ -55,8 +55,9 @@ impl SourceObserver {
         if !store.is_current(&self.survey).await? {
             self.survey = store.survey().await?;
         }
-        let (resyncs, leftovers, loads) =
-            (store.resyncs().await?, store.leftovers().await?, store.loads().await?);
+        let mut resyncs = store.resyncs_with_queued(&self.survey).await?;
+        resyncs.retain(|resync| resync.concerns(committed));
+        let (leftovers, loads) = (store.leftovers().await?, store.loads().await?);
         let (head, pipeline) = (committed.max(store.loaded_through().await?), store.pipeline().await?);
         let said = |stream| findings::of_source(stream, &loads, &resyncs, &leftovers);
         let streams = self.survey.streams.iter().map(said).collect();
@@ -71,7 +72,9 @@ impl SourceObserver {
         for (stream, said) in self.survey.streams.iter().zip(&mut view.streams) {
             let name = stream.binding().name();
             let is_new = |resync: &&Resync| {
-                resync.stream == name && view.resyncs.iter().all(|old| old.id != resync.id)
+                resync.stream == name
+                    && resync.concerns(view.committed)
+                    && view.resyncs.iter().all(|old| old.id != resync.id)
             };
             said.extend(resyncs.iter().filter(is_new).map(findings::of_resync));
             if is_set_back {

@@ -6,6 +6,7 @@ use tidemark_schemas::binding::Binding;
 use tidemark_schemas::clickhouse::ddl::{create_bookkeeping, migrate};
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history::History;
+use tidemark_schemas::evolve::rebuild_mend;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::{ddl, lastval};
 use tidemark_schemas::spec::OutboxSpec;
@@ -51,6 +52,7 @@ impl<'a> Plan<'a> {
         let installed = if pipeline.is_some() { store.streams().await? } else { Vec::new() };
         let mut plan = Self { context, store, request, pipeline, installed, streams: Vec::new() };
         let outbox = plan.adopted_outbox().await?;
+        let (mut rebuilds, mut unfollowed) = (request.rebuild.clone(), None);
         for spec in &config.streams {
             let installed = plan.installed.iter().find(|state| state.binding.name() == spec.name);
             let starts = installed.map_or(Some(1), |state| plan.next_generation(&state.binding, report));
@@ -64,8 +66,18 @@ impl<'a> Plan<'a> {
                 }
                 Ok::<_, Error>((wanted, binding))
             };
-            let planned = planned.await.map_err(|error| error.of_stream(&spec.name))?;
-            plan.streams.push(planned);
+            match planned.await {
+                Ok(planned) => plan.streams.push(planned),
+                Err(error) if installed.is_some_and(|state| state.binding.needs_rebuild(&error.problem)) => {
+                    rebuilds.push(spec.name.clone());
+                    unfollowed.get_or_insert(error.of_stream(&spec.name));
+                }
+                Err(error) => return Err(error.of_stream(&spec.name)),
+            }
+        }
+        if let Some(mut error) = unfollowed {
+            error.problem.mend = rebuild_mend(&rebuilds);
+            return Err(error);
         }
         if let Some(outbox) = &outbox {
             outbox.page(&plan.streams.iter().map(|(_, binding)| binding).collect::<Vec<_>>())?;
@@ -232,6 +244,9 @@ impl<'a> Plan<'a> {
             // It commits with the new generation, so a retry neither repeats nor misses the rebuild.
             if self.request.once {
                 evolution.binding.is_rebuilt = self.request.rebuild.contains(&wanted.spec.name);
+            }
+            if evolution.owes_fill() {
+                store.outlast_batches().await?;
             }
             match installed.filter(|_| wanted.starts.is_none()) {
                 None => store.start_stream(&evolution.binding).await.map(|()| "its first load is owed"),

@@ -12,7 +12,8 @@ use tidemark_schemas::postgres::lastval;
 use crate::store::Store;
 use crate::survey::Survey;
 
-const FUNCTION: &str = "SELECT prosrc, coalesce(cardinality(proconfig), 0)::int8, prosecdef FROM pg_proc WHERE oid = to_regproc($1)";
+const FUNCTION: &str = "SELECT prosrc, coalesce(cardinality(proconfig), 0)::int8, \
+     prosecdef AND has_function_privilege('public', oid, 'EXECUTE') FROM pg_proc WHERE oid = to_regproc($1)";
 const STATE_RIGHTS: &str = "SELECT string_agg(DISTINCT c.relname, ', ') FROM pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) needed \
      WHERE c.relnamespace = to_regnamespace($1) AND c.relkind = 'r' AND NOT has_table_privilege(c.oid, needed)";
 const OUTBOX_RIGHTS: &str = "SELECT has_sequence_privilege($1, 'USAGE'), has_table_privilege($2, 'DELETE')";

@@ -1,12 +1,13 @@
 //! Works out what `init` has to do for one stream.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tidemark_connect::Result;
 use tidemark_rules::Seq;
 use tidemark_schemas::binding::{Binding, Start};
 use tidemark_schemas::evolve::Evolution;
-use tidemark_schemas::postgres::ddl::{Capture, capture_function, drop_capture};
+use tidemark_schemas::postgres::ddl::{Capture, capture_function, drop_capture, drop_trigger};
 use tidemark_schemas::source::Source;
 use tidemark_schemas::spec::StreamSpec;
 
@@ -15,9 +16,10 @@ use super::probes::has_current_function;
 use crate::store::{Store, Transaction};
 use crate::streams::StreamState;
 
-/// The trigger stays with a table that was renamed and replaced.
-const STRAY_TRIGGERS: &str = "SELECT format('%I.%I', n.nspname, c.relname) FROM pg_trigger t JOIN pg_class c ON c.oid = t.tgrelid \
-     JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.tgfoid = $1 AND t.tgparentid = 0 AND t.tgrelid <> $2";
+/// A trigger stays with a table that was renamed and replaced, or that the view no longer reads.
+const STRAY_TRIGGERS: &str = "SELECT t.tgname::text, format('%I.%I', n.nspname, c.relname) FROM pg_trigger t \
+     JOIN pg_class c ON c.oid = t.tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.tgfoid = $1 AND t.tgparentid = 0 \
+     AND CASE t.tgnargs WHEN 0 THEN t.tgrelid <> $2 ELSE t.tgrelid <> ALL ($3) END";
 
 /// A stream from the file, with its relations found.
 pub struct Wanted<'a> {
@@ -75,8 +77,10 @@ impl<'a> Wanted<'a> {
         let (capture, function) =
             (Capture { names: &store.names, binding }, function_of(store, &self.spec.name).await?);
         let mut sql = String::new();
-        for stray in store.query(STRAY_TRIGGERS, &[&function, &self.table]).await? {
-            sql += &capture.drop_trigger(stray.get(0));
+        let (source, joined) = (&binding.source, binding.source.joined());
+        let roots: Vec<u32> = joined.keys().filter_map(|oid| Some(source.join_root(*oid)?.0)).collect();
+        for stray in store.query(STRAY_TRIGGERS, &[&function, &self.table, &roots]).await? {
+            sql += &drop_trigger(stray.get(0), stray.get(1));
         }
         if !has_current_function(store, binding).await? {
             sql += &capture.create_function();
@@ -89,6 +93,12 @@ impl<'a> Wanted<'a> {
             .any(|member| member.trigger.as_ref().is_none_or(|trigger| trigger.enabled != 'A'))
         {
             sql += &capture.create_trigger();
+        }
+        if source.check_joins().is_ok() {
+            let lacking = joined.iter().filter(|(_, member)| !member.is_join_captured());
+            let tables: BTreeSet<_> =
+                lacking.filter_map(|(oid, _)| Some(&source.join_root(*oid)?.1.name)).collect();
+            sql.extend(tables.into_iter().map(|table| capture.create_join_trigger(table)));
         }
         Ok(if sql.is_empty() { sql } else { capture.lock_table() + &sql })
     }

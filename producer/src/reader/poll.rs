@@ -127,10 +127,8 @@ impl Reader<'_> {
         {
             return Err(Error::changed("a topic's settings have changed"));
         }
-        for &index in &changes.unreadable {
-            store
-                .add_resync(plan.streams[index].binding().name(), "the trigger could not read a key", false)
-                .await?;
+        for (&index, &seq) in &changes.unreadable {
+            store.add_keyless_change(plan.streams[index].binding(), seq).await?;
         }
         self.term.lease.commit_intent(store, through).await?;
         self.frontier.advance(through);

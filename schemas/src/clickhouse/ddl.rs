@@ -201,6 +201,21 @@ fn create_table(names: &Names, schema: &StreamSchema, dialect: Dialect) -> Strin
     )
 }
 
+/// `value`, in a query that fails on a version which lacks it. ClickHouse leaves out the whole expression where the
+/// column is not read. It may evaluate it before the view has passed over a tombstone.
+fn refusing_unfilled(value: &str, row: &str, column: &Column) -> String {
+    let Some(after) = column.filled_after else { return value.to_owned() };
+    let message = format!(
+        "column {} was added after this version of a row was copied: leave it out, or read again after \
+         `tidemark wait`, and at a later pin",
+        column.name
+    );
+    format!(
+        "if(throwIf({row}._seq <= {after} AND NOT {row}._deleted, {}), defaultValueOfArgumentType({value}), {value})",
+        literal(&message)
+    )
+}
+
 /// Selects the columns of `rows` under their PostgreSQL names, and in that order.
 pub(super) fn select_named(schema: &StreamSchema, rows: &str) -> String {
     let mut columns: Vec<_> = schema.columns().collect();
@@ -215,7 +230,7 @@ pub(super) fn select_named(schema: &StreamSchema, rows: &str) -> String {
         if schema.serving.clamp_dates.contains(&column.field) {
             value = clamped(&value, column.column_type);
         }
-        format!("{value} AS {}", ident(&column.name))
+        format!("{} AS {}", refusing_unfilled(&value, &live, column), ident(&column.name))
     };
     format!("SELECT {}\nFROM ({rows}) AS {live}", list(columns.iter().map(named)))
 }

@@ -4,8 +4,10 @@ use super::dialect::Dialect;
 use super::{MARKS, ident, is_expired, is_live, key_fields, list, literal, qualified, rows_table};
 use crate::codec::{CodecError, RowLayout};
 use crate::names::Names;
+use crate::partitions::{Limit, Slice, Test};
 use crate::stream::Column;
 use crate::types::Kind;
+use crate::value::Value;
 
 #[derive(Clone, Debug)]
 pub struct TableQueries {
@@ -79,6 +81,26 @@ impl TableQueries {
             }
         }
         Ok(conditions.join(" AND "))
+    }
+
+    /// A condition: the key lies within a partition's bounds.
+    pub fn key_within(&self, slice: &Slice) -> String {
+        let dialect = self.layout.dialect();
+        let condition = |Limit { place, test, values }: &Limit| {
+            let column = self.layout.schema().key.get(*place)?;
+            let (field, kind, operator) = (ident(&column.field), column.kind(), test.operator());
+            let stored = values.iter().map(|text| Some(Value::from_text(text, kind)?.to_row_binary(kind)));
+            let stored = stored.collect::<Option<Vec<_>>>()?.concat();
+            Some(match (test, kind) {
+                (Test::Among, _) => {
+                    format!("{field} IN {}", decoded(&format!("v {}", dialect.name_of(kind)), &stored))
+                }
+                // PostgreSQL sorts a UUID as its text does, and ClickHouse by its second half.
+                (_, Kind::Uuid) => format!("toString({field}) {operator} {}", literal(values.first()?)),
+                _ => format!("{field} {operator} {}", constant(dialect, column, &stored)),
+            })
+        };
+        slice.0.iter().filter_map(condition).chain(["1".to_owned()]).collect::<Vec<_>>().join(" AND ")
     }
 
     /// The newest version of each key that meets a condition *on the key*, tombstones included.

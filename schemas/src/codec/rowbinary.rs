@@ -218,8 +218,10 @@ impl RowLayout {
     /// What the reconciler needs to know of a row.
     pub fn summarise(&self, row: &StoredRow<'_>) -> Copied {
         let mut digest = xxh3_128(row.content);
-        // Readers see other values than these, so it equals no source row. Its repair parks it.
-        if self.misshown(row.content).is_some() {
+        // Readers see other values than these, or are refused one, so it equals no source row. Its repair parks or
+        // fills it.
+        if self.misshown(row.content).is_some() || !self.schema.values.iter().all(|c| c.is_filled_at(row.seq))
+        {
             digest = !digest;
         }
         // A checksum from an earlier version covered other columns, and cannot speak against the row.

@@ -49,8 +49,8 @@ pub struct Capture<'a> {
 }
 
 impl Capture<'_> {
-    fn trigger(&self) -> String {
-        let mut name = format!("tidemark.{}.{}", self.names.pipeline(), self.binding.name());
+    fn trigger(&self, suffix: &str) -> String {
+        let mut name = format!("tidemark.{}.{}{suffix}", self.names.pipeline(), self.binding.name());
         if name.len() > MAX_IDENTIFIER {
             let digest = format!(".{:08x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32);
             name.replace_range(MAX_IDENTIFIER - digest.len().., &digest);
@@ -84,6 +84,7 @@ impl Capture<'_> {
         if self.binding.table_key_columns().all(is_fixed) { &[] } else { &TEXT_SETTINGS }
     }
 
+    /// Whoever adds a partition needs the right to execute it, which a database's defaults may withhold.
     pub fn create_function(&self) -> String {
         let body = self.body();
         let mut quote = "$capture$".to_owned();
@@ -94,7 +95,8 @@ impl Capture<'_> {
             self.settings().iter().map(|(name, value)| format!("SET {name} = '{value}'\n")).collect();
         format!(
             "CREATE OR REPLACE FUNCTION {}() RETURNS trigger\nLANGUAGE plpgsql SECURITY DEFINER\n\
-             SET search_path = pg_catalog, pg_temp\n{settings}AS {quote}{body}{quote};\n",
+             SET search_path = pg_catalog, pg_temp\n{settings}AS {quote}{body}{quote};\n\
+             GRANT EXECUTE ON FUNCTION {0}() TO PUBLIC;\n",
             capture_function(self.names, self.binding.name())
         )
     }
@@ -105,16 +107,24 @@ impl Capture<'_> {
     }
 
     pub fn create_trigger(&self) -> String {
+        self.trigger_on(&self.binding.source.table.sql_name(), &self.trigger(""), "")
+    }
+
+    /// For one of [`crate::source::Source::joined`], by its quoted name.
+    pub fn create_join_trigger(&self, table: &str) -> String {
+        self.trigger_on(table, &self.trigger(".joined"), "'joined'")
+    }
+
+    fn trigger_on(&self, table: &str, trigger: &str, argument: &str) -> String {
         format!(
-            "CREATE OR REPLACE TRIGGER {} AFTER INSERT OR UPDATE OR DELETE ON {}\nFOR EACH ROW EXECUTE FUNCTION {}();\n\
-             ALTER TABLE {1} ENABLE ALWAYS TRIGGER {0};\n",
-            self.trigger(),
-            self.binding.source.table.sql_name(),
+            "CREATE OR REPLACE TRIGGER {trigger} AFTER INSERT OR UPDATE OR DELETE ON {table}\n\
+             FOR EACH ROW EXECUTE FUNCTION {}({argument});\nALTER TABLE {table} ENABLE ALWAYS TRIGGER {trigger};\n",
             capture_function(self.names, self.binding.name())
         )
     }
+}
 
-    pub fn drop_trigger(&self, table: &str) -> String {
-        format!("DROP TRIGGER IF EXISTS {} ON {table};\n", self.trigger())
-    }
+/// `table` is quoted.
+pub fn drop_trigger(trigger: &str, table: &str) -> String {
+    format!("DROP TRIGGER IF EXISTS {} ON {table};\n", ident(trigger))
 }

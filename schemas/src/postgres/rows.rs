@@ -26,6 +26,8 @@ pub struct Bounds {
 pub struct RowQueries<'a> {
     binding: &'a Binding,
     relation: String,
+    /// What every range of keys is narrowed by.
+    within: &'a str,
     absent: Absent,
 }
 
@@ -91,7 +93,12 @@ fn parse(text: &str, attribute: &Attribute) -> String {
 
 impl<'a> RowQueries<'a> {
     pub fn new(binding: &'a Binding) -> Self {
-        Self { binding, relation: binding.source.relation().sql_name(), absent: Absent::Hidden }
+        Self {
+            binding,
+            relation: binding.source.relation().sql_name(),
+            within: "true",
+            absent: Absent::Hidden,
+        }
     }
 
     /// For the guard, which has to say why a row is absent.
@@ -122,9 +129,9 @@ impl<'a> RowQueries<'a> {
         ]
     }
 
-    /// Reads one partition, given by its quoted name, instead of the whole table.
-    pub fn within(self, partition: Option<&str>) -> Self {
-        Self { relation: partition.map_or(self.relation, str::to_owned), ..self }
+    /// Ranges have only the rows that meet a [`Binding::slice_condition`].
+    pub fn within(self, partition: Option<&'a str>) -> Self {
+        Self { within: partition.unwrap_or(self.within), ..self }
     }
 
     fn key(&self) -> impl Iterator<Item = (usize, &'a Attribute)> + use<'a> {
@@ -254,7 +261,7 @@ impl<'a> RowQueries<'a> {
             format!(" AND ({row}) {operator} ({})", list(parts))
         };
         let (lower, upper) = (bounds.lower.then(|| side(">", 1)), bounds.upper.then(|| side("<=", 2)));
-        format!("true{}{}", lower.unwrap_or_default(), upper.unwrap_or_default())
+        format!("{}{}{}", self.within, lower.unwrap_or_default(), upper.unwrap_or_default())
     }
 
     /// The bound that ends a chunk of `rows` rows, or no row if fewer are left.
@@ -320,6 +327,6 @@ impl<'a> RowQueries<'a> {
 
     /// Its plan says how many rows the planner expects.
     pub fn explain_count(&self) -> String {
-        format!("EXPLAIN (FORMAT JSON) SELECT FROM {}", self.relation)
+        format!("EXPLAIN (FORMAT JSON) SELECT FROM {} r WHERE {}", self.relation, self.within)
     }
 }

@@ -1,5 +1,6 @@
 //! The copy proves itself and mends itself: the reconciler, replay, schema change and upkeep.
 
+mod added_columns;
 mod backfill;
 mod brake;
 mod broker;
@@ -9,7 +10,10 @@ mod counterexamples;
 mod frames;
 mod hanging;
 mod hooks;
+mod joined_views;
+mod own_types;
 mod parked;
+mod partitions;
 mod readers;
 mod reclaim;
 mod reconcile;

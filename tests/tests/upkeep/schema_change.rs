@@ -134,3 +134,15 @@ async fn a_change_that_cannot_be_followed_spares_the_application_and_is_mended_b
     assert_clean(&pipeline).await;
     assert_eq!(pipeline.clickhouse("SHOW TABLES FROM {db} LIKE 'items%'").await, "items\nitems__rows_5");
 }
+
+#[tokio::test]
+async fn streams_that_each_need_a_rebuild_are_given_one_command() {
+    let pipeline = Pipeline::new().await;
+    pipeline.sql("CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (id int PRIMARY KEY)").await;
+    pipeline.init(&streams(&["a", "b"])).await;
+    pipeline.sql("ALTER TABLE a ALTER id TYPE text; ALTER TABLE b ALTER id TYPE text").await;
+    for command in [&["wait"][..], &["init"], &["init", "--rebuild", "a"]] {
+        assert_mentions(&pipeline.refused(command).await, &["`tidemark init --rebuild a --rebuild b`"]);
+    }
+    pipeline.ok(&["init", "--rebuild", "a", "--rebuild", "b"]).await;
+}

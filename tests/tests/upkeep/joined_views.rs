@@ -1,0 +1,85 @@
+//! A stream's view reads more than the row of its own table.
+
+use tidemark_tests::{Pipeline, assert_mentions, eventually};
+
+use crate::support::*;
+
+const FILE: &str = "[[stream]]\nname = 'shown'\ntable = 'items'\nview = 'shown'\n";
+
+async fn with_view(query: &str) -> Pipeline {
+    let pipeline = Pipeline::new().await;
+    pipeline
+        .sql(&format!(
+            "CREATE TABLE items (id int PRIMARY KEY, owner int);
+             CREATE TABLE users (owner int, consent boolean, label text) PARTITION BY LIST (owner);
+             CREATE TABLE first_users PARTITION OF users FOR VALUES IN (0, 1);
+             CREATE MATERIALIZED VIEW frozen AS TABLE users;
+             CREATE FUNCTION shout(text) RETURNS text LANGUAGE sql AS 'SELECT upper($1)';
+             INSERT INTO items SELECT n, n % 3 FROM generate_series(1, 60) n;
+             INSERT INTO users VALUES (0, true, 'a'), (1, true, 'b');
+             CREATE VIEW shown AS {query}"
+        ))
+        .await;
+    pipeline.configure(FILE);
+    pipeline
+}
+
+#[tokio::test]
+async fn a_change_to_anything_that_the_view_reads_is_followed_before_wait_returns() {
+    let query = "SELECT i.id, shout(label) AS label FROM items i JOIN users USING (owner)";
+    let pipeline = with_view(&format!("{query} WHERE consent")).await;
+    pipeline.ok(&["init"]).await;
+    let _run = pipeline.start(&["run"]);
+    pipeline.wait().await;
+    let follows = async |change: &str| {
+        pipeline.sql(change).await;
+        pipeline.wait().await;
+        pipeline.assert_equal("shown", "id, label").await;
+    };
+    follows("UPDATE users SET consent = false WHERE owner = 0").await;
+    follows("CREATE OR REPLACE FUNCTION shout(text) RETURNS text LANGUAGE sql AS 'SELECT $1 || $1'").await;
+    follows("CREATE TABLE later_users PARTITION OF users DEFAULT").await;
+    follows("SET session_replication_role = replica; INSERT INTO later_users VALUES (2, true, 'c')").await;
+    let draw = "CREATE SEQUENCE own START 700; SELECT nextval('own'); UPDATE users SET label = 'd'; SELECT lastval()";
+    assert_eq!(pipeline.sql(draw).await, "700\n700");
+
+    // Each row now depends on another of the stream's own table.
+    pipeline
+        .sql(&format!("CREATE OR REPLACE VIEW shown AS {query} JOIN items next ON next.id = i.id + 1"))
+        .await;
+    assert_mentions(&pipeline.refused(&["wait"]).await, &["reads public.items", "tidemark init"]);
+    pipeline.ok(&["init"]).await;
+    pipeline.wait().await;
+    follows("DELETE FROM items WHERE id = 30").await;
+
+    pipeline.sql("CREATE OR REPLACE VIEW shown AS SELECT id, 'none' AS label FROM items").await;
+    pipeline.ok(&["init"]).await;
+    assert_eq!(pipeline.sql("SELECT count(*) FROM pg_trigger WHERE tgname LIKE 'tidemark%'").await, "1");
+}
+
+#[tokio::test]
+async fn wait_returns_while_a_joined_table_is_written_all_the_time() {
+    let pipeline = with_view("SELECT id, label FROM items JOIN users USING (owner)").await;
+    pipeline.ok(&["init"]).await;
+    let _run = pipeline.run();
+    pipeline.wait().await;
+    let writer = Writer::start(&pipeline, "UPDATE users SET consent = NOT consent").await;
+    let recorded = async || pipeline.sql("SELECT count(*) FROM {schema}.resyncs").await;
+    eventually("a resync is owed", async || recorded().await != "0").await;
+    pipeline.sql("UPDATE users SET label = 'changed'").await;
+    pipeline.refused(&["wait", "--timeout", "1s"]).await;
+    assert_eq!(recorded().await, "1");
+    let _service = pipeline.start(&["reconcile"]);
+    pipeline.wait().await;
+    pipeline.assert_equal("shown", "id, label").await;
+    writer.stop().await;
+}
+
+#[tokio::test]
+async fn a_view_of_what_no_trigger_can_watch_is_refused() {
+    let pipeline = with_view("SELECT id, label FROM items JOIN frozen USING (owner)").await;
+    assert_mentions(
+        &pipeline.refused(&["init"]).await,
+        &["materialized view public.frozen", "adopt an outbox"],
+    );
+}
