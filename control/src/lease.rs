@@ -4,7 +4,7 @@
 //! write here is conditional, and from Kafka's own fencing.
 
 use std::convert::Infallible;
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
@@ -30,6 +30,7 @@ pub struct Lease {
     pub server_started: SystemTime,
     /// The last intent that this term has seen committed.
     intent: AtomicI64,
+    has_intended: AtomicBool,
     /// The last manifest that this term has seen committed.
     pub published: watch::Sender<Seq>,
     /// What `status` should say. The outer `None` leaves an earlier term's report standing.
@@ -65,7 +66,7 @@ impl Lease {
         let mut standing_by = Some(standing_by);
         loop {
             if let Some(row) = store.optional(&take, &[&name, &duration.as_secs_f64()]).await? {
-                let (intent, published, problem) = Default::default();
+                let (intent, has_intended, published, problem) = Default::default();
                 return Ok(Self {
                     store,
                     duration,
@@ -73,6 +74,7 @@ impl Lease {
                     unmet: row.get(1),
                     server_started: row.get(2),
                     intent,
+                    has_intended,
                     published,
                     problem,
                 });
@@ -99,7 +101,7 @@ impl Lease {
     /// a crash could take those back and hand their seqs out again, below the watermark.
     pub async fn commit_intent(&self, transaction: Transaction<'_>, through: Seq) -> Result<()> {
         let statement = format!(
-            "UPDATE {}.pipeline SET intent_epoch = {}, intent = {through} WHERE {} RETURNING true",
+            "UPDATE {}.pipeline SET intent_epoch = {}, intent = {through}, led_at = now() WHERE {} RETURNING true",
             transaction.schema,
             self.epoch,
             self.is_ours()
@@ -109,6 +111,7 @@ impl Lease {
             return Err(deposed());
         }
         self.intent.store(through, Ordering::SeqCst);
+        self.has_intended.store(true, Ordering::SeqCst);
         failpoint("after_intent");
         Ok(())
     }
@@ -130,14 +133,16 @@ impl Lease {
     async fn extend(&self, seconds: f64) -> Result<()> {
         let sql = format!(
             "UPDATE {}.pipeline SET lease_until = clock_timestamp() + make_interval(secs => $1), published = greatest(published, $2), \
-             problem = CASE WHEN $3 THEN $4 ELSE problem END WHERE {} RETURNING true",
+             problem = CASE WHEN $3 THEN $4 ELSE problem END, led_at = CASE WHEN $5 THEN now() ELSE led_at END WHERE {} RETURNING true",
             self.store.schema,
             self.is_ours()
         );
         let published = *self.published.borrow();
         let report = self.problem.lock().unwrap_or_else(PoisonError::into_inner).clone();
         let problem = report.clone().flatten().map(|problem| json!(problem));
-        let row = self.store.optional(&sql, &[&seconds, &published, &report.is_some(), &problem]).await?;
+        let leads = self.has_intended.load(Ordering::SeqCst);
+        let row =
+            self.store.optional(&sql, &[&seconds, &published, &report.is_some(), &problem, &leads]).await?;
         row.map(drop).ok_or_else(deposed)
     }
 

@@ -186,7 +186,8 @@ impl Store {
     /// Returns at once if the last heartbeat is this server's, and otherwise listens for a lease.
     async fn rival(&self, ear: Ear<'_>, config: &Config) -> Result<Option<ServerRun>> {
         let lease = config.producer.lease.max(HEARTBEAT_INTERVAL * 5 / 2);
-        let (mut listener, began) = (Listener::new(self.now().await?, lease), Instant::now());
+        let led_at = self.installed().await?.and_then(|state| state.led_at);
+        let (mut listener, began) = (Listener::new(self.now().await?, led_at, lease), Instant::now());
         loop {
             let last = ear.last_beat().await?;
             match listener.hear(began.elapsed(), last) {
@@ -214,7 +215,7 @@ impl Store {
     /// Records this database as the pipeline's home. With `is_successor` it also gets an id that its original does not have.
     pub async fn settle(&self, is_successor: bool) -> Result<Owner> {
         let sql = format!(
-            "UPDATE {}.pipeline SET home = $1, rival = NULL, \
+            "UPDATE {}.pipeline SET home = $1, rival = NULL, led_at = CASE WHEN $2 THEN now() ELSE led_at END, \
              installation = CASE WHEN $2 THEN gen_random_uuid() ELSE installation END RETURNING installation::text",
             self.schema
         );

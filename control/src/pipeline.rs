@@ -18,6 +18,8 @@ pub struct PipelineState {
     pub home: Option<Home>,
     /// The server of which this one was found to be a physical clone.
     pub rival: Option<ServerRun>,
+    /// When it last had a leader that published, in milliseconds since 1970.
+    pub led_at: Option<i64>,
     pub outbox: Option<OutboxSpec>,
     pub epoch: i64,
     /// The producer whose lease has not run out.
@@ -60,7 +62,8 @@ impl Store {
             "SELECT format, installation::text, outbox, epoch, CASE WHEN lease_until > clock_timestamp() THEN leader END, \
              intent_epoch, intent, published, problem, \
              to_char(incident_at AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS') || ' UTC: ' || incident, \
-             reconciler_until > clock_timestamp(), trimmed, to_jsonb(p) FROM {}.pipeline p",
+             reconciler_until > clock_timestamp(), trimmed, to_jsonb(p), \
+             (extract(epoch FROM (to_jsonb(p) ->> 'led_at')::timestamptz) * 1000)::int8 FROM {}.pipeline p",
             self.schema
         );
         let row = self.one(&sql, &[]).await?;
@@ -70,6 +73,7 @@ impl Store {
             installation: row.get(1),
             home: from_json(columns["home"].take())?,
             rival: columns["rival"].as_i64(),
+            led_at: row.get(13),
             outbox: row.get::<_, Option<Json>>(2).map(from_json).transpose()?,
             epoch: row.get(3),
             leader: row.get(4),

@@ -103,18 +103,23 @@ pub struct Beat {
 pub enum Heard {
     Nobody,
     Undecided,
-    /// Another server with this very database is being copied at this moment.
+    /// Another server with this very database feeds the copy.
     Rival(ServerRun),
 }
 
 /// A heartbeat that is this old says that its producer has gone, whatever the two clocks differ by.
 const LONG_GONE_MILLIS: i64 = 60_000;
 
-/// Tells a physical clone from a server that has restarted or taken over. They differ only in that the clone's
-/// original goes on beating.
+/// No failover loses this much. A database whose last leader is this far behind the last heartbeat is from a backup.
+const LOST_MILLIS: i64 = 300_000;
+
+/// Tells a physical clone from a server that has restarted or taken over. A fresh clone differs only in that
+/// its original goes on beating.
 #[derive(Clone, Debug)]
 pub struct Listener {
     ours: Beat,
+    /// When this database last had a leader, as far as it remembers.
+    led_at: Option<i64>,
     lease: Duration,
     /// The last of another server's heartbeats, and when it was new.
     latest: Option<(Beat, Duration)>,
@@ -123,17 +128,19 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn new(ours: Beat, lease: Duration) -> Self {
-        Self { ours, lease, latest: None, first_came: None }
+    pub fn new(ours: Beat, led_at: Option<i64>, lease: Duration) -> Self {
+        Self { ours, led_at, lease, latest: None, first_came: None }
     }
 
     /// `last` is the newest heartbeat after listening for `elapsed`.
     pub fn hear(&mut self, elapsed: Duration, last: Option<Beat>) -> Heard {
-        let is_other = |beat: &Beat| {
-            beat.server != self.ours.server
-                && self.ours.observed_at.saturating_sub(beat.observed_at) < LONG_GONE_MILLIS
-        };
-        let Some(beat) = last.filter(is_other) else { return Heard::Nobody };
+        let Some(beat) = last.filter(|beat| beat.server != self.ours.server) else { return Heard::Nobody };
+        if self.led_at.is_some_and(|led_at| beat.observed_at.saturating_sub(led_at) > LOST_MILLIS) {
+            return Heard::Rival(beat.server);
+        }
+        if self.ours.observed_at.saturating_sub(beat.observed_at) >= LONG_GONE_MILLIS {
+            return Heard::Nobody;
+        }
         let (latest, came) = self.latest.get_or_insert((beat, elapsed));
         if beat != *latest {
             (*latest, *came) = (beat, elapsed);
@@ -179,8 +186,9 @@ mod tests {
     }
 
     /// What is decided, and after how many seconds, when the other server's heartbeats come at these seconds.
-    fn listen(beats: &[i64]) -> (Heard, u64) {
-        let mut listener = Listener::new(Beat { server: 2, observed_at: 0 }, Duration::from_secs(5));
+    fn listen(led_at: i64, beats: &[i64]) -> (Heard, u64) {
+        let mut listener =
+            Listener::new(Beat { server: 2, observed_at: 0 }, Some(led_at * 1000), Duration::from_secs(5));
         let heard = |second: u64| {
             let last = beats.iter().rfind(|at| **at <= second as i64);
             let beat = last.map(|at| Beat { server: 1, observed_at: at * 1000 });
@@ -190,10 +198,18 @@ mod tests {
     }
 
     #[test]
+    fn an_old_backup_is_a_clone_however_long_its_original_has_been_silent() {
+        assert_eq!(
+            [listen(-9000, &[-3600]), listen(-3700, &[-3600])],
+            [(Heard::Rival(1), 0), (Heard::Nobody, 0)]
+        );
+    }
+
+    #[test]
     fn only_heartbeats_that_go_on_make_a_rival() {
-        assert_eq!(listen(&[-1, 1, 3, 5, 7]), (Heard::Rival(1), 5));
-        assert_eq!(listen(&[-1]), (Heard::Nobody, 5));
-        assert_eq!(listen(&[-20, 2]), (Heard::Nobody, 7));
-        assert_eq!([listen(&[]), listen(&[-90])], [(Heard::Nobody, 0); 2]);
+        assert_eq!(listen(-90, &[-1, 1, 3, 5, 7]), (Heard::Rival(1), 5));
+        assert_eq!(listen(-90, &[-1]), (Heard::Nobody, 5));
+        assert_eq!(listen(-90, &[-20, 2]), (Heard::Nobody, 7));
+        assert_eq!([listen(-90, &[]), listen(-90, &[-90])], [(Heard::Nobody, 0); 2]);
     }
 }

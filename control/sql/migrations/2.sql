@@ -1,6 +1,8 @@
 ALTER TABLE {schema}.pipeline
     -- The database that the pipeline lives in.
     ADD COLUMN IF NOT EXISTS home jsonb,
+    -- When a leader that had begun to publish last renewed its lease.
+    ADD COLUMN led_at timestamptz,
     -- Set when a producer has found this server to be a physical clone: the run of the original that it heard.
     ADD COLUMN rival bigint;
 

@@ -76,7 +76,7 @@ async fn a_clone_that_takes_over_reloads_nothing_and_shuts_out_the_original() {
 async fn a_physical_clone_hears_the_original_and_stays_out_when_that_pauses() {
     let primary = Server::start("postgres").await;
     let production = Pipeline::on(Servers { postgres: primary.address.clone(), ..Servers::shared() }).await;
-    production.install_items("").await;
+    production.install_items("[producer]\nlease = '8s'").await;
     insert_items(&production, 1, 5).await;
     let run = production.run();
     production.wait().await;
@@ -109,6 +109,17 @@ async fn a_physical_clone_hears_the_original_and_stays_out_when_that_pauses() {
     assert_mentions(&staging.refused(&["wait"]).await, &["is a physical copy"]);
     assert_mentions(&staging.refused(&["init"]).await, &["is a physical copy"]);
     assert_eq!(versions(&production).await, stored);
+
+    // A backup that is older than any failover loses needs no heartbeat to go on.
+    intruder.stop().await;
+    let forget = format!(
+        "UPDATE tidemark_{}.pipeline SET rival = NULL, led_at = led_at - interval '6 min'",
+        production.name
+    );
+    Session::open(&staging.servers.postgres).await.sql(&forget).await;
+    assert_mentions(&staging.refused(&["uninstall", "--drop-data"]).await, &["is a physical copy"]);
+    let intruder = staging.start(&["produce"]);
+    intruder.logs("is a physical copy").await;
 
     // If it is meant to replace the original, it can, even while that runs.
     let run = production.run();
