@@ -140,6 +140,9 @@ pub struct Init {
     /// Use topics and tables that were set up from another database, and replace its copy
     #[arg(long)]
     pub take_over: bool,
+    /// Apply a changed `soft_delete` or `expiry` even if it removes more rows than `max_delete_share`
+    #[arg(long)]
+    pub allow_deletes: bool,
     /// How long to keep trying for each table's lock
     #[arg(long, default_value = "2m", value_parser = duration)]
     pub timeout: Duration,

@@ -5,6 +5,7 @@ use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_control::Context;
 use tidemark_control::setup::{self, Plan, Report, Request};
 use tidemark_schemas::clickhouse::dialect::Dialect;
+use tidemark_schemas::postgres::settings::begin_printed;
 
 use crate::arguments::{Database, Init, Uninstall};
 use crate::output;
@@ -20,8 +21,9 @@ fn print(report: Report) {
 }
 
 pub async fn init(context: &Context, options: &Init) -> Result<()> {
-    let &Init { once, drop_data, take_over, timeout, .. } = options;
-    let request = Request { rebuild: options.rebuild.clone(), once, drop_data, take_over, timeout };
+    let &Init { once, drop_data, take_over, allow_deletes, timeout, .. } = options;
+    let request =
+        Request { rebuild: options.rebuild.clone(), once, drop_data, take_over, allow_deletes, timeout };
     let Some(database) = options.print else {
         setup::init(context, &request, print).await?;
         output::line("ready: `tidemark run` starts the pipeline, and one that is running follows by itself");
@@ -50,7 +52,7 @@ pub async fn init(context: &Context, options: &Init) -> Result<()> {
     );
     output::line("-- If a lock times out, print it again and run what is left.");
     for block in blocks {
-        output::line(format_args!("\nBEGIN;\nSET LOCAL lock_timeout = '500ms';\n{block}COMMIT;"));
+        output::line(format_args!("\n{}{block}COMMIT;", begin_printed()));
     }
     Ok(())
 }

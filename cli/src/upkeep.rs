@@ -33,8 +33,9 @@ pub async fn backfill(context: &Context, stream: Option<&str>, predicate: Option
             binding.source.relation().sql_name(),
             predicate.unwrap_or("true")
         );
+        let postgres = store.under(&survey.outbox.queue_prelude(binding, true));
         for query in [keys, alone] {
-            store.query(&format!("EXPLAIN {query}"), &[]).await.map_err(|error| {
+            postgres.query(&format!("EXPLAIN {query}"), &[]).await.map_err(|error| {
                 let mend =
                     format!("give --where a SQL condition on: {}", binding.source.relation().column_list());
                 Error::new(error.kind, format!("stream {}: {}", binding.name(), error.problem.cause), mend)

@@ -10,6 +10,8 @@ FROM (
     UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid = ANY ($1) AND contype = 'n' AND NOT convalidated
     UNION ALL SELECT xmin FROM pg_index WHERE indrelid = ANY ($1)
     UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = ANY ($2)
+    UNION ALL SELECT xmin FROM pg_db_role_setting WHERE setrole = 0
+        AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
     UNION ALL SELECT xmin FROM pg_inherits WHERE inhparent = ANY ($2)
     UNION ALL SELECT xmin FROM pg_rewrite WHERE ev_class = ANY ($2)
     UNION ALL SELECT xmin FROM pg_type WHERE oid = ANY ($3)

@@ -145,8 +145,9 @@ impl Store {
 
     /// The planner's guess at a stream's rows, which costs no scan.
     pub async fn estimate_rows(&self, binding: &Binding, partition: Option<&str>) -> Result<u64> {
-        let sql = RowQueries::new(binding).within(partition).explain_count();
-        let plan: Json = self.one(&sql, &[]).await?.get(0);
+        let queries = RowQueries::new(binding).within(partition);
+        let plan: Json =
+            self.under(&queries.needs().prelude()).one(&queries.explain_count(), &[]).await?.get(0);
         Ok(plan[0]["Plan"]["Plan Rows"].as_f64().unwrap_or(0.0) as u64)
     }
 }

@@ -247,6 +247,6 @@ impl Store {
         let columns =
             transpose(keys.iter().map(|key| key.iter().map(AsRef::as_ref)), binding.schema.key.len());
         let params: Vec<&dyn Param> = columns.iter().map(|column| column as &dyn Param).collect();
-        Ok(self.one(&sql, &params).await?.get(1))
+        Ok(self.under(&outbox.queue_prelude(binding, false)).one(&sql, &params).await?.get(1))
     }
 }

@@ -38,7 +38,12 @@ impl Store {
 
     /// Its loads and resyncs go with it. Returns its revision, if it was there.
     pub(crate) async fn forget_stream(&self, name: &str) -> Result<Option<i64>> {
-        let sql = format!("DELETE FROM {}.streams WHERE name = $1 RETURNING revision", self.schema);
+        // The foreign keys do not cascade under `session_replication_role = replica`.
+        let sql = format!(
+            "WITH loads AS (DELETE FROM {0}.loads WHERE stream = $1), resyncs AS (DELETE FROM {0}.resyncs WHERE stream = $1) \
+             DELETE FROM {0}.streams WHERE name = $1 RETURNING revision",
+            self.schema
+        );
         Ok(self.optional(&sql, &[&name]).await?.map(|row| row.get(0)))
     }
 }

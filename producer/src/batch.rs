@@ -152,9 +152,9 @@ impl Events {
                 row,
                 repeated.map(|_| "the view has several rows for this key"),
             ),
-            Err(error) if row.exists() => self.park_key(stream, change, error.to_string()),
-            // A key that cannot be carried was never in the copy, so its absence needs no event.
-            Err(_) => {}
+            Err(error) if row.exists() => self.push_queued(stream, change, &[], Some(error.to_string())),
+            // The key was never in the copy, but a parked record may be waiting for it.
+            Err(_) => self.push_queued(stream, change, &[], None),
         }
     }
 
@@ -180,10 +180,9 @@ impl Events {
                 stream.topic_max_bytes
             ));
         }
-        if parked.is_some() {
-            // A tombstone takes its place, so that the older version does not pass for the current one.
+        if let Some(reason) = &parked {
             self.bytes.truncate(body);
-            row.put_tombstone(seq, &mut self.bytes).expect("the key was encoded a moment ago");
+            row.put_parked(seq, reason, &mut self.bytes).expect("the key was encoded a moment ago");
         }
         let value = key.end..self.bytes.len();
         self.events.push(Event { seq, partition, key, value, parked: parked.map(Into::into) });
@@ -191,15 +190,32 @@ impl Events {
 
     /// Parks a change of which nothing is known but the queued text of its key.
     pub fn park_key(&mut self, stream: &StreamPlan, change: &Change<'_>, reason: String) {
-        let start = self.bytes.len();
+        // Without a value, a consumer that has the row would take it for deleted.
+        let (encoder, mut value) = (&stream.rows.encoder, stream.frame.clone());
+        match encoder.key_from_text(&change.key(), &mut value) {
+            Some(()) => encoder.parked(change.seq, &reason, &mut value),
+            None => value.clear(),
+        }
+        self.push_queued(stream, change, &value, Some(reason));
+    }
+
+    /// Adds an event under the queued text of its key.
+    fn push_queued(
+        &mut self,
+        stream: &StreamPlan,
+        change: &Change<'_>,
+        value: &[u8],
+        parked: Option<String>,
+    ) {
+        let key = self.bytes.len()..self.bytes.len() + change.record_key.len();
         self.bytes.extend_from_slice(change.record_key);
-        let end = self.bytes.len();
+        self.bytes.extend_from_slice(value);
         self.events.push(Event {
             seq: change.seq,
-            partition: partition_of(&self.bytes[start..], stream.partitions),
-            key: start..end,
-            value: end..end,
-            parked: Some(reason.into()),
+            partition: partition_of(change.record_key, stream.partitions),
+            value: key.end..self.bytes.len(),
+            key,
+            parked: parked.map(Into::into),
         });
     }
 }

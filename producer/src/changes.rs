@@ -129,7 +129,10 @@ impl Page {
             }
             Ok(())
         };
-        postgres.for_each(&plan.page.sql, &[&watermark, &(limit as i64)], each).await?;
+        postgres
+            .under(&plan.page.prelude)
+            .for_each(&plan.page.sql, &[&watermark, &(limit as i64)], each)
+            .await?;
         Ok(page)
     }
 

@@ -204,8 +204,11 @@ impl Loader<'_> {
         let bounds = Bounds { lower: lower.is_some(), upper: upper.is_some() };
         let keys =
             stream.rows.queries().within(partition).keys_to_queue(bounds, load.scope.predicate.as_deref());
-        let row =
-            transaction.one(&plan.survey.outbox.queue(stream.binding(), &keys)?, &[&lower, &upper]).await?;
+        let prelude = plan.survey.outbox.queue_prelude(stream.binding(), load.scope.predicate.is_some());
+        let row = transaction
+            .under(&prelude)
+            .one(&plan.survey.outbox.queue(stream.binding(), &keys)?, &[&lower, &upper])
+            .await?;
         let (queued, seq) = (row.get(0), row.get(1));
         let step = if upper.is_some() { Step::Advanced { to: &upper, rows } } else { Step::Finished };
         transaction.queued_chunk(load, seq, step).await?;

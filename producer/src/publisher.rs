@@ -6,15 +6,14 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
-use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
-use tidemark_connect::kafka::{Client, Kafka, REQUEST_TIMEOUT, Reporter, TRANSACTION_TIMEOUT};
+use tidemark_connect::kafka::{
+    Client, Kafka, REQUEST_TIMEOUT, Reporter, TRANSACTION_TIMEOUT, control_record, summed_record,
+};
 use tidemark_connect::{Error, Result, failpoint, metrics, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_schemas::names::Names;
-use tidemark_schemas::records::{
-    self, Heartbeat, MANIFEST_KEY, Manifest, PARKED_HEADER, PREVIOUS_HEADER, SEQ_HEADER,
-};
+use tidemark_schemas::records::{self, Heartbeat, MANIFEST_KEY, Manifest};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 
@@ -116,15 +115,13 @@ impl Transactions {
 
     fn send_manifest(&self, manifest: &Manifest) -> Result<()> {
         let (topic, payload) = (self.names.progress_topic(), records::to_json(manifest));
-        self.send(BaseRecord::to(&topic).partition(0).key(MANIFEST_KEY.as_bytes()).payload(&payload))
+        self.send(control_record(&topic, MANIFEST_KEY, &payload))
     }
 
     /// Commits records to the schemas topic. That comes before, and apart from, any event that needs them.
     pub fn publish_control(&self, records: &[(String, Vec<u8>)]) -> Result<()> {
         let topic = self.names.schemas_topic();
-        let send = |(key, value): &(String, Vec<u8>)| {
-            self.send(BaseRecord::to(&topic).partition(0).key(key.as_bytes()).payload(value))
-        };
+        let send = |(key, value): &(String, Vec<u8>)| self.send(control_record(&topic, key, value));
         if records.is_empty() { Ok(()) } else { self.transact(|| records.iter().try_for_each(send)) }
     }
 
@@ -143,17 +140,17 @@ impl Transactions {
         for (partition, _, place) in order {
             let event = &events.events[place];
             let key = &events.bytes[event.key.clone()];
-            let mut headers = OwnedHeaders::new_with_capacity(2)
-                .insert(Header { key: SEQ_HEADER, value: Some(seq.format(event.seq)) })
-                .insert(Header { key: PREVIOUS_HEADER, value: Some(previous.format(lasts[partition])) });
+            let value = Some(&events.bytes[event.value.clone()]).filter(|value| !value.is_empty());
             if let Some(reason) = &event.parked {
                 tracing::warn!(stream, seq = event.seq, "parking a row: {reason}");
-                headers = headers.insert(Header { key: PARKED_HEADER, value: Some(reason.as_bytes()) });
             }
-            let mut record =
-                BaseRecord::to(&topic).partition(partition as i32).timestamp(now).key(key).headers(headers);
-            record.payload = Some(&events.bytes[event.value.clone()]).filter(|value| !value.is_empty());
-            self.send(record)?;
+            let headers = [
+                Some(seq.format(event.seq)),
+                Some(previous.format(lasts[partition])),
+                event.parked.as_deref(),
+            ];
+            let record = summed_record(&topic, key, value, headers.map(|value| value.map(str::as_bytes)));
+            self.send(record.partition(partition as i32).timestamp(now))?;
             lasts[partition] = event.seq;
         }
         Ok(())

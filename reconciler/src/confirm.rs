@@ -13,6 +13,8 @@ use crate::subject::{Key, Subject};
 const ROUNDS: usize = 4;
 /// How many keys are queued at once, so that a live change never finds many ahead of it.
 const REPAIR_CHUNK: usize = 5_000;
+/// Parked records beyond this are left to `parked retry`.
+const MAX_RETRIED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Finding {
@@ -103,6 +105,24 @@ impl Subject<'_> {
             }
             each(&page);
         }
+    }
+
+    /// A parked row that a TRUNCATE took, or a rewrite corrected, is no difference, and has had no event to close its
+    /// record. The keys are gathered first, since a row that is still unfit is parked again behind them.
+    pub async fn retry_parked(&self) -> Result<()> {
+        let (mut keys, mut bytes, width) = (Vec::new(), 0, self.table.schema().key.len());
+        self.each_parked_page(ParkedState::Waiting, |page| {
+            if bytes < MAX_RETRIED_BYTES {
+                bytes +=
+                    page.iter().map(|record| record.key.len() + size_of::<ParkedRecord>()).sum::<usize>();
+                keys.extend(page.iter().filter_map(ParkedRecord::key_parts).filter(|key| key.len() == width));
+            }
+        })
+        .await?;
+        for keys in keys.chunks(REPAIR_CHUNK) {
+            self.served(self.store.queue_keys(&self.survey.outbox, self.binding(), keys).await?).await?;
+        }
+        Ok(())
     }
 
     /// Queues the keys, waits until that is served, and returns how many no longer differ.

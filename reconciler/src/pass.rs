@@ -110,6 +110,9 @@ impl<'a> Pass<'a> {
             }
             settled.push(resync.id);
         }
+        if self.options.repair && !settled.is_empty() {
+            subject.retry_parked().await?;
+        }
         if self.report.unmended() == 0 {
             subject.store.settle_resyncs(settled).await?;
         }
@@ -158,6 +161,9 @@ impl<'a> Pass<'a> {
         }
         // A TRUNCATE in the middle of a walk yields no suspect, and must not pass for a clean result.
         subject.check_unchanged().await?;
+        if self.options.repair && !resyncs.is_empty() && self.report.braked.is_none() {
+            subject.retry_parked().await?;
+        }
         self.count_parked().await?;
         subject.save_checkpoint(runner, None).await?;
         subject.conclude(&premise, self.report, self.brake.take()).await

@@ -210,6 +210,7 @@ impl Binding {
         binding.check_key_is_carried()?;
         binding.carry_new_columns();
         binding.adopt_names(start.captures);
+        binding.settle_defaults(earlier);
         binding.schema.serving = Serving::resolve(&binding)?;
         Ok(binding)
     }

@@ -108,11 +108,18 @@ impl Binding {
             }
             next.adopt_names(!self.captured.is_empty());
         }
+        next.settle_defaults(Some(self));
+        match self.change_of_money(&next) {
+            Some(cause) if self.key_lc_monetary() != next.key_lc_monetary() => {
+                return Err(self.cannot_follow(cause));
+            }
+            reason => owed.extend(reason.map(|reason| Owed::Resync { reason, explained: false })),
+        }
         next.schema.serving = Serving::resolve(&next)?;
         let (before, after) = (&self.schema.serving, &next.schema.serving);
-        if (&before.soft_delete, &before.expiry) != (&after.soft_delete, &after.expiry) {
+        if !next.has_absence_of(self) {
             let reason = "`soft_delete` or `expiry` was changed".to_owned();
-            owed.push(Owed::Resync { reason, explained: true });
+            owed.push(Owed::Resync { reason, explained: false });
         }
         let is_unclamped =
             |field: &String| !after.clamp_dates.contains(field) && next.schema.field(field).is_some();

@@ -1,9 +1,11 @@
 //! Everything that Tidemark stores or sends, each stated once: the type mapping, the Avro schemas, the
 //! records in Kafka, the codecs between them, and the SQL for both databases. Nothing here does I/O.
 
+pub mod absence;
 pub mod binding;
 pub mod clickhouse;
 pub mod codec;
+pub mod defaults;
 pub mod evolve;
 mod joins;
 pub mod names;

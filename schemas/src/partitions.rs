@@ -5,6 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::binding::Binding;
+use crate::postgres::compare::compare;
 use crate::postgres::literal;
 use crate::source::Bound;
 use crate::types::Kind;
@@ -72,9 +73,11 @@ impl Binding {
     /// The slice as a condition on the table. Its constants name no type, which may be in a schema that is closed.
     pub fn slice_condition(&self, slice: &Slice) -> String {
         let condition = |limit: &Limit| {
-            let column = self.attribute(self.schema.key.get(limit.place)?).sql_name();
-            let values = crate::list(limit.values.iter().map(|text| literal(text)));
-            Some(format!("r.{column} {} ({values})", limit.test.operator()))
+            let column = self.attribute(self.schema.key.get(limit.place)?);
+            let operator = if limit.test == Test::Among { "=" } else { limit.test.operator() };
+            let tests: Vec<_> =
+                limit.values.iter().map(|text| compare(&[column], operator, &literal(text))).collect();
+            Some(format!("({})", tests.join(" OR ")))
         };
         slice.0.iter().filter_map(condition).collect::<Vec<_>>().join(" AND ")
     }

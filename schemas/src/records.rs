@@ -18,8 +18,21 @@ use crate::{KAFKA_FORMAT, wire};
 pub const SEQ_HEADER: &str = "tidemark.seq";
 /// The seq of the previous event in the same partition, in decimal.
 pub const PREVIOUS_HEADER: &str = "tidemark.prev";
-/// Why the row could not be carried. The value is then a tombstone, or absent if even the key could not.
+/// Why the row could not be carried. The value then has its key alone, or is absent if even that could not be.
 pub const PARKED_HEADER: &str = "tidemark.parked";
+/// The record's [`checksum`]. Format 1 has none, so it goes last: damage that reaches from the value to this header's
+/// name takes the event's other headers with it.
+pub const CHECKSUM_HEADER: &str = "tidemark.sum";
+
+/// Of a record's key and value, and of its seq, previous seq and reason for parking. Kafka's own is no use: librdkafka aborts the process
+/// when a transaction's batch fails it.
+pub fn checksum(key: &[u8], value: &[u8], headers: [Option<&[u8]>; 3]) -> [u8; 16] {
+    let parts = [key, value].into_iter().chain(headers.map(Option::unwrap_or_default));
+    let sum = parts.fold(0, |sum, part| xxhash_rust::xxh3::xxh3_64_with_seed(part, sum));
+    let mut text = [0; 16];
+    hex::encode_to_slice(sum.to_be_bytes(), &mut text).expect("eight bytes have sixteen digits");
+    text
+}
 
 /// An event's previous seq and its own, from the values of their headers.
 pub fn read_link(previous: &[u8], seq: &[u8]) -> Option<(Seq, Seq)> {

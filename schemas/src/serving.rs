@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::absence::{check_soft_delete, expiry_zone};
 use crate::binding::{Binding, Problem};
 use crate::spec::SearchSpec;
 use crate::stream::Column;
-use crate::types::{ColumnType, Kind};
+use crate::types::Kind;
 use crate::value::Value;
 
 /// A query's vector is bound as text, and ClickHouse takes 128 KiB for a parameter.
@@ -24,6 +25,9 @@ pub struct Serving {
     pub pin_retention: Option<Duration>,
     pub soft_delete: Option<String>,
     pub expiry: Option<String>,
+    /// `None` for UTC.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expiry_zone: Option<String>,
     pub search: Option<Search>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub clamp_dates: Vec<String>,
@@ -70,10 +74,6 @@ impl Serving {
         if spec.pin_retention.is_some_and(|retention| retention < Duration::from_secs(1)) {
             return Err(Problem::new("`pin_retention` is below a second", "raise it, or leave it out"));
         }
-        let marks = |column: &Column| {
-            let is_flag = column.kind() == Kind::Bool || column.kind().is_integer();
-            matches!(column.column_type, ColumnType::Nullable(_)) || (column.is_scalar() && is_flag)
-        };
         let is_moment = |column: &Column| {
             column.is_scalar() && matches!(column.kind(), Kind::Timestamp | Kind::TimestampTz)
         };
@@ -82,16 +82,16 @@ impl Serving {
                 columns.find("clamp_dates", name, "a date or a timestamp", |c| c.kind().has_year())?;
             Ok::<_, Problem>(column.field.clone())
         };
+        let soft_delete =
+            columns.optional("soft_delete", &spec.soft_delete, "a single value", Column::is_scalar)?;
+        check_soft_delete(spec, binding.attribute_of(soft_delete.as_ref()))?;
+        let expiry = columns.optional("expiry", &spec.expiry, "a timestamp", is_moment)?;
         Ok(Self {
             clamp_dates: spec.clamp_dates.iter().map(clamped).collect::<Result<_, _>>()?,
             pin_retention: spec.pin_retention,
-            soft_delete: columns.optional(
-                "soft_delete",
-                &spec.soft_delete,
-                "boolean, an integer or nullable",
-                marks,
-            )?,
-            expiry: columns.optional("expiry", &spec.expiry, "a timestamp", is_moment)?,
+            soft_delete,
+            expiry_zone: expiry_zone(binding, binding.attribute_of(expiry.as_ref()))?,
+            expiry,
             search: spec.search.as_ref().map(|search| columns.search(search)).transpose()?,
         })
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::defaults::Defaults;
 use crate::postgres::{ident, qualified};
 use crate::types::{ColumnType, Kind};
 
@@ -18,6 +19,9 @@ pub struct Relation {
     /// `pg_class.relkind`.
     pub kind: char,
     pub has_children: bool,
+    /// Those of its database.
+    #[serde(default)]
+    pub defaults: Defaults,
     pub columns: Vec<Attribute>,
     pub unique_indexes: Vec<UniqueIndex>,
     /// The relation and all that it is made of: partitions, and whatever a view reads.
@@ -73,6 +77,18 @@ pub struct Attribute {
     pub composite: Option<Composite>,
     /// It has no collation, or one that sorts by bytes.
     pub sorts_by_bytes: bool,
+    #[serde(default)]
+    pub traits: Traits,
+}
+
+/// What a type needs in order to print and compare alike in every session.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traits {
+    /// Where its comparison operators are, if not in `pg_catalog`.
+    pub operator_schema: Option<String>,
+    pub has_money: bool,
+    /// As `regclass` does, it prints names that leave out a schema on the path.
+    pub has_object_names: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -24,12 +24,19 @@ pub struct StreamSpec {
     /// Keeps history, which pinned reads need.
     #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
     pub pin_retention: Option<Duration>,
-    /// A row counts as deleted when this column is true, a number other than 0, or of another type and not NULL.
+    /// The column that marks a row as deleted. [`crate::absence::Deleted`] says by which values.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub soft_delete: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deleted_values: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub live_values: Option<Vec<String>>,
     /// A row counts as deleted from the time in this column.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expiry: Option<String>,
+    /// The zone of that column's times, if its type has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expiry_zone: Option<String>,
     /// Columns whose dates the views show clamped to the years that every ClickHouse can show.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clamp_dates: Vec<String>,

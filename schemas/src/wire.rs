@@ -55,7 +55,16 @@ pub fn avro(schema: &StreamSchema, namespace: &str, framing: Framing) -> Json {
     let values = schema.values.iter().map(
         |c| json!({"name": c.field, "doc": c.name, "type": ["null", c.column_type.avro()], "default": null}),
     );
-    let marks = [json!({"name": "_seq", "type": "long"}), json!({"name": "_deleted", "type": "boolean"})];
+    // A column may have had this field before events did.
+    let mut parked = "_parked".to_owned();
+    while schema.field(&parked).is_some() {
+        parked.push('_');
+    }
+    let marks = [
+        json!({"name": "_seq", "type": "long"}),
+        json!({"name": "_deleted", "type": "boolean"}),
+        json!({"name": parked, "type": ["null", "string"], "default": null}),
+    ];
     let digest = digest(schema);
     let marker = (framing == Framing::SingleObject)
         .then(|| json!({"name": format!("_schema_{digest}"), "type": "null", "default": null}));

@@ -55,6 +55,11 @@ boot() {
     if [[ -f $DATA/postmaster.pid ]] && ! birth_of "$(head -n 1 "$DATA/postmaster.pid")" >/dev/null; then
         rm "$DATA/postmaster.pid"
     fi
+    # DIR/locales names a folder of locales beyond the system's.
+    if [[ -f $DIR/locales ]]; then
+        LOCPATH=$(<"$DIR/locales")
+        export LOCPATH
+    fi
     cd /
     launch "${AS_POSTGRES[@]}" "$BIN/postgres" -D "$DATA" -p "$port"
 }

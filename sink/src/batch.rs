@@ -52,6 +52,8 @@ pub struct Batch {
     pub rows: BTreeMap<usize, Rows>,
     pub holes: Vec<Hole>,
     pub parked: Vec<(ParkedRecord, Bytes)>,
+    /// Events that say that a key which no table can hold has no row.
+    pub gone: Vec<ParkedRecord>,
     pub positions: BTreeMap<Lane, Position>,
     /// The records read, and the bytes held for them.
     pub records: usize,

@@ -24,6 +24,7 @@ pub struct Inserted {
     pub streams: Vec<usize>,
     pub holes: Vec<Hole>,
     pub parked: Vec<(ParkedRecord, Bytes)>,
+    pub gone: Vec<ParkedRecord>,
     pub positions: BTreeMap<Lane, Position>,
 }
 
@@ -33,7 +34,7 @@ pub async fn insert_batch(sink: &Sink, targets: &Arc<Targets>, batch: Batch) -> 
         let known = targets.clone();
         sink.kafka.blocking(move |kafka| known.check_no_new_schema(&PartitionReader::new(kafka)?)).await?;
     }
-    let Batch { rows, holes, mut parked, positions, records, turn: _turn, .. } = batch;
+    let Batch { rows, holes, mut parked, gone, positions, records, turn: _turn, .. } = batch;
     let streams = rows.keys().copied().collect();
     if !rows.is_empty() {
         failpoint("before_insert");
@@ -43,7 +44,7 @@ pub async fn insert_batch(sink: &Sink, targets: &Arc<Targets>, batch: Batch) -> 
         metrics::BATCH_ROWS.with_label_values(&["sink"]).observe(records as f64);
         failpoint("after_insert");
     }
-    Ok(Inserted { streams, holes, parked, positions })
+    Ok(Inserted { streams, holes, parked, gone, positions })
 }
 
 async fn send(sink: &Sink, target: &Target, rows: &[Bytes]) -> Result<()> {

@@ -8,11 +8,11 @@ use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::{Books, Hole, ParkedRecord};
-use tidemark_connect::kafka::{EventHeaders, PartitionReader};
+use tidemark_connect::kafka::{Damaged, EventHeaders, PartitionReader};
 use tidemark_rules::Seq;
 use tidemark_rules::ledger::{Chain, Link, Span};
 use tidemark_schemas::clickhouse::dialect::NARROW_YEARS;
-use tidemark_schemas::codec::key_from_record;
+use tidemark_schemas::codec::{Liveness, key_from_record};
 use tidemark_schemas::records::split_frame;
 
 use crate::batch::{Batch, Position};
@@ -20,7 +20,8 @@ use crate::targets::{Lane, Targets};
 
 /// How many unknown frames are remembered as junk, to save asking Kafka about each again.
 const MAX_JUNK_FRAMES: usize = 1024;
-const MAX_PARKED_KEY_BYTES: usize = 64 << 10;
+/// Of a record that is no event. An event's key is kept whole, since a later event for it closes the record.
+const MAX_FOREIGN_KEY_BYTES: usize = 64 << 10;
 
 pub struct LaneState {
     pub chain: Chain,
@@ -37,6 +38,8 @@ pub struct Intake {
     targets: Arc<Targets>,
     pub lanes: BTreeMap<Lane, LaneState>,
     pub batch: Batch,
+    /// The table may lack what the ledger vouches for.
+    pub is_replay: bool,
     junk_frames: HashSet<Vec<u8>>,
     /// Where each row is put together.
     row: Vec<u8>,
@@ -48,6 +51,7 @@ impl Intake {
             targets,
             lanes: BTreeMap::new(),
             batch: Batch::default(),
+            is_replay: false,
             junk_frames: HashSet::new(),
             row: Vec::new(),
         }
@@ -122,9 +126,9 @@ impl Intake {
         reader: impl FnOnce() -> Result<PartitionReader>,
     ) -> Result<()> {
         let lane = Lane { stream, partition: message.partition() };
-        let headers = EventHeaders::of(message);
+        let headers = EventHeaders::checked(message);
         let framed = message.payload().and_then(split_frame);
-        if let (Some(_), Some((frame, _))) = (headers, framed)
+        if let (Ok(Some(_)), Some((frame, _))) = (headers, framed)
             && self.targets.streams[stream].decoder(frame).is_none()
             && !self.junk_frames.contains(frame)
         {
@@ -137,16 +141,31 @@ impl Intake {
         let Some(state) = self.lanes.get_mut(&lane) else { return Ok(()) };
         (state.next_offset, state.has_read, state.moved) = (message.offset() + 1, true, true);
         self.batch.records += 1;
-        let Some(headers) = headers else {
-            self.park(lane, message, 0, "the record has no Tidemark headers".to_owned());
-            return Ok(());
+        let headers = match headers {
+            Ok(Some(headers)) => headers,
+            // One that is an event in all but its headers has lost them.
+            Ok(None) if !self.decodes(stream, framed) => {
+                self.park(lane, message, 0, "the record has no Tidemark headers".to_owned());
+                return Ok(());
+            }
+            Ok(None) | Err(Damaged) => {
+                self.pass_over_damaged(lane, message.offset());
+                return Ok(());
+            }
         };
+        let Some(state) = self.lanes.get_mut(&lane) else { return Ok(()) };
         let is_genuine = headers.seq > state.last_seq;
         state.last_seq = state.last_seq.max(headers.seq);
         if let Link::AfterHole(span) = state.chain.follow(headers.previous, headers.seq) {
             self.record_break(lane, span);
         }
         if headers.seq <= self.targets.streams[stream].table.schema().since {
+            return Ok(());
+        }
+        if headers.has_checksum && headers.parked.is_none() && message.payload().is_none() {
+            let record =
+                self.record_of(lane, message, headers.seq, "a key that cannot be carried is gone".to_owned());
+            self.batch.gone.push(record);
             return Ok(());
         }
 
@@ -160,6 +179,30 @@ impl Intake {
         };
         self.park(lane, message, if is_genuine { headers.seq } else { 0 }, trouble);
         Ok(())
+    }
+
+    fn decodes(&mut self, stream: usize, framed: Option<(&[u8], &[u8])>) -> bool {
+        framed.is_some_and(|(frame, body)| {
+            let decoder = self.targets.streams[stream].decoder(frame).flatten();
+            decoder.is_some_and(|decoder| decoder.digest(body, &mut self.row).is_ok())
+        })
+    }
+
+    /// Not even its key or its seq can be believed. It leaves a break in the chain, which the next event or the
+    /// manifest shows as a hole. Below the ledger nothing would, so a replay records one itself.
+    fn pass_over_damaged(&mut self, lane: Lane, offset: i64) {
+        let table = &self.targets.streams[lane.stream].table;
+        tracing::error!(
+            stream = table.stream(),
+            partition = lane.partition,
+            offset,
+            "passing over a damaged record"
+        );
+        let Some(state) = self.lanes.get(&lane).filter(|_| self.is_replay) else { return };
+        let vouched = Span { after: state.last_seq, through: state.chain.through() };
+        if let Some(span) = vouched.above(table.schema().since) {
+            self.record_hole(lane, span);
+        }
     }
 
     /// `Ok(false)` is an event of an earlier generation.
@@ -183,7 +226,8 @@ impl Intake {
         if row.seq != seq {
             return Err("the value's seq is not the header's".to_owned());
         }
-        if let Some(column) = self.targets.streams[lane.stream].table.layout().misshown(&self.row) {
+        let misshown = self.targets.streams[lane.stream].table.layout().misshown(&self.row);
+        if let Some(column) = misshown.filter(|_| row.liveness == Liveness::Live) {
             return Err(format!(
                 "column {0}: this ClickHouse shows only the years {NARROW_YEARS}; upgrade it, or accept the nearest \
                  date with `clamp_dates = [{0:?}]` and `tidemark init`",
@@ -212,21 +256,33 @@ impl Intake {
         }
     }
 
-    fn park(&mut self, lane: Lane, message: &BorrowedMessage<'_>, seq: Seq, reason: String) {
-        let table = &self.targets.streams[lane.stream].table;
-        let (key, payload) = (message.key().unwrap_or_default(), message.payload().unwrap_or_default());
-        let record = ParkedRecord {
+    /// Counts towards the batch's size.
+    fn record_of(
+        &mut self,
+        lane: Lane,
+        message: &BorrowedMessage<'_>,
+        seq: Seq,
+        reason: String,
+    ) -> ParkedRecord {
+        let (table, key) = (&self.targets.streams[lane.stream].table, message.key().unwrap_or_default());
+        let key = if seq > 0 { key } else { &key[..key.len().min(MAX_FOREIGN_KEY_BYTES)] };
+        self.batch.bytes += key.len() + reason.len() + size_of::<ParkedRecord>();
+        ParkedRecord {
             stream: table.stream().to_owned(),
             table_uuid: table.uuid.clone(),
             partition: lane.partition,
             offset: message.offset(),
             seq,
-            key: String::from_utf8_lossy(&key[..key.len().min(MAX_PARKED_KEY_BYTES)]).into_owned(),
+            key: String::from_utf8_lossy(key).into_owned(),
             reason,
-        };
+        }
+    }
+
+    fn park(&mut self, lane: Lane, message: &BorrowedMessage<'_>, seq: Seq, reason: String) {
+        let (record, payload) =
+            (self.record_of(lane, message, seq, reason), message.payload().unwrap_or_default());
         // It is written out in hexadecimal, and copied once on the way.
-        self.batch.bytes +=
-            4 * payload.len() + record.key.len() + record.reason.len() + size_of::<ParkedRecord>();
+        self.batch.bytes += 4 * payload.len();
         self.batch.parked.push((record, Bytes::copy_from_slice(payload)));
     }
 }

@@ -120,6 +120,7 @@ pub async fn run(
     let books = sink.clickhouse.books().await?;
     let holes = sink.clickhouse.open_holes(&targets.tables()).await?;
     let mut intake = Intake::new(targets.clone());
+    intake.is_replay = true;
     let mut lanes = Vec::new();
     for stretch in stretches {
         let Some(stream) = targets.place_of(&sink.kafka.names().topic(&stretch.stream)) else { continue };

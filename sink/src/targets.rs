@@ -12,7 +12,7 @@ use tidemark_rules::Seq;
 use tidemark_rules::ledger::Span;
 use tidemark_rules::ownership::Owner;
 use tidemark_schemas::codec::Transcoder;
-use tidemark_schemas::records::Manifest;
+use tidemark_schemas::records::{Manifest, StreamProgress};
 
 /// A partition of one of the session's streams, which is given by its place among the targets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -68,10 +68,18 @@ impl Targets {
     /// Learns the streams from Kafka alone, and makes their tables ready.
     pub async fn prepare(kafka: &Kafka, clickhouse: &ClickHouse) -> Result<Self> {
         let (manifest, control, mut topics) = kafka.blocking(read_kafka).await?;
-        let latest = |stream: &String| {
-            control.latest(stream).ok_or_else(|| not_yet(format!("Kafka has no schema for stream {stream}")))
+        // A schema is published before its manifests, so an older one must not stand in for one that was lost.
+        let latest = |(stream, progress): (&String, &StreamProgress)| {
+            let lost = || {
+                let cause = format!("Kafka has lost or damaged the schema of stream {stream}");
+                Error::new(ErrorKind::Unavailable, cause, "restart the producer, which publishes it again")
+            };
+            control
+                .latest(stream)
+                .filter(|it| it.rank() >= (progress.generation, progress.version))
+                .ok_or_else(lost)
         };
-        let schemas: Vec<_> = manifest.streams.keys().map(latest).collect::<Result<_>>()?;
+        let schemas: Vec<_> = manifest.streams.iter().map(latest).collect::<Result<_>>()?;
         let maker = clickhouse.maker().await?;
         let (listed, mut owner) = (maker.tables().await?, maker.owner().await?);
         // Tables that name no owner are an earlier format's, and only `init` can tell whose.

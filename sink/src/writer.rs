@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tidemark_connect::clickhouse::{Books, LedgerEntry};
+use tidemark_connect::clickhouse::{Books, LedgerEntry, ParkedState};
 use tidemark_connect::{Error, Result, failpoint, metrics};
 use tidemark_rules::Seq;
 
@@ -45,7 +45,7 @@ impl Writer {
     /// Vouches for a batch whose rows are in their tables. An empty one still checks the books, and advances the
     /// served watermark if it can.
     pub async fn store(&mut self, inserted: Inserted) -> Result<BTreeMap<Lane, Position>> {
-        let Inserted { streams: written, holes, parked, positions } = inserted;
+        let Inserted { streams: written, holes, parked, gone, positions } = inserted;
         let (sink, targets) = (&self.sink, &self.targets);
         for (record, _) in parked.iter().take(10) {
             tracing::warn!(id = record.id(), "parking a record: {}", record.reason);
@@ -55,16 +55,20 @@ impl Writer {
         sink.patiently(|| sink.clickhouse.write_holes(&found)).await?;
         sink.patiently(|| sink.clickhouse.write_holes(&filled)).await?;
         sink.patiently(|| sink.clickhouse.park(&parked)).await?;
+        // Closed from the start. Like a tombstone in the table, each supersedes the earlier records of its key.
+        let closed: Vec<_> = gone.iter().map(|record| (record, record.seq)).collect();
+        sink.patiently(|| sink.clickhouse.set_parked(&closed, ParkedState::Superseded)).await?;
 
         self.books = sink.patiently(|| sink.clickhouse.books()).await?;
         self.check_books()?;
         targets.streams.iter().for_each(|target| target.note_served(&self.books));
-        for table in written
-            .iter()
-            .map(|stream| &targets.streams[*stream].table)
-            .filter(|table| self.books.has_parked(table))
-        {
-            sink.patiently(|| sink.clickhouse.supersede_parked(table)).await?;
+        for (stream, table) in targets.streams.iter().map(|target| &target.table).enumerate() {
+            let mut set_aside = parked.iter().map(|(record, _)| record).chain(&gone);
+            let has_news =
+                written.contains(&stream) || set_aside.any(|record| record.table_uuid == table.uuid);
+            if has_news && self.books.has_parked(table) {
+                sink.patiently(|| sink.clickhouse.supersede_parked(table)).await?;
+            }
         }
         let entry = |(lane, position): (&Lane, &Position)| {
             LedgerEntry::new(&targets.streams[lane.stream].table, lane.partition, position.through)

@@ -1,5 +1,7 @@
 //! Records that were set aside, by the producer or by the sink.
 
+use std::collections::HashMap;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidemark_rules::Seq;
@@ -14,6 +16,8 @@ const TABLE: &str = "_tidemark_parked";
 const COLUMNS: &str = "stream, table_uuid, partition, offset, seq, key, reason";
 /// How many are looked at in one request.
 const PAGE: usize = 5_000;
+/// A page also ends with the record whose key passes this.
+const PAGE_KEY_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ParkedState {
@@ -90,7 +94,9 @@ impl ClickHouse {
             )
         });
         let sql = format!(
-            "SELECT {COLUMNS} FROM {} FINAL WHERE state <= {} AND {} AND {position} ORDER BY {order} LIMIT {PAGE}",
+            "SELECT {COLUMNS} FROM (SELECT *, sum(length(key)) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) AS bytes \
+             FROM (SELECT {COLUMNS} FROM {} FINAL WHERE state <= {} AND {} AND {position} ORDER BY {order} LIMIT {PAGE})) \
+             WHERE bytes <= {PAGE_KEY_BYTES} + length(key) ORDER BY {order}",
             self.table(TABLE),
             state as u8,
             of_tables(tables)
@@ -108,19 +114,47 @@ impl ClickHouse {
         self.append(TABLE, &records.iter().map(row).collect::<Vec<_>>()).await
     }
 
-    /// Closes the records whose key has since had a later event.
+    /// The highest seq among the records of each open record's key, by the record's own seq, where that is lower.
+    async fn later_records(&self, table: &Table) -> Result<HashMap<Seq, Seq>> {
+        #[derive(Deserialize)]
+        struct Later {
+            seq: Seq,
+            latest: Seq,
+        }
+        let sql = format!(
+            "SELECT seq, latest FROM (SELECT seq, state, max(seq) OVER (PARTITION BY digest) AS latest \
+             FROM (SELECT seq, state, sipHash128(key) AS digest FROM {} FINAL WHERE seq > 0 AND {})) \
+             WHERE state < {} AND seq < latest",
+            self.table(TABLE),
+            of_tables(std::slice::from_ref(table)),
+            ParkedState::Superseded as u8
+        );
+        Ok(self.rows::<Later>(&sql).await?.into_iter().map(|row| (row.seq, row.latest)).collect())
+    }
+
+    /// Closes the records whose key has since had a later event. That is a row of the table, or for a key that the
+    /// table cannot hold, another record.
     pub async fn supersede_parked(&self, table: &Table) -> Result<()> {
-        let mut page = Vec::new();
+        let (mut page, mut later_records) = (Vec::new(), None);
         loop {
             page = self.parked(std::slice::from_ref(table), ParkedState::Dropped, page.last()).await?;
-            let (records, keys): (Vec<_>, Vec<_>) =
-                page.iter().filter_map(|record| Some((record, record.stored_key(table)?))).unzip();
-            let newest = self.newest(table, &keys).await?;
-            let later = records.into_iter().zip(&keys).filter_map(|(record, key)| {
-                newest.get(key).filter(|row| row.seq > record.seq).map(|row| (record, row.seq))
+            let events: Vec<_> = page.iter().filter(|record| record.seq > 0).collect();
+            let keys: Vec<_> = events.iter().map(|record| record.stored_key(table)).collect();
+            let newest = self.newest(table, &keys.iter().flatten().cloned().collect::<Vec<_>>()).await?;
+            if later_records.is_none() && keys.contains(&None) {
+                later_records = Some(self.later_records(table).await?);
+            }
+            let later = events.into_iter().zip(&keys).filter_map(|(record, key)| {
+                let latest = match key {
+                    Some(key) => newest.get(key)?.seq,
+                    None => *later_records.as_ref()?.get(&record.seq)?,
+                };
+                (latest > record.seq).then_some((record, latest))
             });
             self.set_parked(&later.collect::<Vec<_>>(), ParkedState::Superseded).await?;
-            if page.len() < PAGE {
+            if page.len() < PAGE
+                && page.iter().map(|record| record.key.len()).sum::<usize>() <= PAGE_KEY_BYTES
+            {
                 return Ok(());
             }
         }

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use rdkafka::Message;
 use rdkafka::message::BorrowedMessage;
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::producer::{BaseProducer, Producer};
 use serde::de::DeserializeOwned;
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::Owner;
 use tidemark_schemas::records::{self, MANIFEST_KEY, Manifest, OWNER_KEY, RecordError, SchemaRecord};
 use tidemark_schemas::stream::StreamSchema;
 
-use super::{Client, Kafka, PartitionReader, REQUEST_TIMEOUT, Reach, Reporter};
+use super::{Client, EventHeaders, Kafka, PartitionReader, REQUEST_TIMEOUT, Reach, Reporter, control_record};
 use crate::{Error, Result};
 
 /// Reading this many offsets costs less than another seek.
@@ -32,8 +32,12 @@ impl ControlRecords {
     }
 }
 
-/// Passes over what someone else wrote, and refuses what a later release did.
+/// Passes over what is damaged or someone else wrote, and refuses what a later release did.
 fn parse<T: DeserializeOwned>(message: &BorrowedMessage<'_>) -> Result<Option<T>> {
+    if EventHeaders::checked(message).is_err() {
+        tracing::error!(topic = message.topic(), offset = message.offset(), "passing over a damaged record");
+        return Ok(None);
+    }
     match records::from_json(message.payload().unwrap_or_default()) {
         Ok(record) => Ok(Some(record)),
         Err(error @ RecordError::Newer(_)) => Err(Error::refused(
@@ -151,7 +155,7 @@ impl Kafka {
         let (topic, payload) = (self.names().schemas_topic(), records::to_json(owner));
         let before = self.offsets(&topic, 0)?.1;
         producer
-            .send(BaseRecord::to(&topic).partition(0).key(OWNER_KEY).payload(&payload))
+            .send(control_record(&topic, OWNER_KEY, &payload))
             .map_err(|(error, _)| reporter.explain(&error))?;
         let deadline = Instant::now() + REQUEST_TIMEOUT;
         while producer.in_flight_count() > 0 && Instant::now() < deadline {

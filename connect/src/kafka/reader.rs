@@ -1,58 +1,19 @@
 //! Reads one partition at a time, outside any consumer group.
 
-use std::ffi::{CStr, CString};
 use std::ops::ControlFlow;
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
-use std::{ptr, slice};
 
-use rdkafka::bindings::{rd_kafka_header_get_last, rd_kafka_message_headers};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::KafkaError;
 use rdkafka::message::BorrowedMessage;
-use rdkafka::types::RDKafkaRespErr::RD_KAFKA_RESP_ERR_NO_ERROR as NO_ERROR;
 use rdkafka::{Message, Offset, TopicPartitionList};
 use tidemark_rules::Seq;
-use tidemark_schemas::records::{PARKED_HEADER, PREVIOUS_HEADER, SEQ_HEADER, read_link};
 
-use super::{Client, Kafka, REQUEST_TIMEOUT, Reporter};
+use super::{Client, EventHeaders, Kafka, REQUEST_TIMEOUT, Reporter};
 use crate::{Error, ErrorKind, Result};
 
 /// A running producer ends its transactions sooner, so they are not taken for the one that hangs.
 const LIVE_TRANSACTION: Duration = Duration::from_secs(3);
-
-/// What marks a record as one of the producer's events.
-#[derive(Clone, Copy, Debug)]
-pub struct EventHeaders<'a> {
-    pub seq: Seq,
-    pub previous: Seq,
-    pub parked: Option<&'a [u8]>,
-}
-
-impl<'a> EventHeaders<'a> {
-    pub fn of(message: &'a BorrowedMessage<'_>) -> Option<Self> {
-        static NAMES: LazyLock<[CString; 3]> = LazyLock::new(|| {
-            [PREVIOUS_HEADER, SEQ_HEADER, PARKED_HEADER]
-                .map(|name| CString::new(name).expect("it has no NUL"))
-        });
-        let [previous, seq, parked] = NAMES.each_ref().map(|name| header(message, name));
-        let (previous, seq) = read_link(previous?, seq?)?;
-        Some(Self { seq, previous, parked })
-    }
-}
-
-/// The last header of this name. The crate's own iterator panics on a name that is not UTF-8, which anyone who
-/// can write to the topic could send.
-#[allow(unsafe_code)]
-fn header<'a>(message: &'a BorrowedMessage<'_>, name: &CStr) -> Option<&'a [u8]> {
-    let (mut headers, mut value, mut size) = (ptr::null_mut(), ptr::null(), 0);
-    // SAFETY: the message owns its headers and their values, and nothing changes them while it is borrowed.
-    unsafe {
-        let is_found = rd_kafka_message_headers(message.ptr(), &mut headers) == NO_ERROR
-            && rd_kafka_header_get_last(headers, name.as_ptr(), &mut value, &mut size) == NO_ERROR;
-        (is_found && !value.is_null()).then(|| slice::from_raw_parts(value.cast(), size))
-    }
-}
 
 /// How far a scan must get.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,9 @@
 //! Finds and describes relations.
 
-use tidemark_schemas::postgres::DESCRIBE;
-use tidemark_schemas::source::Relation;
+use tidemark_schemas::defaults::Defaults;
+use tidemark_schemas::postgres::settings::{Needs, OWN_DEFAULTS};
+use tidemark_schemas::postgres::{DEFAULTS, DESCRIBE, TRAITS, ident};
+use tidemark_schemas::source::{Relation, Traits};
 
 use super::Postgres;
 use crate::{Error, ErrorKind, Result, Server};
@@ -13,19 +15,27 @@ const HYPERTABLES: &str = "SELECT c.oid FROM timescaledb_information.hypertables
      JOIN pg_namespace n ON n.nspname = h.hypertable_schema JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = h.hypertable_name";
 
 impl Postgres {
+    async fn on_roles_path(&self, name: &str) -> Result<Option<u32>> {
+        let sql = "SELECT pg_catalog.to_regclass($1)::pg_catalog.oid";
+        match self.under(&Needs::users_code().prelude()).one(sql, &[&name]).await {
+            Err(error) if error.kind == ErrorKind::Unavailable => Err(error),
+            // Before version 16, a name that SQL cannot read is an error rather than NULL.
+            found => Ok(found.ok().and_then(|row| row.get(0))),
+        }
+    }
+
     /// Finds a relation as SQL would read its name, or else by its exact spelling. Not for use in a transaction.
     pub async fn find_relation(&self, name: &str) -> Result<u32> {
-        match self.optional(&format!("SELECT c.oid {RELATIONS} AND c.oid = to_regclass($1)"), &[&name]).await
+        let read = self.on_roles_path(name).await?;
+        if let Some(row) =
+            self.optional(&format!("SELECT c.oid {RELATIONS} AND c.oid = $1"), &[&read]).await?
         {
-            Ok(Some(row)) => return Ok(row.get(0)),
-            Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
-            // Before version 16, a name that SQL cannot read is an error rather than NULL.
-            Ok(None) | Err(_) => {}
+            return Ok(row.get(0));
         }
-        let exact = format!(
-            "SELECT c.oid {RELATIONS} AND (n.nspname || '.' || c.relname = $1 OR (c.relname = $1 AND pg_table_is_visible(c.oid)))"
-        );
-        if let [row] = &self.query(&exact, &[&name]).await?[..] {
+        let exact =
+            format!("SELECT c.oid {RELATIONS} AND (n.nspname || '.' || c.relname = $1 OR c.oid = $2)");
+        let visible = self.on_roles_path(&ident(name)).await?;
+        if let [row] = &self.query(&exact, &[&name, &visible]).await?[..] {
             return Ok(row.get(0));
         }
         let known = self
@@ -80,7 +90,37 @@ impl Postgres {
                 member.is_hypertable = hypertables.contains(oid);
             }
         }
+        self.add_traits(described.iter_mut().flatten().collect()).await?;
         Ok(described)
+    }
+
+    /// Fills in the columns' traits, and the database's defaults.
+    async fn add_traits(&self, mut relations: Vec<&mut Relation>) -> Result<()> {
+        let oids: Vec<u32> = relations.iter().map(|relation| relation.oid).collect();
+        for row in self.query(TRAITS, &[&oids]).await? {
+            let (oid, number): (u32, i16) = (row.get(0), row.get(1));
+            let traits =
+                Traits { operator_schema: row.get(2), has_money: row.get(3), has_object_names: row.get(4) };
+            let columns = relations.iter_mut().filter(|it| it.oid == oid).flat_map(|it| &mut it.columns);
+            columns
+                .filter(|column| column.number == number)
+                .for_each(|column| column.traits = traits.clone());
+        }
+        let defaults = self.defaults().await?;
+        relations.iter_mut().for_each(|relation| relation.defaults = defaults.clone());
+        Ok(())
+    }
+
+    async fn defaults(&self) -> Result<Defaults> {
+        let rows = self.under(OWN_DEFAULTS).query(DEFAULTS, &[]).await?;
+        let [lc_monetary, time_zone] = [0, 1].map(|place| rows[place].get::<_, Option<String>>(0));
+        if let Some(locale) = lc_monetary.as_deref().filter(|locale| !matches!(*locale, "C" | "C.UTF-8")) {
+            let in_locale = self.under(&Needs { lc_monetary: Some(locale), ..Needs::default() }.prelude());
+            if !in_locale.one("SELECT scale(0::money::numeric) = 2", &[]).await?.get::<_, bool>(0) {
+                return Ok(Defaults { lc_monetary, time_zone });
+            }
+        }
+        Ok(Defaults { lc_monetary: lc_monetary.map(|_| "C".to_owned()), time_zone })
     }
 
     pub async fn describe_one(&self, relation: u32, function: u32) -> Result<Relation> {

@@ -1,25 +1,21 @@
-//! One connection. It uses no named statement and no session state, so a transaction pooler may sit between.
+//! One connection. It uses no named statement and relies on no session state, so a transaction pooler may sit between.
 
 use std::ops::Deref;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::{FutureExt, TryStreamExt, future};
+use tidemark_schemas::postgres::settings;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
-use tokio_postgres::{Client, Row, SimpleQueryMessage};
+use tokio_postgres::{Client, Row, SimpleQueryMessage, SimpleQueryRow};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::PostgresEndpoint;
 use super::dial::Opened;
-use super::settings::BEGIN;
-use crate::error::{with_sources, without_values};
+use super::errors::answer;
 use crate::{Error, ErrorKind, Result, Server};
-
-/// How long the server may stay silent. It is above `statement_timeout`, so that the server gives up first.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
 
 /// How often a statement on its own is tried again for a lock.
 const LOCK_RETRIES: usize = 20;
@@ -46,9 +42,17 @@ params! {
     Vec<&str> => TEXT_ARRAY, Vec<String> => TEXT_ARRAY, Option<Vec<String>> => TEXT_ARRAY,
 }
 
+fn rows_of(messages: &[SimpleQueryMessage]) -> impl Iterator<Item = &SimpleQueryRow> {
+    messages
+        .iter()
+        .filter_map(|message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None })
+}
+
 struct Connection {
     client: Client,
     shown: String,
+    /// The script that starts a transaction.
+    begin: &'static str,
     /// Held for the length of a transaction.
     turn: Mutex<()>,
     _task: AbortOnDropHandle<()>,
@@ -59,6 +63,8 @@ struct Connection {
 pub struct Postgres {
     connection: Arc<Connection>,
     is_in_transaction: bool,
+    /// Runs before each statement, unless it is empty.
+    prelude: String,
 }
 
 /// Rolls back when it is dropped. Statements go through it: the connection that began it waits until it has ended.
@@ -112,7 +118,7 @@ impl<'a, T> Transaction<'a, T> {
     pub async fn commit_with(self, statement: &str) -> Result<bool> {
         let script =
             format!("SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = '10s'; {statement}; COMMIT");
-        Ok(self.finish(&script).await?.iter().any(|message| matches!(message, SimpleQueryMessage::Row(_))))
+        Ok(rows_of(&self.finish(&script).await?).next().is_some())
     }
 }
 
@@ -120,8 +126,15 @@ impl Postgres {
     pub async fn connect(endpoint: &PostgresEndpoint) -> Result<Self> {
         let Opened { client, connection, shown } =
             endpoint.open().await.map_err(|error| error.at(Server::Postgres))?;
-        let connection = Connection { client, shown, turn: Mutex::default(), _task: connection };
-        Ok(Self { connection: Arc::new(connection), is_in_transaction: false })
+        let greeted = answer(&shown, client.simple_query(settings::ON_CONNECT)).await?;
+        let begin = settings::begin(rows_of(&greeted).any(|row| row.get(0) == Some("t")));
+        let connection = Connection { client, shown, begin, turn: Mutex::default(), _task: connection };
+        Ok(Self { connection: Arc::new(connection), is_in_transaction: false, prelude: String::new() })
+    }
+
+    /// The same connection or transaction, with one of [`settings`]' preludes around each statement.
+    pub fn under(&self, prelude: &str) -> Self {
+        Self { connection: self.connection.clone(), prelude: prelude.to_owned(), ..*self }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -129,55 +142,37 @@ impl Postgres {
     }
 
     async fn answer<T>(&self, request: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
-        match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
-            Ok(answer) => answer.map_err(|error| self.classify(&error)),
-            Err(_) => Err(self.away("it did not answer in time")),
+        answer(&self.connection.shown, request).await
+    }
+
+    /// `request` leaves in one go with the prelude, which does not outlast it.
+    async fn after_prelude<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        if self.prelude.is_empty() {
+            return request.await;
         }
-    }
-
-    fn away(&self, why: &str) -> Error {
-        Error::new(
-            ErrorKind::Unavailable,
-            format!("PostgreSQL at {}: {why}", self.connection.shown),
-            "check that it is running and reachable",
-        )
-        .at(Server::Postgres)
-    }
-
-    /// Leaves out the server's DETAIL, which can quote a whole row.
-    fn classify(&self, error: &tokio_postgres::Error) -> Error {
-        let Some(error) = error.as_db_error() else { return self.away(&with_sources(error)) };
-        let (kind, mend) = match (error.code(), &error.code().code()[..2]) {
-            (&SqlState::LOCK_NOT_AVAILABLE, _) | (_, "40") => {
-                (ErrorKind::Busy, "it is tried again once the lock is free")
-            }
-            (&SqlState::READ_ONLY_SQL_TRANSACTION, _) => {
-                (ErrorKind::Refused, "point TIDEMARK_POSTGRES_URL at the primary")
-            }
-            (&SqlState::INSUFFICIENT_PRIVILEGE, _) if error.message().contains("row-level security") => (
-                ErrorKind::Refused,
-                "hidden rows would look deleted, so connect as the table's owner without FORCE ROW LEVEL SECURITY, or as a role with BYPASSRLS",
-            ),
-            (&SqlState::INSUFFICIENT_PRIVILEGE, _) => (
-                ErrorKind::Refused,
-                "grant that to the role (docs/security.md lists each stage's rights), or have a DBA run what `tidemark init --print` shows",
-            ),
-            (_, "08" | "25" | "53" | "57" | "58") => return self.away(error.message()),
-            (_, "22" | "P0") => (ErrorKind::BadData, "correct the value"),
-            _ => (ErrorKind::Refused, "`tidemark check` tests what the pipeline needs"),
-        };
-        let cause = format!("PostgreSQL: {}", without_values(error.message(), kind));
-        let (code, column) = (Some(error.code().code().into()), error.column().map(Into::into));
-        Error { code, column, ..Error::new(kind, cause, mend).at(Server::Postgres) }
+        let client = &self.connection.client;
+        let (prelude, outcome) = future::join(self.answer(client.simple_query(&self.prelude)), request).await;
+        if self.is_in_transaction {
+            // Not awaited: the caller may be leaving the rest of a large result unread.
+            _ = client.batch_execute(settings::AFTER_PRELUDE).now_or_never();
+        }
+        let grant = rows_of(&prelude?).find_map(|row| Some(row.try_get("grant").ok()??.to_owned()));
+        outcome.map_err(|mut error| {
+            let is_denied = error.code.as_deref() == Some(SqlState::INSUFFICIENT_PRIVILEGE.code());
+            error.problem.mend = grant.filter(|_| is_denied).unwrap_or(error.problem.mend);
+            error
+        })
     }
 
     /// `request` must be sent when it is first polled. On its own, it leaves in one go with its BEGIN and its COMMIT.
     async fn under_settings<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
+        let request = Box::pin(self.after_prelude(request));
         if self.is_in_transaction {
             return request.await;
         }
         let (_turn, client) = (self.connection.turn.lock().await, &self.connection.client);
-        let [begin, commit] = [&BEGIN, "COMMIT"].map(|script| self.answer(client.batch_execute(script)));
+        let [begin, commit] =
+            [self.connection.begin, "COMMIT"].map(|script| self.answer(client.batch_execute(script)));
         let (began, outcome, committed) = Box::pin(future::join3(begin, request, commit)).await;
         began.and(outcome).and_then(|value| committed.map(|()| value))
     }
@@ -228,9 +223,9 @@ impl Postgres {
             .ok_or_else(|| Error::missing("a row of the pipeline's state is gone"))
     }
 
-    /// Runs statements that bind nothing.
+    /// Runs statements that bind nothing, such as DDL.
     pub async fn script(&self, sql: &str) -> Result<()> {
-        self.under_settings(self.bare(sql)).await
+        self.under(&settings::before_ddl()).under_settings(self.bare(sql)).await
     }
 
     /// For a statement that no transaction may hold, such as VACUUM.
@@ -241,7 +236,7 @@ impl Postgres {
     pub async fn begin(&self) -> Result<Transaction<'_>> {
         assert!(!self.is_in_transaction, "transactions do not nest");
         let end = End { postgres: self, is_open: true, _turn: self.connection.turn.lock().await };
-        self.bare(&BEGIN).await?;
-        Ok(Transaction { inside: Self { connection: self.connection.clone(), is_in_transaction: true }, end })
+        self.bare(self.connection.begin).await?;
+        Ok(Transaction { inside: Self { is_in_transaction: true, ..self.under("") }, end })
     }
 }

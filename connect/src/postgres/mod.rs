@@ -6,8 +6,8 @@ mod conninfo;
 mod dial;
 mod encryption;
 mod endpoint;
+mod errors;
 mod rows;
-mod settings;
 
 pub use catalog::standby;
 pub use connection::{Param, Postgres, Transaction};

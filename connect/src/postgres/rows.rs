@@ -4,9 +4,10 @@
 use std::sync::Arc;
 
 use tidemark_rules::Seq;
+use tidemark_schemas::absence::IMPLAUSIBLE_TIME;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::codec::{CodecError, EventEncoder, Fields};
-use tidemark_schemas::postgres::rows::{Bounds, FIRST_KEY, MARKS, PLACE, RowQueries, SIZE};
+use tidemark_schemas::postgres::rows::{Bounds, FIRST_KEY, MARKS, PLACE, RowQueries, SIZE, UNCLEAR};
 use tokio_postgres::Row;
 use tokio_postgres::types::{FromSql, Type};
 
@@ -43,8 +44,10 @@ pub fn transpose<'a>(
 #[derive(Clone, Debug)]
 pub struct RowReader {
     pub binding: Arc<Binding>,
-    encoder: EventEncoder,
+    pub encoder: EventEncoder,
     max_row_bytes: usize,
+    prelude: String,
+    can_be_unclear: bool,
     by_keys: String,
     among_keys: Option<String>,
 }
@@ -90,6 +93,13 @@ impl SourceRow<'_> {
         Ok(())
     }
 
+    /// Appends an Avro event that says why the row is parked.
+    pub fn put_parked(&self, seq: Seq, reason: &str, out: &mut Vec<u8>) -> Result<(), CodecError> {
+        self.reader.encoder.key(self.fields(FIRST_KEY), out)?;
+        self.reader.encoder.parked(seq, reason, out);
+        Ok(())
+    }
+
     /// Appends an Avro event with the row, or a tombstone if there is none. The error says why the row cannot
     /// be carried, and leaves part of an event behind.
     pub fn put_event(&self, seq: Seq, out: &mut Vec<u8>) -> Result<(), String> {
@@ -98,6 +108,9 @@ impl SourceRow<'_> {
             None => self.put_tombstone(seq, out),
             Some(size) if size as usize > *max_row_bytes => {
                 return Err(format!("the row has {size} bytes, and `max_row_bytes` is {max_row_bytes}"));
+            }
+            Some(_) if self.reader.can_be_unclear && self.row.get(UNCLEAR) => {
+                return Err(IMPLAUSIBLE_TIME.to_owned());
             }
             Some(_) => (encoder.key(self.fields(FIRST_KEY), out))
                 .and_then(|()| encoder.row(self.fields(FIRST_KEY + binding.schema.key.len()), seq, out)),
@@ -110,6 +123,8 @@ impl RowReader {
     pub fn new(binding: Binding, max_row_bytes: usize) -> Self {
         Self {
             encoder: EventEncoder::new(Arc::new(binding.schema.clone())),
+            prelude: RowQueries::new(&binding).needs().prelude(),
+            can_be_unclear: RowQueries::new(&binding).can_be_unclear(),
             by_keys: RowQueries::new(&binding).by_keys(max_row_bytes),
             among_keys: RowQueries::new(&binding).among_keys(max_row_bytes),
             binding: Arc::new(binding),
@@ -119,7 +134,9 @@ impl RowReader {
 
     /// Its [`Self::by_keys`] also finds rows that are soft-deleted or have expired.
     pub fn marked(self) -> Self {
-        Self { by_keys: self.queries().marked().by_keys(self.max_row_bytes), ..self }
+        let queries = self.queries().marked();
+        let (by_keys, prelude) = (queries.by_keys(self.max_row_bytes), queries.needs().prelude());
+        Self { by_keys, prelude, can_be_unclear: false, ..self }
     }
 
     pub fn queries(&self) -> RowQueries<'_> {
@@ -133,7 +150,7 @@ impl RowReader {
         params: &[&dyn Param],
         mut each: impl FnMut(SourceRow<'_>) -> Result<()>,
     ) -> Result<()> {
-        postgres.for_each(sql, params, |row| each(SourceRow { reader: self, row })).await
+        postgres.under(&self.prelude).for_each(sql, params, |row| each(SourceRow { reader: self, row })).await
     }
 
     /// Yields each key in turn, more than once if a view has several rows for it. `columns` has one array for
@@ -170,7 +187,7 @@ impl RowReader {
     pub async fn probe(&self, postgres: &Postgres) -> Result<()> {
         self.by_keys(postgres, &self.columns_of(&[]), &[], |_| Ok(())).await?;
         let sql = format!("EXPLAIN {}", self.queries().chunk_end(false, 1));
-        postgres.query(&sql, &[]).await.map(drop)
+        postgres.under(&self.prelude).query(&sql, &[]).await.map(drop)
     }
 
     pub fn columns_of<'a>(&self, keys: &'a [Vec<String>]) -> Vec<Vec<&'a str>> {
@@ -186,7 +203,7 @@ impl RowReader {
         rows: usize,
     ) -> Result<KeyBound> {
         let sql = self.queries().within(partition).chunk_end(lower.is_some(), rows);
-        Ok(postgres.optional(&sql, &[lower]).await?.map(|row| row.get(0)))
+        Ok(postgres.under(&self.prelude).optional(&sql, &[lower]).await?.map(|row| row.get(0)))
     }
 
     /// Yields at most `limit` rows above `lower` and up to `upper`. Without `values`, only their keys may be asked for.

@@ -1,5 +1,6 @@
 //! Planning and applying `init` and `uninstall`, and testing what they install.
 
+mod absence;
 mod init;
 mod locks;
 mod plan;
@@ -24,6 +25,7 @@ pub struct Request {
     pub once: bool,
     pub drop_data: bool,
     pub take_over: bool,
+    pub allow_deletes: bool,
     /// For each table's lock.
     pub timeout: Duration,
 }

@@ -15,7 +15,7 @@ use tidemark_schemas::stream::StreamSchema;
 use super::locks::retrying;
 use super::probes::{keeps_lastval, probe_rows};
 use super::stream::{Wanted, remove_stream};
-use super::{Report, Reporter, Request};
+use super::{Report, Reporter, Request, absence};
 use crate::context::Context;
 use crate::pipeline::PipelineState;
 use crate::store::{Store, Transaction};
@@ -58,9 +58,16 @@ impl<'a> Plan<'a> {
             let starts = installed.map_or(Some(1), |state| plan.next_generation(&state.binding, report));
             let planned = async {
                 let wanted = Wanted::find(store, spec, outbox.is_none(), starts).await?;
-                let binding = wanted.bind(store, installed, 0, 0).await?.binding;
+                let outbox_file = installed.map_or(0, |state| state.binding.source.outbox_file);
+                let evolution = wanted.bind(store, installed, outbox_file, 0).await?;
+                let binding = evolution.binding.clone();
                 let probe = async |transaction: &Transaction<'_>| probe_rows(transaction, &binding).await;
                 retrying(store, &binding.source.table.sql_name(), request.timeout, probe).await?;
+                absence::check_zone(store, &binding).await?;
+                if let Some(state) = installed.filter(|_| starts.is_none() && !request.allow_deletes) {
+                    absence::brake(store, &state.binding, &evolution, config.reconciler.max_delete_share)
+                        .await?;
+                }
                 if let Some(outbox) = &outbox {
                     store.probe_queue(outbox, &binding).await?;
                 }

@@ -12,7 +12,7 @@ use tidemark_schemas::postgres::lastval;
 use crate::store::Store;
 use crate::survey::Survey;
 
-const FUNCTION: &str = "SELECT prosrc, coalesce(cardinality(proconfig), 0)::int8, \
+const FUNCTION: &str = "SELECT prosrc, coalesce(proconfig[2:], '{}'), \
      prosecdef AND has_function_privilege('public', oid, 'EXECUTE') FROM pg_proc WHERE oid = to_regproc($1)";
 const STATE_RIGHTS: &str = "SELECT string_agg(DISTINCT c.relname, ', ') FROM pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) needed \
      WHERE c.relnamespace = to_regnamespace($1) AND c.relkind = 'r' AND NOT has_table_privilege(c.oid, needed)";
@@ -126,7 +126,8 @@ pub async fn has_current_function(store: &Store, binding: &Binding) -> Result<bo
     let (capture, name) =
         (Capture { names: &store.names, binding }, capture_function(&store.names, binding.name()));
     let installed = store.optional(FUNCTION, &[&name]).await?.map(|row| (row.get(0), row.get(1), row.get(2)));
-    Ok(installed == Some((capture.body(), capture.settings().len() as i64 + 1, true)))
+    let settings: Vec<_> = capture.settings().iter().map(|(name, value)| format!("{name}={value}")).collect();
+    Ok(installed == Some((capture.body(), settings, true)))
 }
 
 /// Whether the sequences through which capture gives back `lastval()` are as it needs them.

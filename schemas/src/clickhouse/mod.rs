@@ -55,7 +55,12 @@ fn of_generation(schema: &StreamSchema, part: &str) -> String {
 
 /// A condition on a row, if the stream's rows can expire. It must be applied to a key's newest version only.
 pub fn is_expired(schema: &StreamSchema) -> Option<String> {
-    schema.serving.expiry.as_ref().map(|field| format!("ifNull({} <= now64(6), 0)", ident(field)))
+    // A `timestamp` is stored as if its wall-clock time were UTC's, so it is compared with the zone's own.
+    let now = match &schema.serving.expiry_zone {
+        Some(zone) => format!("addSeconds(now64(6, 'UTC'), timeZoneOffset(now({})))", literal(zone)),
+        None => "now64(6)".to_owned(),
+    };
+    schema.serving.expiry.as_ref().map(|field| format!("ifNull({} <= {now}, 0)", ident(field)))
 }
 
 /// A condition on a key's newest version: it is neither a tombstone nor expired.

@@ -6,7 +6,7 @@ use serde::Serializer;
 use tidemark_rules::Seq;
 
 use super::postgres::{self, Elements};
-use super::{CodecError, Result, avro};
+use super::{CodecError, Liveness, Result, avro};
 use crate::stream::{Column, StreamSchema};
 use crate::types::{ColumnType, Kind};
 use crate::value::Value;
@@ -50,6 +50,14 @@ impl EventEncoder {
         Ok(())
     }
 
+    /// The same from the key's text. `None` if that cannot be carried, and part of it is then left behind.
+    pub fn key_from_text(&self, parts: &[&str], out: &mut Vec<u8>) -> Option<()> {
+        for (column, text) in self.schema.key.iter().zip(parts) {
+            avro::put_value(out, &Value::from_text(text, column.kind())?);
+        }
+        Some(())
+    }
+
     /// Appends what [`key_text`] gives for the key.
     pub fn record_key<'a>(&self, fields: impl Fields<'a>, out: &mut Vec<u8>) -> Result<()> {
         for (index, column) in self.schema.key.iter().enumerate() {
@@ -75,16 +83,29 @@ impl EventEncoder {
             put_column(column.column_type, fields(index), out)
                 .map_err(|error| error.in_column(&column.name))?;
         }
-        avro::put_long(out, seq);
-        out.push(0);
+        put_marks(seq, Liveness::Live, None, out);
         Ok(())
     }
 
     /// Completes an event, after its key, as a tombstone.
     pub fn tombstone(&self, seq: Seq, out: &mut Vec<u8>) {
         self.schema.values.iter().for_each(|_| avro::put_present(out, false));
-        avro::put_long(out, seq);
-        out.push(1);
+        put_marks(seq, Liveness::Deleted, None, out);
+    }
+
+    /// Completes an event, after its key, for a live row whose values cannot be carried.
+    pub fn parked(&self, seq: Seq, reason: &str, out: &mut Vec<u8>) {
+        self.schema.values.iter().for_each(|_| avro::put_present(out, false));
+        put_marks(seq, Liveness::Live, Some(reason), out);
+    }
+}
+
+fn put_marks(seq: Seq, liveness: Liveness, parked: Option<&str>, out: &mut Vec<u8>) {
+    avro::put_long(out, seq);
+    out.push((liveness == Liveness::Deleted).into());
+    avro::put_present(out, parked.is_some());
+    if let Some(reason) = parked {
+        avro::put_value(out, &Value::Bytes(reason.as_bytes().into()));
     }
 }
 

@@ -96,6 +96,10 @@ impl Transcoder {
         }
         let seq = avro::long(&mut reader)?;
         let liveness = if reader.flag()? { Liveness::Deleted } else { Liveness::Live };
+        // Events of format 1 end here.
+        if !reader.0.is_empty() && avro::present(&mut reader)? {
+            return Err(CodecError::Malformed("it stands for a row that is parked"));
+        }
         reader.finish()?;
         if liveness == Liveness::Deleted && has_values {
             return Err(CodecError::Malformed("a tombstone carries more than its key"));

@@ -1,6 +1,6 @@
 //! What `init` creates in PostgreSQL.
 
-use super::{TEXT_SETTINGS, ident, lastval, list, literal, qualified, render};
+use super::{ident, lastval, list, literal, qualified, render, settings};
 use crate::binding::Binding;
 use crate::names::Names;
 use crate::source::Attribute;
@@ -74,14 +74,19 @@ impl Capture<'_> {
     }
 
     /// Each setting costs every write, so they are left out where the key's text depends on none.
-    pub fn settings(&self) -> &'static [(&'static str, &'static str)] {
+    pub fn settings(&self) -> Vec<(&str, &str)> {
         let is_fixed = |column: &Attribute| {
             !column.is_array
                 && column
                     .binary_kind()
                     .is_some_and(|kind| kind.is_integer() || matches!(kind, Kind::Text | Kind::Uuid))
         };
-        if self.binding.table_key_columns().all(is_fixed) { &[] } else { &TEXT_SETTINGS }
+        let mut needed = vec![settings::SURVIVE_ERRORS];
+        if !self.binding.table_key_columns().all(is_fixed) {
+            needed.extend(settings::TEXT);
+            needed.push(("lc_monetary", self.binding.key_lc_monetary().unwrap_or("C")));
+        }
+        needed
     }
 
     /// Whoever adds a partition needs the right to execute it, which a database's defaults may withhold.
@@ -91,8 +96,11 @@ impl Capture<'_> {
         while body.contains(&quote) {
             quote.insert(1, '_');
         }
-        let settings: String =
-            self.settings().iter().map(|(name, value)| format!("SET {name} = '{value}'\n")).collect();
+        let settings: String = self
+            .settings()
+            .iter()
+            .map(|(name, value)| format!("SET {name} = {}\n", literal(value)))
+            .collect();
         format!(
             "CREATE OR REPLACE FUNCTION {}() RETURNS trigger\nLANGUAGE plpgsql SECURITY DEFINER\n\
              SET search_path = pg_catalog, pg_temp\n{settings}AS {quote}{body}{quote};\n\

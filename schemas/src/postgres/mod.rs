@@ -1,23 +1,18 @@
 //! The SQL that Tidemark runs in PostgreSQL.
 
+pub(crate) mod compare;
 pub mod ddl;
 pub mod lastval;
+mod marks;
 pub mod outbox;
 pub mod rows;
+pub mod settings;
 
 use crate::list;
 
 pub const DESCRIBE: &str = include_str!("../../sql/describe.sql");
-
-/// The settings on which a value's text form depends. The trigger and every reader use the same ones.
-pub const TEXT_SETTINGS: [(&str, &str); 6] = [
-    ("DateStyle", "ISO, YMD"),
-    ("IntervalStyle", "postgres"),
-    ("TimeZone", "UTC"),
-    ("extra_float_digits", "1"),
-    ("bytea_output", "hex"),
-    ("lc_monetary", "C"),
-];
+pub const TRAITS: &str = include_str!("../../sql/traits.sql");
+pub const DEFAULTS: &str = include_str!("../../sql/defaults.sql");
 
 pub fn ident(name: &str) -> String {
     format!("\"{}\"", name.replace('"', "\"\""))
@@ -36,7 +31,9 @@ pub fn literal(text: &str) -> String {
 /// The output of the value's type, or NULL. A cast to text would trim `char(n)` and add a mask to `inet`,
 /// and `IS NULL` is also true of a composite whose fields are all NULL.
 fn text_form(value: &str) -> String {
-    format!("CASE WHEN num_nulls({value}) = 0 THEN concat({value}) END")
+    format!(
+        "CASE WHEN pg_catalog.num_nulls({value}) OPERATOR(pg_catalog.=) 0 THEN pg_catalog.concat({value}) END"
+    )
 }
 
 /// Fills `{name}` holes in one pass, so that a hole spelt inside a user's identifier stays text.

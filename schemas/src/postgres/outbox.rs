@@ -3,6 +3,8 @@
 use serde_json::Value as Json;
 use tidemark_rules::Seq;
 
+use super::rows::RowQueries;
+use super::settings::Needs;
 use super::{ident, list, literal, text_form};
 use crate::binding::{Binding, Problem};
 use crate::source::{Attribute, Relation};
@@ -24,6 +26,7 @@ pub struct Outbox {
 #[derive(Clone, Debug)]
 pub struct PageQuery {
     pub sql: String,
+    pub prelude: String,
     /// For each stream, where its key's parts are in the row's `key`. `None` if they are all of it.
     pub key_places: Vec<Option<Vec<usize>>>,
 }
@@ -159,7 +162,8 @@ impl Outbox {
             self.table(),
             seq = self.seq()
         );
-        Ok(PageQuery { sql, key_places })
+        let lc_monetary = streams.iter().find_map(|binding| binding.key_lc_monetary());
+        Ok(PageQuery { sql, key_places, prelude: Needs { lc_monetary, ..Needs::default() }.prelude() })
     }
 
     /// Queues the keys that `keys` selects as the text columns `k0`, `k1` and so on. The statement
@@ -180,10 +184,15 @@ impl Outbox {
         };
         Ok(format!(
             "WITH queued AS (INSERT INTO {} ({columns}) SELECT {values} FROM ({keys}) keys RETURNING {} AS seq) \
-             SELECT count(*), coalesce(max(seq), 0)::int8 FROM queued",
+             SELECT pg_catalog.count(*), coalesce(pg_catalog.max(seq), 0)::bigint FROM queued",
             self.table(),
             self.seq()
         ))
+    }
+
+    /// For [`Self::queue`]. The application's own outbox may have triggers.
+    pub fn queue_prelude(&self, binding: &Binding, has_predicate: bool) -> String {
+        RowQueries::new(binding).needs_with(has_predicate || self.mapping.is_some()).prelude()
     }
 
     fn constants(
@@ -199,7 +208,7 @@ impl Outbox {
             constants.push((self.column("op", name)?, literal(upsert)));
         }
         if let Some(name) = &mapping.time {
-            constants.push((self.column("time", name)?, "now()".to_owned()));
+            constants.push((self.column("time", name)?, "pg_catalog.now()".to_owned()));
         }
         for (name, value) in &mapping.fill {
             let text = if let Json::String(text) = value { text.clone() } else { value.to_string() };

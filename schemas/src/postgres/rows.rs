@@ -3,8 +3,12 @@
 //! Every query for rows gives the same columns: the key's place among those asked for, the row's size (NULL
 //! if there is no row), the key, and the values. Values are NULL when the size is above the limit, so that an
 //! oversized row never leaves the server. A row that is soft-deleted or has expired counts as no row.
+//!
+//! They run under the prelude of [`RowQueries::needs`], and so perhaps on the role's path: every name is qualified.
 
-use super::{ident, list, text_form};
+use super::compare::{column_of, compare, needed_on_path, parse, schemas_named};
+use super::settings::Needs;
+use super::{list, marks, text_form};
 use crate::binding::Binding;
 use crate::source::Attribute;
 use crate::stream::Column;
@@ -43,15 +47,13 @@ enum Absent {
 
 /// Whether the row is soft-deleted, expired and temporary.
 pub const MARKS: [&str; 3] = ["is_deleted", "is_expired", "is_temporary"];
-
-fn column_of(attribute: &Attribute) -> String {
-    format!("r.{}", attribute.sql_name())
-}
+/// Ends each row of a stream whose `soft_delete` column can hold a value that says neither.
+pub const UNCLEAR: &str = "is_unclear";
 
 fn key_as_sent(attribute: &Attribute) -> String {
     let value = column_of(attribute);
     if attribute.key_kind() == Kind::Text {
-        format!("concat({value})")
+        format!("pg_catalog.concat({value})")
     } else {
         format!("{value}::{}", attribute.cast())
     }
@@ -61,33 +63,22 @@ fn value_as_sent(column: &Column, attribute: &Attribute) -> String {
     let value = column_of(attribute);
     if column.is_shape {
         return format!(
-            "CASE WHEN array_ndims({value}) > 1 OR array_lower({value}, 1) <> 1 THEN array_dims({value}) \
+            "CASE WHEN pg_catalog.array_ndims({value}) OPERATOR(pg_catalog.>) 1 \
+             OR pg_catalog.array_lower({value}, 1) OPERATOR(pg_catalog.<>) 1 THEN pg_catalog.array_dims({value}) \
              WHEN {value} IS NOT NULL THEN '' END"
         );
     }
     match (column.column_type, attribute.binary_kind()) {
-        (ColumnType::Vector, _) => format!("{}.vector_send({value})", ident(&attribute.type_schema)),
+        // What `vector_send` gives, after a record's header. Calling it by name would need a right to its schema.
+        (ColumnType::Vector, _) => format!(
+            "CASE WHEN {value} IS NOT NULL THEN pg_catalog.substr(pg_catalog.record_send(ROW({value})), 13) END"
+        ),
         (_, Some(_)) => format!("{value}::{}", attribute.cast()),
         (ColumnType::Array(_), None) => format!(
-            "CASE WHEN {value} IS NOT NULL THEN ARRAY(SELECT {} FROM (SELECT unnest({value}) AS element) elements) END",
+            "CASE WHEN {value} IS NOT NULL THEN ARRAY(SELECT {} FROM (SELECT pg_catalog.unnest({value}) AS element) elements) END",
             text_form("element")
         ),
         (_, None) => text_form(&value),
-    }
-}
-
-/// A queued key's text as a value to compare the column with.
-fn parse(text: &str, attribute: &Attribute) -> String {
-    if attribute.key_kind() == Kind::Int64 {
-        format!("{text}::int8")
-    } else if attribute.enum_labels.is_some() && !attribute.is_array {
-        // A cast would fail on a label that has since been renamed, and that key is simply gone.
-        format!(
-            "(SELECT label FROM unnest(enum_range(NULL::{})) label WHERE concat(label) = {text})",
-            attribute.cast()
-        )
-    } else {
-        format!("{text}::{}", attribute.cast())
     }
 }
 
@@ -106,27 +97,34 @@ impl<'a> RowQueries<'a> {
         Self { absent: Absent::Marked, ..self }
     }
 
-    /// A condition for each of [`MARKS`] that the stream has a column for.
-    fn marks(&self) -> [Option<String>; 3] {
-        let schema = &self.binding.schema;
-        let column = |field: Option<&String>| {
-            let (_, column) = schema.field(field?)?;
-            Some((column_of(self.binding.attribute(column)), column.kind()))
-        };
-        let is_set = |(value, kind)| match kind {
-            Kind::Bool => format!("{value} IS TRUE"),
-            _ if kind.is_integer() || matches!(kind, Kind::Decimal { .. }) => {
-                format!("({value} <> 0) IS TRUE")
-            }
-            _ => format!("num_nulls({value}) = 0"),
-        };
-        let serving = &schema.serving;
-        [
-            column(serving.soft_delete.as_ref()).map(is_set),
-            column(serving.expiry.as_ref())
-                .map(|(value, _)| format!("({value} <= statement_timestamp()) IS TRUE")),
-            column(serving.search.as_ref().and_then(|search| search.temporary.as_ref())).map(is_set),
-        ]
+    /// What every one of these queries needs.
+    pub fn needs(&self) -> Needs<'a> {
+        self.needs_with(false)
+    }
+
+    /// The same where `has_users_code` says whether the statement has more of it than the relation does.
+    pub fn needs_with(&self, has_users_code: bool) -> Needs<'a> {
+        let is_view_or_guard =
+            !self.binding.source.relation().is_table() || matches!(self.absent, Absent::Marked);
+        // Such a key must print as it does in the trigger, or its row would look deleted.
+        let key_follows_path = self.key().any(|(_, attribute)| attribute.traits.has_object_names);
+        let marker =
+            self.binding.soft_delete().and_then(|(marker, _)| marker.traits.operator_schema.as_deref());
+        Needs {
+            has_users_code: (has_users_code || is_view_or_guard) && !key_follows_path,
+            lc_monetary: self.binding.lc_monetary(),
+            schemas: self.key().flat_map(|(_, attribute)| schemas_named(attribute)).chain(marker).collect(),
+            on_path: needed_on_path(&self.walk_columns()),
+        }
+    }
+
+    /// Whether its rows end in [`UNCLEAR`].
+    pub fn can_be_unclear(&self) -> bool {
+        marks::is_unclear(self.binding).is_some()
+    }
+
+    fn parse(&self, text: &str, attribute: &Attribute) -> String {
+        parse(text, self.binding.source.relation(), attribute)
     }
 
     /// Ranges have only the rows that meet a [`Binding::slice_condition`].
@@ -147,7 +145,7 @@ impl<'a> RowQueries<'a> {
     /// The outer select list and the subquery `t` that it reads. `OFFSET 0` keeps a value from being computed
     /// once for its size and again for itself, and is left out where each is a plain column.
     fn measured(&self, keys: Vec<String>, with_values: bool, filter: &str, limit: usize) -> (String, String) {
-        let (mut inner, mut outer, mut sizes) = (keys, String::new(), vec!["0::int8".to_owned()]);
+        let (mut inner, mut outer, mut sizes) = (keys, String::new(), vec!["0::bigint".to_owned()]);
         let mut are_plain = self.binding.source.relation().is_table();
         for (place, column) in self.binding.schema.values.iter().enumerate().filter(|_| with_values) {
             let attribute = self.binding.attribute(column);
@@ -163,19 +161,22 @@ impl<'a> RowQueries<'a> {
                     continue;
                 }
             };
-            sizes.push(format!("coalesce({measure}(v{place}), 0)"));
-            outer += &format!(", CASE WHEN t.size <= {limit} THEN t.v{place} END");
+            sizes.push(format!("coalesce(pg_catalog.{measure}(v{place}), 0)"));
+            outer += &format!(", CASE WHEN t.size OPERATOR(pg_catalog.<=) {limit} THEN t.v{place} END");
         }
         let mut filter = filter.to_owned();
         match self.absent {
             Absent::Hidden => {
-                let [deleted, expired, _] = self.marks();
-                filter.extend(
-                    [deleted, expired].into_iter().flatten().map(|mark| format!(" AND NOT ({mark})")),
-                );
+                filter += &format!(" AND NOT {}", marks::is_absent(self.binding));
+                if let Some(unclear) = marks::is_unclear(self.binding) {
+                    inner.push(format!("{unclear} AS {UNCLEAR}"));
+                    outer += &format!(", t.{UNCLEAR}");
+                }
             }
             Absent::Marked => {
-                for (name, mark) in MARKS.into_iter().zip(self.marks()) {
+                let conditions = [marks::is_deleted, marks::is_expired, marks::is_temporary];
+                for (name, mark) in MARKS.into_iter().zip(conditions.map(|condition| condition(self.binding)))
+                {
                     inner.push(format!("{} AS {name}", mark.as_deref().unwrap_or("false")));
                     outer += &format!(", t.{name}");
                 }
@@ -184,7 +185,7 @@ impl<'a> RowQueries<'a> {
         }
         let subquery = format!(
             "(SELECT *, {} AS size FROM (SELECT {} FROM {} r WHERE {filter}{}) sent OFFSET 0) t",
-            sizes.join(" + "),
+            sizes.join(" OPERATOR(pg_catalog.+) "),
             list(inner),
             self.relation,
             if are_plain { "" } else { " OFFSET 0" }
@@ -199,18 +200,21 @@ impl<'a> RowQueries<'a> {
         for (place, attribute) in self.key() {
             let mut text = format!("q.k{place}");
             if attribute.type_name == "bpchar" && !attribute.is_array && attribute.type_modifier > 4 {
-                text = format!("rpad({text}, {})", attribute.type_modifier - 4);
+                text = format!("pg_catalog.rpad({text}, {})", attribute.type_modifier - 4);
             }
-            conditions.push(format!("{} = {}", column_of(attribute), parse(&text, attribute)));
+            conditions.push(compare(&[attribute], "=", &self.parse(&text, attribute)));
             if attribute.key_kind() == Kind::Text {
                 // Equal is not identical: under citext, `Bob` finds the row that is now `bob`.
-                conditions.push(format!("{} COLLATE \"C\" = {text}", key_as_sent(attribute)));
+                conditions.push(format!(
+                    "{} COLLATE pg_catalog.\"C\" OPERATOR(pg_catalog.=) {text}",
+                    key_as_sent(attribute)
+                ));
                 keys.push(text);
             } else {
-                keys.push(parse(&text, attribute));
+                keys.push(self.parse(&text, attribute));
             }
         }
-        conditions.push(format!("q.place <> ALL (${})", keys.len() + 1));
+        conditions.push(format!("q.place OPERATOR(pg_catalog.<>) ALL (${})", keys.len() + 1));
         let (values, found) = self.measured(vec!["true".to_owned()], true, &conditions.join(" AND "), limit);
         format!(
             "SELECT q.place, t.size, {}{values} FROM {} LEFT JOIN LATERAL {found} ON true",
@@ -233,14 +237,17 @@ impl<'a> RowQueries<'a> {
             _ => return None,
         };
         // The subquery hides the number of keys from the planner, which would scan the whole table for so many.
-        let filter = format!("{} = ANY ((SELECT $1::{element}[])::{element}[])", column_of(attribute));
+        let filter = format!(
+            "{} OPERATOR(pg_catalog.=) ANY ((SELECT $1::pg_catalog.{element}[])::pg_catalog.{element}[])",
+            column_of(attribute)
+        );
         Some(self.scan(&filter, true, limit))
     }
 
     fn bound_keys(&self) -> String {
         format!(
-            "unnest({}) WITH ORDINALITY AS q ({}, place)",
-            list(self.key().map(|(place, _)| format!("${}", place + 1))),
+            "ROWS FROM ({}) WITH ORDINALITY AS q ({}, place)",
+            list(self.key().map(|(place, _)| format!("pg_catalog.unnest(${})", place + 1))),
             list(self.key().map(|(place, _)| format!("k{place}")))
         )
     }
@@ -252,13 +259,12 @@ impl<'a> RowQueries<'a> {
 
     fn range(&self, bounds: Bounds) -> String {
         let columns = self.walk_columns();
-        let row = list(columns.iter().map(|attribute| column_of(attribute)));
         let side = |operator: &str, parameter: u8| {
             let parts = columns
                 .iter()
                 .enumerate()
-                .map(|(n, column)| parse(&format!("(${parameter})[{}]", n + 1), column));
-            format!(" AND ({row}) {operator} ({})", list(parts))
+                .map(|(n, column)| self.parse(&format!("(${parameter})[{}]", n + 1), column));
+            format!(" AND {}", compare(&columns, operator, &list(parts)))
         };
         let (lower, upper) = (bounds.lower.then(|| side(">", 1)), bounds.upper.then(|| side("<=", 2)));
         format!("{}{}{}", self.within, lower.unwrap_or_default(), upper.unwrap_or_default())
@@ -270,7 +276,9 @@ impl<'a> RowQueries<'a> {
         format!(
             "SELECT ARRAY[{}] FROM (SELECT {columns} FROM {} r WHERE {} ORDER BY {columns} OFFSET {} LIMIT 1) r",
             list(
-                self.walk_columns().into_iter().map(|attribute| format!("concat({})", column_of(attribute)))
+                self.walk_columns()
+                    .into_iter()
+                    .map(|attribute| format!("pg_catalog.concat({})", column_of(attribute)))
             ),
             self.relation,
             self.range(Bounds { lower: has_lower, upper: false }),
@@ -283,7 +291,7 @@ impl<'a> RowQueries<'a> {
             self.key().map(|(place, attribute)| format!("{} AS k{place}", key_as_sent(attribute))).collect();
         let (values, rows) = self.measured(keys, with_values, filter, limit);
         format!(
-            "SELECT 0::int8, t.size, {}{values} FROM {rows}",
+            "SELECT 0::bigint, t.size, {}{values} FROM {rows}",
             list(self.key().map(|(place, _)| format!("t.k{place}")))
         )
     }
@@ -305,7 +313,7 @@ impl<'a> RowQueries<'a> {
         // The role may have no right to the excluded columns.
         let key = list(self.key().map(|(_, attribute)| attribute.sql_name()));
         let sample = format!(
-            "(SELECT {key} FROM {} TABLESAMPLE SYSTEM ({pages}) WHERE random() < {})",
+            "(SELECT {key} FROM {} TABLESAMPLE pg_catalog.system ({pages}) WHERE pg_catalog.random() OPERATOR(pg_catalog.<) {})",
             self.relation,
             percent / pages
         );
@@ -316,12 +324,29 @@ impl<'a> RowQueries<'a> {
     pub fn keys_to_queue(&self, bounds: Bounds, predicate: Option<&str>) -> String {
         format!(
             "SELECT {} FROM {} r WHERE {} AND (\n{}\n)",
-            list(
-                self.key().map(|(place, attribute)| format!("concat({}) AS k{place}", column_of(attribute)))
-            ),
+            list(self.key().map(|(place, attribute)| format!(
+                "pg_catalog.concat({}) AS k{place}",
+                column_of(attribute)
+            ))),
             self.relation,
             self.range(bounds),
             predicate.unwrap_or("true")
+        )
+    }
+
+    /// In about `percent` of a table and at most `limit` rows: how many that are live by `earlier`'s settings are
+    /// absent by these, and how many are live by `earlier`'s.
+    pub fn newly_absent(&self, earlier: &Binding, percent: f64, limit: u64) -> String {
+        let mut unchanged = Binding { spec: earlier.spec.clone(), ..self.binding.clone() };
+        unchanged.schema.serving = earlier.schema.serving.clone();
+        let is_table = self.binding.source.relation().is_table();
+        format!(
+            "SELECT pg_catalog.count(*) FILTER (WHERE is_absent), pg_catalog.count(*) \
+             FROM (SELECT {} AS is_absent FROM {} r {} WHERE NOT {} LIMIT {limit}) live",
+            marks::is_absent(self.binding),
+            self.relation,
+            if is_table { format!("TABLESAMPLE pg_catalog.system ({percent})") } else { String::new() },
+            marks::is_absent(&unchanged)
         )
     }
 

@@ -1,18 +1,22 @@
 //! The main job: capture, publishing and sinking. No reconciler runs in any of these.
 
+mod absence;
 mod adopted;
 mod capture;
 mod crashes;
+mod damage;
 mod frontier;
 mod hydration;
 mod lastval;
 mod loading;
 mod messages;
 mod outbox;
+mod parked;
 mod properties;
 mod random_values;
 mod restarts;
 mod restated;
+mod settings;
 mod setup;
 mod sinking;
 mod types;

@@ -138,6 +138,7 @@ fn assert_events_are_the_oracles(pipeline: &Pipeline, rows: &[Vec<Cell>]) {
             ("id", Value::Long(id as i64)),
             ("_seq", event.seq().into()),
             ("_deleted", false.into()),
+            ("_parked", optional(None)),
             (&marker, Value::Null),
         ];
         let marks = marks.map(|(name, value)| (name.to_owned(), value));

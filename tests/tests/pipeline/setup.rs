@@ -4,7 +4,7 @@ use tidemark_tests::{Pipeline, Session, assert_mentions, eventually};
 
 const ITEMS: &str = "[[stream]]\nname = 'items'\ntable = 'items'";
 
-async fn new_role(pipeline: &Pipeline, suffix: &str) -> (String, String) {
+pub async fn new_role(pipeline: &Pipeline, suffix: &str) -> (String, String) {
     let role = format!("{}_{suffix}", pipeline.name);
     pipeline.sql(&format!("CREATE ROLE {role} LOGIN PASSWORD 'test'")).await;
     let mut url = reqwest::Url::parse(&pipeline.direct.postgres).unwrap();

@@ -275,6 +275,7 @@ async fn any_legal_identifier_works() {
         "1st",
         "_seq",
         "_deleted",
+        "_parked",
         "_part",
         "_x_a_20b",
         "tags__shape",

@@ -24,7 +24,9 @@ async fn ids(pipeline: &Pipeline) -> String {
 async fn poison_is_set_aside_with_its_bytes_and_every_good_record_lands() {
     let (pipeline, run) = serving(2, ONE_PARTITION).await;
     let topic = pipeline.topic("items");
-    let good = topic.records().pop().unwrap();
+    let mut good = topic.records().pop().unwrap();
+    // With a checksum that fails, each would be passed over as damaged.
+    good.headers.remove("tidemark.sum");
     let value = good.value.clone().unwrap();
     let poisons = [
         None,

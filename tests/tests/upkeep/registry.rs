@@ -73,7 +73,10 @@ async fn migrations_pass_the_checks_under_one_name_and_a_refusal_only_delays() {
     pipeline.ok(&["init", "--rebuild", "items"]).await;
     pipeline.assert_items_arrive().await;
     let [.., renamed, rebuilt] = &versions().await[..] else { panic!("versions are missing") };
-    assert_eq!(field_names(renamed), ["id", "v", "n", "price", "at", "r", "colour", "_seq", "_deleted"]);
+    assert_eq!(
+        field_names(renamed),
+        ["id", "v", "n", "price", "at", "r", "colour", "_seq", "_deleted", "_parked"]
+    );
     assert_eq!((&renamed["fields"][6]["doc"], field_names(rebuilt)[6]), (&json!("color"), "color"));
 
     // A serving setting reaches the sink, and the registry never hears of it.

@@ -23,14 +23,22 @@ struct Field {
     sql: String,
 }
 
+/// The database's locale, unless that has two decimal places.
+const MONEY_AS_DOCUMENTED: &str = "SET lc_monetary = 'C';
+    SELECT set_config('lc_monetary', split_part(entry, '=', 2), false)
+    FROM pg_db_role_setting JOIN pg_database d ON d.oid = setdatabase, unnest(setconfig) entry
+    WHERE datname = current_database() AND setrole = 0 AND entry LIKE 'lc_monetary=%';
+    SELECT set_config('lc_monetary', 'C', false) WHERE scale(0::money::numeric) = 2";
+
 pub async fn fix_settings(postgres: &Client) -> Result<()> {
-    let sql = "SET TimeZone = UTC; SET DateStyle = ISO; SET IntervalStyle = postgres; SET lc_monetary = 'C';
+    let sql = "SET TimeZone = UTC; SET DateStyle = ISO; SET IntervalStyle = postgres;
                SET bytea_output = hex; SET extra_float_digits = 1";
     Ok(postgres.batch_execute(sql).await?)
 }
 
 /// `None` if the stream's table or view is gone.
 pub async fn read(postgres: &Client, entry: &Entry, names: &Names) -> Result<Option<Source>> {
+    postgres.batch_execute(MONEY_AS_DOCUMENTED).await?;
     let Some((table, read)) = entry.relations(postgres).await? else { return Ok(None) };
     let is_key = |column: &Column| table.columns.iter().any(|it| it.is_key && it.name == column.name);
     let fields: Vec<Field> =
