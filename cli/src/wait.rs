@@ -43,7 +43,7 @@ pub async fn run(context: &Context, timeout: Duration) -> Result<ExitCode> {
     let (mut limit, mut last) = (deadline.max(Instant::now() + FIRST_LOOK), None);
     while let Ok(look) = tokio::time::timeout_at(limit, Box::pin(waiter.look())).await {
         limit = deadline;
-        match (&look, &waiter.assessor) {
+        match (&look, &mut waiter.assessor) {
             (Ok(seen), Some(assessor)) if seen.verdict.state() == State::Whole => {
                 if seen.pipeline().leader.is_some() {
                     assessor.until_recorded(waiter.troubled_at).await;

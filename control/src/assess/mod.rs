@@ -27,6 +27,8 @@ use crate::survey::Survey;
 
 /// The longest that `status` and `check` give changes that are on their way.
 const MAX_GRACE: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct StreamAssessment {
     pub name: String,
@@ -140,7 +142,7 @@ impl Assessor {
         let deadline = Instant::now() + (flushes + Duration::from_secs(1)).min(MAX_GRACE);
         let mut assessment = self.assess(None).await?;
         while assessment.is_in_passing() && Instant::now() < deadline {
-            self.pause(&assessment).await;
+            _ = tokio::time::timeout_at(deadline.into(), self.pause(&assessment)).await;
             assessment = self.assess(None).await?;
         }
         match self.sink_problem(&assessment).await {
@@ -160,14 +162,26 @@ impl Assessor {
         Some(Problem::new(format!("the sink fails: {cause}"), mend))
     }
 
-    /// Waits until another look is worth its cost: briefly, and no longer than it takes a lag to end.
-    pub async fn pause(&self, assessment: &Assessment) {
-        match &self.clickhouse {
-            Ok(clickhouse) if assessment.verdict.reasons.contains(&Reason::Lag) => {
-                let caught_up = until_served(clickhouse, self.survey(), assessment.source.head);
-                _ = tokio::time::timeout(Duration::from_millis(400), caught_up).await;
+    /// Waits until a whole new look is worth its cost, by polling only for the end of what is under way.
+    pub async fn pause(&mut self, seen: &Assessment) {
+        let deadline = Instant::now() + LONGEST_PAUSE;
+        let reasons =
+            |source: &SourceView| source.streams.iter().flatten().map(|it| it.reason).collect::<Vec<_>>();
+        let (said, mut head) = (reasons(&seen.source), seen.source.head);
+        let is_under_way = said.iter().any(|reason| reason.state() == State::Behind);
+        if !is_under_way && !seen.verdict.reasons.contains(&Reason::Lag) {
+            return tokio::time::sleep(POLL * 3).await;
+        }
+        while is_under_way && Instant::now() < deadline {
+            tokio::time::sleep(POLL).await;
+            let Ok(now) = self.observer.observe(self.head).await else { return };
+            head = now.head;
+            if reasons(&now) != said {
+                break;
             }
-            _ => tokio::time::sleep(Duration::from_millis(100)).await,
+        }
+        if let Ok(clickhouse) = &self.clickhouse {
+            _ = tokio::time::timeout_at(deadline.into(), until_served(clickhouse, self.survey(), head)).await;
         }
     }
 
