@@ -101,6 +101,9 @@ async fn a_number_marks_a_soft_delete_unless_it_is_zero_and_any_row_can_be_a_tom
     pipeline.clickhouse(&format!("ALTER TABLE {{db}}.items__rows DROP {constraint}")).await;
     let check = "CHECK NOT _deleted OR c0 = defaultValueOfArgumentType(c0)";
     pipeline.clickhouse(&format!("ALTER TABLE {{db}}.items__rows ADD {constraint} {check}")).await;
+    let comment = "SELECT comment FROM system.tables WHERE database = '{db}' AND name = 'items__rows'";
+    let released = pipeline.clickhouse(comment).await.replace(r#""tidemark":2"#, r#""tidemark":1"#);
+    pipeline.clickhouse(&format!("ALTER TABLE {{db}}.items__rows MODIFY COMMENT '{released}'")).await;
     let _stage = pipeline.run();
     pipeline.wait().await;
     pipeline.sql("DELETE FROM items WHERE id = 4").await;
