@@ -37,7 +37,7 @@ impl Checklist {
 
     /// For what works as it is, and may surprise. It does not change the exit code.
     fn warn(&self, problem: Option<Problem>) {
-        if let Some(Problem { cause, mend }) = problem {
+        if let Some(Problem { cause, mend, .. }) = problem {
             output::line(format_args!("warn  {cause}\n      mend: {mend}"));
         }
     }
@@ -236,7 +236,7 @@ async fn verdict(list: &mut Checklist, context: &Context) {
     let first = assessment.map(|seen| seen.findings.into_iter().next());
     match first {
         Ok(Some(finding)) if finding.reason.state() == State::Behind => {
-            let Problem { cause, mend } = finding.problem;
+            let Problem { cause, mend, .. } = finding.problem;
             list.warn(Some(Problem::new(format!("the copy is behind: {cause}"), mend)));
         }
         Ok(Some(finding)) => _ = list.record::<()>("the copy is whole", Err(finding.problem.into())),

@@ -71,7 +71,7 @@ pub async fn run(context: &Context, timeout: Duration) -> Result<ExitCode> {
         }
     }
     drop(waiter.bars);
-    let Problem { cause, mend } = match last.transpose()? {
+    let Problem { cause, mend, .. } = match last.transpose()? {
         Some(seen) => why_not_served(context, &seen).await,
         None => Problem::new("no server has answered", "see `tidemark status`"),
     };
@@ -116,7 +116,7 @@ async fn why_not_served(context: &Context, seen: &Assessment) -> Problem {
     let Some(first) = seen.findings.iter().find(|finding| finding.reason != Reason::Stalled) else {
         return Problem::new("the copy is behind", "see `tidemark status`");
     };
-    let Problem { cause, mend } = first.problem.clone();
+    let Problem { cause, mend, .. } = first.problem.clone();
     match hold {
         Some(hold) => Problem::new(format!("{cause}; {}", hold.cause), hold.mend),
         None if first.reason == Reason::Resync && !seen.pipeline().has_reconciler => {

@@ -82,7 +82,10 @@ impl Store {
         let leftover = |row: tokio_postgres::Row| {
             (
                 row.get(0),
-                Leftover { problem: Problem { cause: row.get(1), mend: row.get(2) }, is_braked: row.get(3) },
+                Leftover {
+                    problem: Problem::new(row.get::<_, &str>(1), row.get::<_, &str>(2)),
+                    is_braked: row.get(3),
+                },
             )
         };
         Ok(self.query(&sql, &[&REPAIR]).await?.into_iter().map(leftover).collect())

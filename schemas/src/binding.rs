@@ -17,11 +17,14 @@ use crate::types::{ColumnType, Kind};
 pub struct Problem {
     pub cause: String,
     pub mend: String,
+    /// The way on is a rebuild of its stream.
+    #[serde(skip)]
+    pub needs_rebuild: bool,
 }
 
 impl Problem {
     pub fn new(cause: impl Into<String>, mend: impl Into<String>) -> Self {
-        Self { cause: cause.into(), mend: mend.into() }
+        Self { cause: cause.into(), mend: mend.into(), needs_rebuild: false }
     }
 }
 

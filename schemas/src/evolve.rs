@@ -69,12 +69,7 @@ impl Binding {
     }
 
     fn cannot_follow(&self, cause: String) -> Problem {
-        Problem::new(cause, rebuild_mend(&[self.name()]))
-    }
-
-    /// Whether a problem of [`Self::follow`] or [`Self::reinit`] is one that takes a rebuild.
-    pub fn needs_rebuild(&self, problem: &Problem) -> bool {
-        problem.mend == rebuild_mend(&[self.name()])
+        Problem { needs_rebuild: true, ..Problem::new(cause, rebuild_mend(&[self.name()])) }
     }
 
     fn evolve(&self, spec: StreamSpec, source: Source, adopt_names: bool) -> Result<Evolution, Problem> {

@@ -46,6 +46,9 @@ pub struct Status {
     pub parked: Vec<ParkedRecord>,
     pub problems: Vec<Problem>,
     pub last_incident: Option<String>,
+    /// Why streams are blocked. The producer reports the same, which is not listed twice.
+    #[serde(skip)]
+    blocks: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -136,8 +139,9 @@ impl Status {
         status.problems.extend(store.abandoned_capture(survey).await?);
         for binding in survey.streams.iter().map(Surveyed::current) {
             let harmless = binding.warnings().into_iter().filter(|warning| !warning.loses_changes);
-            let named =
-                |Problem { cause, mend }| Problem::new(format!("stream {}: {cause}", binding.name()), mend);
+            let named = |Problem { cause, mend, .. }| {
+                Problem::new(format!("stream {}: {cause}", binding.name()), mend)
+            };
             status.problems.extend(harmless.map(|warning| named(warning.problem)));
         }
         status.clean = status.problems.is_empty();
@@ -148,9 +152,10 @@ impl Status {
         let Assessment { verdict, findings, streams, source, served, holes, parked, .. } = seen;
         let mut lacks: Vec<_> = verdict.reasons.iter().copied().filter_map(in_words).collect();
         lacks.dedup();
-        // Changes that are on their way are a problem only once they are overdue.
-        let problems =
-            findings.iter().filter(|finding| !matches!(finding.reason, Reason::Lag | Reason::SchemaChange));
+        // Changes that are on their way are a problem only once they are overdue, and a stage's error is an obstacle.
+        let problems = findings.iter().filter(|finding| {
+            !matches!(finding.reason, Reason::Lag | Reason::SchemaChange | Reason::Stalled)
+        });
         let streams = survey.streams.iter().zip(&streams);
         let pipeline = source.pipeline;
         Self {
@@ -177,18 +182,18 @@ impl Status {
             problems: problems.map(|finding| finding.problem.clone()).collect(),
             reasons: findings,
             last_incident: pipeline.incident,
+            blocks: survey
+                .streams
+                .iter()
+                .filter_map(|stream| Some(stream.blocked()?.cause.clone()))
+                .collect(),
         }
     }
 
     /// A problem that keeps changes from flowing. The first one is what the pipeline is stuck on.
     fn note_obstacle(&mut self, problem: Problem) {
         self.stuck_on.get_or_insert_with(|| problem.clone());
-        // The producer's report of a stream that is blocked says the same as the stream's own.
-        if self
-            .problems
-            .iter()
-            .all(|known| known.mend != problem.mend || !known.cause.ends_with(&problem.cause))
-        {
+        if !self.problems.contains(&problem) && !self.blocks.contains(&problem.cause) {
             self.problems.push(problem);
         }
     }

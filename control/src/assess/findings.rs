@@ -74,7 +74,7 @@ pub(super) fn of_source(
     leftovers: &BTreeMap<String, Leftover>,
 ) -> Vec<Finding> {
     let name = stream.binding().name();
-    let named = |reason, Problem { cause, mend }| {
+    let named = |reason, Problem { cause, mend, .. }| {
         Finding::new(reason, name, Problem::new(format!("stream {name}: {cause}"), mend))
     };
     let mut found = Vec::new();

@@ -157,7 +157,7 @@ impl Assessor {
             return None;
         }
         let kafka = Kafka::new(&KafkaEndpoint::if_configured(&self.config).ok()??).ok()?;
-        let Problem { cause, mend } =
+        let Problem { cause, mend, .. } =
             tokio::time::timeout(MAX_GRACE, kafka.blocking(Kafka::complaint)).await.ok()?.ok()??;
         Some(Problem::new(format!("the sink fails: {cause}"), mend))
     }

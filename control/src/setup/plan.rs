@@ -75,7 +75,7 @@ impl<'a> Plan<'a> {
             };
             match planned.await {
                 Ok(planned) => plan.streams.push(planned),
-                Err(error) if installed.is_some_and(|state| state.binding.needs_rebuild(&error.problem)) => {
+                Err(error) if error.problem.needs_rebuild => {
                     rebuilds.push(spec.name.clone());
                     unfollowed.get_or_insert(error.of_stream(&spec.name));
                 }
