@@ -207,7 +207,7 @@ CONSISTENCY = {
         ),
         graph(
             "Age of the copy",
-            "The copy has every change that had committed longer ago than this. A heartbeat renews it every 2 s.",
+            "The copy has every change older than this. A heartbeat renews it every 2 s.",
             "s",
             {STREAM: f"time() - {highest('as_of_timestamp_seconds', 'stream')}"},
         ),
