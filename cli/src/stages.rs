@@ -24,6 +24,7 @@ use crate::signals::listen;
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a sink stays for the last batch of the producer beside it.
 const HANDOVER_TIMEOUT: Duration = Duration::from_secs(3);
+const OWNER_RETRY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
@@ -81,7 +82,11 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
         sink_shutdown.cancel();
         Ok(())
     });
-    let sinking = spawned(sink.map(|sink| Box::pin(sink.run())));
+    let sinking = Box::pin(async {
+        let may_sink = !(has(Stage::Producer) && has(Stage::Sink))
+            || sink_shutdown.run_until_cancelled(until_copy_is_ours(context)).await.is_some();
+        spawned(sink.filter(|_| may_sink).map(|sink| Box::pin(sink.run()))).await
+    });
     let reconciling =
         spawned(reconciler.map(|(reconciler, health)| Box::pin(reconciler.serve(health, shutdown.clone()))));
     let serving = spawned(server.map(|(server, health)| Box::pin(server.run(health, shutdown.clone()))));
@@ -103,6 +108,14 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
 async fn until_published_is_served(context: &Context) -> Result<()> {
     let survey = context.store().await?.survey().await?;
     until_served(&context.clickhouse()?, &survey, survey.pipeline.published).await
+}
+
+/// Keeps a clone's sink out of the original's consumer group.
+async fn until_copy_is_ours(context: &Context) {
+    while let Some(error) = context.foreign_copy(false).await {
+        tracing::error!("the sink does not start: {error}");
+        tokio::time::sleep(OWNER_RETRY).await;
+    }
 }
 
 async fn spawned(stage: Option<impl Future<Output = Result<()>> + Send + 'static>) -> Result<()> {

@@ -89,6 +89,7 @@ pub async fn replay(context: &Context, Replay { stream, from, dry_run }: Replay)
         output::line(format_args!("would replay up to {offsets} events; nothing was changed"));
         return Ok(ExitCode::SUCCESS);
     }
+    context.foreign_copy(true).await.map_or(Ok(()), Err)?;
     let progress = Progress::default();
     let events =
         replay::run(&sink, from, stream, move |done, total| progress.show("replaying", done, total)).await?;

@@ -8,17 +8,19 @@ use serde_json::json;
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::config::Config;
 use tidemark_connect::kafka::{Kafka, PartitionReader, Reach};
-use tidemark_connect::{Error, Result};
+use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::ownership::{
     Beat, Claimant, Heard, Home, Listener, Owner, Relation, ServerRun, feeds, relate,
 };
-use tidemark_schemas::records::HEARTBEAT_INTERVAL;
+use tidemark_schemas::records::{HEARTBEAT_INTERVAL, Manifest};
 
+use crate::context::Context;
 use crate::migrations::check_format;
 use crate::pipeline::PipelineState;
 use crate::store::Store;
 
 const LISTEN_INTERVAL: Duration = Duration::from_millis(250);
+const REACH_TIMEOUT: Duration = Duration::from_secs(2);
 const WAYS_ON: &str = "if it is a clone, `tidemark uninstall` takes its triggers off and leaves the copy alone; if it \
      replaces that database, as after a restore or pg_upgrade, run `tidemark init --take-over`";
 const REPLACE: &str =
@@ -54,6 +56,14 @@ fn check(claimant: &Claimant, owner: Option<&Owner>, what: &str) -> Result<()> {
     match relate(claimant, owner) {
         Relation::Entitled => Ok(()),
         Relation::CloneOf(original) => Err(clone_of(&claimant.here, original.as_ref())),
+        Relation::Stranger(Some(home)) if claimant.home.is_some() && home.is(&claimant.here) => {
+            Err(Error::refused(
+                format!(
+                    "the pipeline's {what} belong to another PostgreSQL database, a physical copy of {home} that took over"
+                ),
+                "run `tidemark uninstall` here, which leaves the copy alone; only `tidemark init --take-over` takes it back",
+            ))
+        }
         Relation::Stranger(home) => Err(Error::refused(
             format!(
                 "the pipeline's {what} belong to {}, and this one is {}",
@@ -79,6 +89,13 @@ pub fn check_feeds(topics: Option<&Owner>, tables: Option<&Owner>) -> Result<()>
     }
 }
 
+fn last_manifest(kafka: &Kafka) -> Result<Option<Manifest>> {
+    if kafka.describe(&[kafka.names().progress_topic()])?.is_empty() {
+        return Ok(None);
+    }
+    PartitionReader::new(kafka)?.last_manifest(Reach::Decided)
+}
+
 /// Where a leader's heartbeats can be heard.
 #[derive(Clone, Copy)]
 pub enum Ear<'a> {
@@ -89,21 +106,32 @@ pub enum Ear<'a> {
 
 impl Ear<'_> {
     pub async fn last_beat(self) -> Result<Option<Beat>> {
-        let read = |kafka: &Kafka| {
-            if kafka.describe(&[kafka.names().progress_topic()])?.is_empty() {
-                return Ok(None);
-            }
-            Ok(PartitionReader::new(kafka)?
-                .last_manifest(Reach::Decided)?
-                .and_then(|manifest| manifest.heartbeat))
-        };
         match self {
             Self::Kafka(kafka, installation) => {
-                let last = kafka.blocking(read).await?;
+                let last = kafka.blocking(last_manifest).await?.and_then(|last| last.heartbeat);
                 Ok(last.filter(|last| last.installation == installation).map(|last| last.beat()))
             }
             Self::ClickHouse(clickhouse) => clickhouse.last_beat().await,
         }
+    }
+}
+
+impl Context {
+    /// Why the copy is not that of the configured PostgreSQL, for what also works without one. With `listens`, it takes
+    /// the time to tell an unmarked physical clone.
+    pub async fn foreign_copy(&self, listens: bool) -> Option<Error> {
+        let store = tokio::time::timeout(REACH_TIMEOUT, self.store()).await.ok()?.ok()?;
+        let (state, clickhouse) = (store.installed().await.ok()??, self.clickhouse().ok()?);
+        let check = async {
+            store.check_is_original(&state).await?;
+            store.check_owns_tables(&state, clickhouse.owner().await?.as_ref()).await?;
+            if listens {
+                store.check_no_rival(Ear::ClickHouse(&clickhouse), &self.config).await
+            } else {
+                Ok(())
+            }
+        };
+        check.await.err().filter(|error| error.kind == ErrorKind::Refused && error.server.is_none())
     }
 }
 
@@ -183,8 +211,31 @@ impl Store {
         self.check_no_rival(Ear::ClickHouse(clickhouse), config).await
     }
 
+    /// A producer of format 1 has no heartbeats, so until the upgrade a physical clone is known only by having missed
+    /// what its original published.
+    async fn check_remembers(&self, kafka: &Kafka) -> Result<()> {
+        if self.installed().await?.is_none_or(|state| state.home.is_some() || state.intent.epoch == 0) {
+            return Ok(());
+        }
+        // In this order, since an intent comes before its manifest.
+        let (last, state) = (kafka.blocking(last_manifest).await?, self.pipeline().await?);
+        let Some(last) = last.filter(|last| last.watermark > 0 && last.mark() > state.intent) else {
+            return Ok(());
+        };
+        let cause = format!(
+            "this PostgreSQL database, {}, is a physical copy of the one that feeds the pipeline, or has gone back in time: \
+             it does not remember publishing seq {}",
+            self.here().await?,
+            last.watermark
+        );
+        Err(Error::refused(cause, WAYS_ON))
+    }
+
     /// Returns at once if the last heartbeat is this server's, and otherwise listens for a lease.
     async fn rival(&self, ear: Ear<'_>, config: &Config) -> Result<Option<ServerRun>> {
+        if let Ear::Kafka(kafka, _) = ear {
+            self.check_remembers(kafka).await?;
+        }
         let lease = config.producer.lease.max(HEARTBEAT_INTERVAL * 5 / 2);
         let led_at = self.installed().await?.and_then(|state| state.led_at);
         let (mut listener, began) = (Listener::new(self.now().await?, led_at, lease), Instant::now());

@@ -77,7 +77,7 @@ impl Store {
 
     /// Records a committed change that was queued without a key. A resync that no pass has begun already covers it.
     pub async fn add_keyless_change(&self, binding: &Binding, seq: Seq) -> Result<()> {
-        let is_joined = !binding.source.joined().is_empty();
+        let is_joined = !binding.joined().is_empty();
         let reason = if is_joined { JOINED_CHANGE } else { "the trigger could not read a key" };
         let sql = format!(
             "INSERT INTO {0}.resyncs (stream, reason, explained, seq) SELECT $1, $2, $3, $4 \
@@ -107,7 +107,7 @@ impl Store {
     /// soon as their seqs were served. The outbox is read first, since they pass from there.
     pub(crate) async fn resyncs_with_queued(&self, survey: &Survey) -> Result<Vec<Resync>> {
         let mut queued = Vec::new();
-        let joins = survey.streams.iter().any(|stream| !stream.binding().source.joined().is_empty());
+        let joins = survey.streams.iter().any(|stream| !stream.binding().joined().is_empty());
         if joins && survey.outbox.mapping.is_none() {
             let sql = format!(
                 "SELECT 0::int8, stream, $1, true, NULL::jsonb, min(seq), true FROM {0}.outbox \

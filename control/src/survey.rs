@@ -68,7 +68,7 @@ impl Watched {
         };
         Self {
             relations: all(|it| {
-                it.members.values().flat_map(|member| &member.reads).chain([&it.oid]).copied().collect()
+                it.members.values().flat_map(|member| member.outline.reads()).chain([it.oid]).collect()
             }),
             members: all(|it| it.members.keys().copied().collect()),
             types: all(|it| it.types.clone()),

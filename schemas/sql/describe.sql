@@ -78,10 +78,24 @@ SELECT wanted.place, jsonb_build_object(
                 WHERE k.partrelid = parent.inhparent AND (o.opcintype <> 'anyenum'::regtype OR t.typtype = 'e')
                   AND NOT EXISTS (SELECT FROM pg_collation WHERE oid = k.partcollation[0] AND NOT collisdeterministic)),
             'definition', hashtextextended(query.tree, 0)::text,
-            'reads', ARRAY(
-                SELECT found[1]::int8 FROM regexp_matches(query.tree, ':relid ([0-9]+) (?::inh [a-z]+ )?:relkind', 'g') found
-                WHERE found[1]::oid NOT IN (0, m.oid)),
-            'has_window', coalesce(strpos(query.tree, ':hasWindowFuncs true') > 0, false),
+            'outline', ARRAY(
+                SELECT CASE
+                    WHEN found[1] IS NOT NULL THEN '"open"'
+                    WHEN found[2] IS NOT NULL THEN '"close"'
+                    WHEN found[3] IS NOT NULL THEN jsonb_build_object('reads', found[3]::int8)
+                    WHEN found[4] IS NOT NULL THEN jsonb_build_object('reads_cte', found[4])
+                    WHEN found[5] IS NOT NULL THEN '"mixes"'
+                    WHEN found[6] IS NOT NULL THEN jsonb_build_object('gives', ARRAY[found[6], found[7]]::int8[])
+                    ELSE '"reads_clock"' END
+                -- constraintDeps comes after all of a query's subqueries.
+                FROM regexp_matches(query.tree, concat_ws('|',
+                    '([{]QUERY )', '(:constraintDeps )', ':relid ([0-9]+) (?::inh [a-z]+ )?:relkind', ':ctename ([^:]+) :ctelevelsup',
+                    '(:has(?:Aggs|WindowFuncs|DistinctOn) true|:(?:groupClause|limitOffset|limitCount) [({])',
+                    ':resorigtbl ([0-9]+) :resorigcol (-?[0-9]+)',
+                    'SQLVALUEFUNCTION :op [0-8] ', format(':funcid (?:%s) ', array_to_string(ARRAY[
+                        'now()', 'transaction_timestamp()', 'statement_timestamp()', 'clock_timestamp()', 'timeofday()',
+                        'age(timestamp)', 'age(timestamptz)']::regprocedure[]::oid[], '|'))), 'g') found
+                WHERE found[3] IS NULL OR found[3]::oid NOT IN (0, m.oid)),
             'trigger', triggers.own,
             'join_trigger', triggers.joined
         ))
@@ -125,6 +139,9 @@ CROSS JOIN LATERAL (
         SELECT oid, ev_action FROM pg_rewrite WHERE ev_class = ANY (members.oids) AND ev_type = '1'
     ), used (catalog, oid, number) AS (
         SELECT refclassid, refobjid, refobjsubid FROM rule JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = rule.oid
+        UNION
+        SELECT refclassid, refobjid, refobjsubid FROM used JOIN pg_depend ON (classid, objid) = (catalog, used.oid)
+        WHERE catalog IN ('pg_proc'::regclass, 'pg_operator'::regclass) AND deptype = 'n'
     ), read_column (number, relation, attnum, type, generated) AS (
         SELECT attnum, attrelid, attnum, atttypid, attgenerated FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
         UNION ALL

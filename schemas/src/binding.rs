@@ -114,7 +114,7 @@ pub(crate) fn check_key(table: &Relation, key: &[i16]) -> Result<(), Problem> {
     if table.kind == 'r' && table.has_children {
         return Err(Problem::new(
             format!("{table} has inheritance children, whose writes its triggers do not see"),
-            "make each child a stream of its own, or use declarative partitioning",
+            "use declarative partitioning, or take this stream out of the file and make each child a stream",
         ));
     }
     if !table.is_table() {
@@ -183,9 +183,6 @@ impl Binding {
                 "name the table in `table` and the view in `view`, or adopt an outbox that the application writes",
             ));
         }
-        if start.captures {
-            source.check_joins()?;
-        }
         check_not_hypertable(&source.table)?;
         let table_key = requested_key(&spec, &source.table)?;
         check_key(&source.table, &table_key)?;
@@ -210,6 +207,9 @@ impl Binding {
         let is_rebuilt = earlier.is_some_and(|earlier| earlier.is_rebuilt);
         let mut binding =
             Self { spec, source, schema, excluded, table_key, captured: Vec::new(), is_rebuilt };
+        if start.captures {
+            binding.check_joins()?;
+        }
         binding.check_key_is_carried()?;
         binding.carry_new_columns();
         binding.adopt_names(start.captures);
@@ -344,7 +344,7 @@ impl Binding {
                 warn(format!("the capture trigger on {} is disabled", member.name), true)
             }
         }
-        warnings.extend(self.source.join_warning());
+        warnings.extend(self.join_warning());
         warnings
     }
 

@@ -3,45 +3,58 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::binding::{Problem, RUN_INIT, Warning};
-use crate::source::{Member, Relation, Source};
+use crate::binding::{Binding, Problem, RUN_INIT, Warning};
+use crate::source::{Attribute, Member, Relation};
 
 pub(crate) const ADOPT_OUTBOX: &str = "adopt an outbox that the application writes (docs/own-outbox.md)";
 
-impl Source {
-    /// The other tables that the view reads, with their partitions, and the stream's own if its rows depend on
-    /// each other.
+impl Binding {
+    /// The other tables that the view reads, with their partitions, and the stream's own if a row of it can
+    /// alter the view's rows under another key.
     pub fn joined(&self) -> BTreeMap<u32, &Member> {
-        let Some(view) = &self.view else { return BTreeMap::new() };
-        let mixes_rows = self.mixes_rows(view);
+        let Some(view) = &self.source.view else { return BTreeMap::new() };
+        let mixes_rows =
+            self.mixes_rows(view) || !self.table_key_columns().all(|key| self.passes_on(view, key));
         let is_joined = |(oid, member): &(u32, &Member)| {
             matches!(member.kind, Some('r' | 'p' | 'm' | 'f'))
-                && (mixes_rows || !self.table.members.contains_key(oid))
+                && (mixes_rows || !self.source.table.members.contains_key(oid))
         };
         view.members.iter().map(|(oid, member)| (*oid, member)).filter(is_joined).collect()
     }
 
-    /// Whether the view reaches its own table by more than one way, or through a window function.
+    /// Whether a row of its own table can alter the view's rows for another.
     fn mixes_rows(&self, view: &Relation) -> bool {
-        let mut leading: BTreeSet<u32> = self.table.members.keys().copied().collect();
-        let ways = |member: &Member, leading: &BTreeSet<u32>| {
-            member.reads.iter().filter(|oid| leading.contains(oid)).count()
-        };
-        while let Some((oid, _)) =
-            view.members.iter().find(|(oid, member)| !leading.contains(oid) && ways(member, &leading) > 0)
-        {
+        let mut leading: BTreeSet<u32> = self.source.table.members.keys().copied().collect();
+        while let Some((oid, _)) = view.members.iter().find(|(oid, member)| {
+            !leading.contains(oid) && member.outline.reads().any(|read| leading.contains(&read))
+        }) {
             leading.insert(*oid);
         }
-        view.members.values().any(|member| ways(member, &leading) > usize::from(!member.has_window))
+        view.members.values().any(|member| member.outline.mixes(&leading))
+    }
+
+    /// Whether the view's column of that name is the table's own, at any depth of views.
+    fn passes_on(&self, view: &Relation, key: &Attribute) -> bool {
+        let first = view.column(&key.name).map(|column| (view.oid, column.number));
+        std::iter::successors(first, |(oid, number)| view.members.get(oid)?.outline.origin(*number))
+            .take(view.members.len() + 1)
+            .any(|origin| origin == (self.source.table.oid, key.number))
     }
 
     /// The joined table that has the trigger for `member`: itself, or the one whose partitions inherit it.
     pub fn join_root(&self, member: u32) -> Option<(u32, &Member)> {
-        self.view.as_ref()?.lineage(member).last()
+        self.source.view.as_ref()?.lineage(member).last()
     }
 
     /// Refuses a view that reads what no trigger can watch.
     pub fn check_joins(&self) -> Result<(), Problem> {
+        let mut parts = self.source.view.iter().flat_map(|view| view.members.values());
+        if let Some(member) = parts.find(|member| member.outline.reads_clock()) {
+            return Err(Problem::new(
+                format!("view {} reads the current time, so its rows change with no write", member.name),
+                "copy the time itself and compare it in ClickHouse, or name it in `expiry`",
+            ));
+        }
         for member in self.joined().into_values() {
             let what = match member.kind {
                 Some('m') => "materialized view",
@@ -52,7 +65,7 @@ impl Source {
             return Err(Problem::new(
                 format!(
                     "view {} reads {what} {}, whose changes no trigger sees",
-                    self.relation(),
+                    self.source.relation(),
                     member.name
                 ),
                 format!("take it out of the view, or {ADOPT_OUTBOX}"),
@@ -64,7 +77,7 @@ impl Source {
     pub(crate) fn join_warning(&self) -> Option<Warning> {
         let unwatched = || {
             let member = self.joined().into_values().find(|member| !member.is_join_captured())?;
-            let (view, name) = (self.relation(), &member.name);
+            let (view, name) = (self.source.relation(), &member.name);
             Some(Problem::new(
                 format!("view {view} reads {name}, whose trigger is missing or disabled"),
                 RUN_INIT,

@@ -9,6 +9,7 @@ pub mod defaults;
 pub mod evolve;
 mod joins;
 pub mod names;
+pub mod outline;
 pub mod partitions;
 pub mod postgres;
 pub mod records;

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::defaults::Defaults;
+use crate::outline::Outline;
 use crate::postgres::{ident, qualified};
 use crate::types::{ColumnType, Kind};
 
@@ -119,13 +120,10 @@ pub struct Member {
     pub bound: Option<Bound>,
     /// A digest of a view's query.
     pub definition: Option<String>,
-    /// The relations in that query, each as often as it occurs.
     #[serde(default)]
-    pub reads: Vec<u32>,
-    #[serde(default)]
-    pub has_window: bool,
+    pub outline: Outline,
     pub trigger: Option<Trigger>,
-    /// The one that it has as one of [`Source::joined`].
+    /// The one that it has as one of [`crate::binding::Binding::joined`].
     pub join_trigger: Option<Trigger>,
 }
 

@@ -32,3 +32,12 @@ ALTER TABLE {schema}.resyncs
     -- For changes that were queued without a key: the first one's seq, and whether a pass has begun since the last.
     ADD COLUMN seq bigint,
     ADD COLUMN is_begun boolean NOT NULL DEFAULT false;
+
+-- Format 1 took any value of a marker that is not a boolean for deleted, and wrote names without their schema.
+INSERT INTO {schema}.resyncs (stream, reason, explained)
+SELECT name, 'this release reads its `soft_delete`, or a name from the catalog, differently', false
+  FROM {schema}.streams s
+ WHERE EXISTS (
+    SELECT FROM jsonb_array_elements(coalesce(binding #> '{source,view,columns}', binding #> '{source,table,columns}')) c
+     WHERE c ->> 'name' = binding #>> '{spec,soft_delete}' AND c ->> 'type_name' <> 'bool'
+        OR c ->> 'type_schema' = 'pg_catalog' AND c ->> 'type_name' LIKE 'reg%');

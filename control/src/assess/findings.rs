@@ -141,7 +141,9 @@ pub(super) fn of_copy(
             let cause = format!(
                 "the copy is ahead of PostgreSQL, which has gone back in time and remembers seq {remembered}"
             );
-            return general(Problem::new(cause, REALIGN));
+            let mend =
+                format!("{REALIGN}; if this database is a clone, run `tidemark uninstall` here instead");
+            return general(Problem::new(cause, mend));
         }
         _ => {
             let cause = format!(

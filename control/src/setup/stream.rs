@@ -77,8 +77,8 @@ impl<'a> Wanted<'a> {
         let (capture, function) =
             (Capture { names: &store.names, binding }, function_of(store, &self.spec.name).await?);
         let mut sql = String::new();
-        let (source, joined) = (&binding.source, binding.source.joined());
-        let roots: Vec<u32> = joined.keys().filter_map(|oid| Some(source.join_root(*oid)?.0)).collect();
+        let joined = binding.joined();
+        let roots: Vec<u32> = joined.keys().filter_map(|oid| Some(binding.join_root(*oid)?.0)).collect();
         for stray in store.query(STRAY_TRIGGERS, &[&function, &self.table, &roots]).await? {
             sql += &drop_trigger(stray.get(0), stray.get(1));
         }
@@ -94,10 +94,10 @@ impl<'a> Wanted<'a> {
         {
             sql += &capture.create_trigger();
         }
-        if source.check_joins().is_ok() {
+        if binding.check_joins().is_ok() {
             let lacking = joined.iter().filter(|(_, member)| !member.is_join_captured());
             let tables: BTreeSet<_> =
-                lacking.filter_map(|(oid, _)| Some(&source.join_root(*oid)?.1.name)).collect();
+                lacking.filter_map(|(oid, _)| Some(&binding.join_root(*oid)?.1.name)).collect();
             sql.extend(tables.into_iter().map(|table| capture.create_join_trigger(table)));
         }
         Ok(if sql.is_empty() { sql } else { capture.lock_table() + &sql })

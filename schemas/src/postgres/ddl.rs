@@ -118,7 +118,7 @@ impl Capture<'_> {
         self.trigger_on(&self.binding.source.table.sql_name(), &self.trigger(""), "")
     }
 
-    /// For one of [`crate::source::Source::joined`], by its quoted name.
+    /// For one of [`Binding::joined`], by its quoted name.
     pub fn create_join_trigger(&self, table: &str) -> String {
         self.trigger_on(table, &self.trigger(".joined"), "'joined'")
     }

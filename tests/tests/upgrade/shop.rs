@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Pipeline, install, todays_binary};
+use tidemark_tests::{Pipeline, Servers, install, todays_binary};
 
 const TABLES: &str = "CREATE TABLE orders (owner text, id int, note text NOT NULL, total numeric(8, 2),
          quantity smallint NOT NULL DEFAULT 1, placed timestamptz DEFAULT now(),
@@ -49,8 +49,12 @@ impl DerefMut for Shop {
 impl Shop {
     /// No stage has run yet, and commands are the release's.
     pub async fn released() -> Self {
+        Self::released_on(Servers::shared()).await
+    }
+
+    pub async fn released_on(servers: Servers) -> Self {
         let released = install("released").await.join("tidemark");
-        let mut shop = Self { pipeline: Pipeline::new().await, released };
+        let mut shop = Self { pipeline: Pipeline::on(servers).await, released };
         shop.switch_to(Binary::Released);
         shop.sql(TABLES).await;
         shop.init(STREAMS).await;

@@ -3,7 +3,7 @@
 use serde_json::{Value as Json, json};
 use tidemark_tests::{Server, Servers, Session, assert_mentions, read_as_documented};
 
-use crate::shop::{Binary, ORDER, Shop};
+use crate::shop::{Binary, ORDER, STREAMS, Shop};
 
 /// Leaves a changed schema, a pin, a parked record, a backlog in Kafka and in the outbox, and a pending load.
 /// Returns the pin.
@@ -121,4 +121,53 @@ async fn a_restored_dump_that_is_upgraded_first_is_refused_too() {
     assert_mentions(&shop.refused(&["init"]).await, &["has a copy of the pipeline", "--take-over"]);
     shop.servers = shop.direct.clone();
     shop.ok(&["init"]).await;
+}
+
+#[tokio::test]
+async fn an_upgrade_that_is_rehearsed_on_a_physical_clone_leaves_production_alone() {
+    let primary = Server::start("postgres").await;
+    let mut shop =
+        Shop::released_on(Servers { postgres: primary.address.clone(), ..Servers::shared() }).await;
+    let _run = shop.run();
+    shop.wait().await;
+    let snapshot = primary.standby().await;
+    snapshot.control("promote", &[]).await;
+    shop.sql("UPDATE orders SET note = 'later' WHERE id = 1").await;
+    shop.wait().await;
+
+    shop.switch_to(Binary::Todays);
+    shop.servers.postgres = format!("{}/{}", snapshot.address.rsplit_once('/').unwrap().0, shop.name);
+    for command in [&["init"][..], &["uninstall", "--drop-data"]] {
+        assert_mentions(&shop.refused(command).await, &["is a physical copy"]);
+    }
+    let producer = shop.start(&["produce"]);
+    producer.logs("is a physical copy").await;
+    producer.stop().await;
+
+    shop.servers = shop.direct.clone();
+    shop.switch_to(Binary::Released);
+    shop.sql("UPDATE orders SET note = 'still' WHERE id = 2").await;
+    shop.wait().await;
+    shop.assert_copied().await;
+}
+
+#[tokio::test]
+async fn rows_that_the_release_took_for_deleted_arrive_before_the_copy_is_whole() {
+    let mut shop = Shop::released().await;
+    shop.sql("CREATE TABLE marked (id int PRIMARY KEY, gone int); INSERT INTO marked VALUES (1, 0), (2, 1)")
+        .await;
+    shop.init(&format!("[[stream]]\nname = 'marked'\ntable = 'marked'\nsoft_delete = 'gone'\n{STREAMS}"))
+        .await;
+    let run = shop.run();
+    shop.wait().await;
+    run.stop().await;
+    assert_eq!(shop.clickhouse("SELECT id FROM {db}.marked").await, "");
+    shop.switch_to(Binary::Todays);
+    shop.ok(&["init"]).await;
+    let _run = shop.run();
+    shop.served().await;
+    shop.refused(&["wait", "--timeout", "1s"]).await;
+    let _reconciler = shop.start(&["reconcile"]);
+    shop.wait().await;
+    assert_eq!(shop.clickhouse("SELECT id FROM {db}.marked").await, "1");
 }

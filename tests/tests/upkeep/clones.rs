@@ -36,6 +36,7 @@ async fn a_staging_clone_can_only_take_its_triggers_off() {
         "init --drop-data",
         "wait",
         "backfill items",
+        "replay --from earliest",
         "reconcile --once --repair",
         "reclaim",
         "parked drop --all",
@@ -44,6 +45,9 @@ async fn a_staging_clone_can_only_take_its_triggers_off() {
         let said = staging.refused(&command.split(' ').collect::<Vec<_>>()).await;
         assert_mentions(&said, &named.each_ref().map(String::as_str));
     }
+    let stage = staging.run();
+    stage.logs("the sink does not start").await;
+    stage.stop().await;
     let stage = staging.start(&["produce"]);
     stage.logs("has a copy of the pipeline").await;
     stage.stop().await;
@@ -91,6 +95,7 @@ async fn a_physical_clone_hears_the_original_and_stays_out_when_that_pauses() {
     let commands = [
         "init",
         "check",
+        "replay --from earliest",
         "uninstall --drop-data",
         "reclaim",
         "parked drop --all",
@@ -190,7 +195,7 @@ async fn a_namesake_with_a_kafka_of_its_own_leaves_the_tables_alone() {
     namesake.ok(&["init"]).await;
     namesake.sql("INSERT INTO items VALUES (1, 'namesake')").await;
     namesake.servers.clickhouse = production.servers.clickhouse.clone();
-    namesake.run().logs("ClickHouse tables belong to").await;
+    namesake.start(&["sink"]).logs("ClickHouse tables belong to").await;
     for command in [&["replay", "--from", "earliest"][..], &["reclaim"], &["reconcile", "--once", "--repair"]]
     {
         assert_mentions(&namesake.refused(command).await, &["ClickHouse tables belong to"]);

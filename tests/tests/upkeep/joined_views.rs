@@ -58,6 +58,55 @@ async fn a_change_to_anything_that_the_view_reads_is_followed_before_wait_return
 }
 
 #[tokio::test]
+async fn a_row_that_displaces_another_from_the_view_is_followed() {
+    let pipeline = with_view("SELECT DISTINCT ON (owner) id, owner FROM items ORDER BY owner, id DESC").await;
+    pipeline.ok(&["init"]).await;
+    let _run = pipeline.start(&["run"]);
+    pipeline.wait().await;
+    pipeline.sql("INSERT INTO items VALUES (61, 1)").await;
+    pipeline.wait().await;
+    pipeline.assert_equal("shown", "id, owner").await;
+
+    pipeline.sql("CREATE VIEW plain AS SELECT owner, id FROM items; CREATE VIEW shifted AS SELECT id + 1 AS id, owner FROM plain").await;
+    let triggers = "SELECT count(*) FROM pg_trigger WHERE tgrelid = 'items'::regclass";
+    for (query, mixes) in [
+        ("SELECT max(id) AS id, owner FROM items GROUP BY owner", true),
+        ("SELECT id, (SELECT max(n) FROM generate_series(0, owner) n LIMIT 1) AS owner FROM items", false),
+        ("SELECT * FROM (TABLE items) every ORDER BY id LIMIT 5", true),
+        ("WITH every AS (TABLE items) TABLE every", false),
+        ("WITH every AS (TABLE items) SELECT a.* FROM every a JOIN every b ON b.id = a.id + 1", true),
+        ("SELECT id * 10 AS id, owner FROM items", true),
+        ("SELECT owner AS id, id AS owner FROM items", true),
+        ("SELECT id, (SELECT 1) AS owner FROM plain", false),
+        ("TABLE shifted", true),
+        ("SELECT id, (rank() OVER (ORDER BY id))::int AS owner FROM items", true),
+    ] {
+        pipeline.sql(&format!("CREATE OR REPLACE VIEW shown AS {query}")).await;
+        pipeline.ok(&["init"]).await;
+        assert_eq!(pipeline.sql(triggers).await, if mixes { "2" } else { "1" }, "{query}");
+    }
+}
+
+#[tokio::test]
+async fn a_function_that_the_view_reaches_through_an_operator_is_followed() {
+    let pipeline = with_view("SELECT id, 'none' AS label FROM items").await;
+    pipeline
+        .sql(
+            "CREATE OPERATOR !!! (RIGHTARG = text, FUNCTION = shout);
+             CREATE OR REPLACE VIEW shown AS SELECT id, !!! concat('a', id) AS label FROM items",
+        )
+        .await;
+    pipeline.ok(&["init"]).await;
+    let _run = pipeline.start(&["run"]);
+    pipeline.wait().await;
+    pipeline
+        .sql("CREATE OR REPLACE FUNCTION shout(text) RETURNS text LANGUAGE sql AS 'SELECT $1 || $1'")
+        .await;
+    pipeline.wait().await;
+    pipeline.assert_equal("shown", "id, label").await;
+}
+
+#[tokio::test]
 async fn wait_returns_while_a_joined_table_is_written_all_the_time() {
     let pipeline = with_view("SELECT id, label FROM items JOIN users USING (owner)").await;
     pipeline.ok(&["init"]).await;
@@ -82,4 +131,10 @@ async fn a_view_of_what_no_trigger_can_watch_is_refused() {
         &pipeline.refused(&["init"]).await,
         &["materialized view public.frozen", "adopt an outbox"],
     );
+    for clock in ["now()", "current_date"] {
+        pipeline
+            .sql(&format!("CREATE OR REPLACE VIEW shown AS SELECT id, {clock}::text AS label FROM items"))
+            .await;
+        assert_mentions(&pipeline.refused(&["init"]).await, &["reads the current time", "`expiry`"]);
+    }
 }
