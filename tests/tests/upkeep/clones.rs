@@ -195,6 +195,7 @@ async fn a_namesake_with_a_kafka_of_its_own_leaves_the_tables_alone() {
     namesake.ok(&["init"]).await;
     namesake.sql("INSERT INTO items VALUES (1, 'namesake')").await;
     namesake.servers.clickhouse = production.servers.clickhouse.clone();
+    let _producer = namesake.start(&["produce"]);
     namesake.start(&["sink"]).logs("ClickHouse tables belong to").await;
     for command in [&["replay", "--from", "earliest"][..], &["reclaim"], &["reconcile", "--once", "--repair"]]
     {

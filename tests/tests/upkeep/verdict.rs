@@ -141,8 +141,8 @@ async fn capture_that_a_renamed_pipeline_left_behind_is_named() {
     new.init(ITEMS).await;
     let _run = new.run();
     new.wait().await;
-    assert_mentions(&new.problem(&old.name).await, &["also captures items", "tidemark uninstall"]);
-    assert_mentions(&new.ok(&["check"]).await, &["also captures items"]);
+    assert_mentions(&new.problem(&old.name).await, &["also captures public.items", "tidemark uninstall"]);
+    assert_mentions(&new.ok(&["check"]).await, &["also captures public.items"]);
     let producer = old.start(&["produce"]);
     eventually("a neighbour that runs is no problem", async || {
         new.status().await["clean"] == Json::Bool(true)
