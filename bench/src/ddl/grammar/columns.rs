@@ -88,7 +88,7 @@ fn drop(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
     let place = dealer.place(&table.columns, |column| !column.is_key() && !column.is_viewed)?;
     let column = table.columns.remove(place);
     let sql = format!("ALTER TABLE {} DROP {}", table.sql(), column.sql());
-    if column.role == Role::Marker {
+    if matches!(column.role, Role::Marker | Role::DeletedAt) {
         dealer.disrupt(sql);
     } else {
         dealer.migrate(sql);
@@ -106,7 +106,7 @@ fn rename_to(dealer: &mut Dealer, table: &mut Table, place: usize, name: String)
 fn rename(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
     let place = dealer.place(&table.columns, |column| !column.is_viewed)?;
     // The file names a marker, so no other column ever takes its name.
-    if table.columns[place].role == Role::Marker {
+    if matches!(table.columns[place].role, Role::Marker | Role::DeletedAt) {
         let name = dealer.new_name("marker");
         rename_to(dealer, table, place, name);
     } else {

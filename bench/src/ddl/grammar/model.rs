@@ -84,6 +84,8 @@ pub enum Role {
     Generated,
     /// Of `soft_delete` or `expiry`.
     Marker,
+    /// A `soft_delete` that is a time.
+    DeletedAt,
     /// By which the view joins another table.
     Reference,
 }

@@ -40,7 +40,8 @@ pub fn create(dealer: &mut Dealer) -> Table {
     ] {
         if dealer.one_in(chances) {
             let kind = dealer.pick(types);
-            table.columns.push(Column::new(name, dealer.named_type(kind), Role::Marker));
+            let role = if (name, kind) == ("gone", "timestamptz") { Role::DeletedAt } else { Role::Marker };
+            table.columns.push(Column::new(name, dealer.named_type(kind), role));
             *setting = Some(name.to_owned());
         }
     }

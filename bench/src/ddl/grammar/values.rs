@@ -114,9 +114,16 @@ impl Dealer {
         match column.role {
             Role::Partition => self.pick(&attached.map(|it| it.value).collect::<Vec<_>>()).to_string(),
             Role::Reference => self.random.u32(1..=3).to_string(),
-            _ if !column.not_null && self.one_in(if column.role == Role::Marker { 2 } else { 6 }) => {
+            _ if !column.not_null
+                && self.one_in(if matches!(column.role, Role::Marker | Role::DeletedAt) { 2 } else { 6 }) =>
+            {
                 "NULL".to_owned()
             }
+            // Any other time may stand for "never", and parks its row.
+            Role::DeletedAt => format!(
+                "least(greatest({}::timestamptz, '1972-01-01Z'), '2026-01-01Z')",
+                literal(&self.text(table, &column.kind))
+            ),
             _ => literal(&self.text(table, &column.kind)),
         }
     }
