@@ -77,7 +77,7 @@ pub enum Command {
     },
     /// Store what Kafka holds again, beside any running sinks
     Replay(Replay),
-    /// Remove deleted and expired rows, and old history, from ClickHouse's disks
+    /// Remove deleted, overwritten and expired values, and old history, from ClickHouse now
     Reclaim(Reclaim),
     /// List, retry or drop the records that were set aside
     #[command(subcommand)]
@@ -143,6 +143,9 @@ pub struct Init {
     /// Apply a changed `soft_delete` or `expiry` even if it removes more rows than `max_delete_share`
     #[arg(long)]
     pub allow_deletes: bool,
+    /// Set up although a FOR ALL TABLES publication will send Tidemark's tables to its subscribers
+    #[arg(long)]
+    pub allow_publication: bool,
     /// How long to keep trying for each table's lock
     #[arg(long, default_value = "2m", value_parser = duration)]
     pub timeout: Duration,

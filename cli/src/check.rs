@@ -8,7 +8,7 @@ use tidemark_connect::config::Config;
 use tidemark_connect::kafka::{Kafka, PartitionReader, REQUEST_TIMEOUT};
 use tidemark_connect::{Error, Result};
 use tidemark_control::assess::Assessor;
-use tidemark_control::setup::{Plan, Request, probes, row_limit};
+use tidemark_control::setup::{Plan, Request, exposure, probes, row_limit};
 use tidemark_control::{Context, Store, Survey, tables};
 use tidemark_producer::Registry;
 use tidemark_rules::verdict::State;
@@ -50,6 +50,7 @@ pub async fn run(context: &Context) -> Result<ExitCode> {
     let store =
         list.record("PostgreSQL answers, is a primary, and is version 14 or later", context.store().await);
     if let Some(store) = &store {
+        list.warn(exposure::publication(store).await.ok().flatten().map(|(problem, _)| problem));
         match store.installed().await {
             Ok(None) => (is_new, schemas) = (true, before_init(&mut list, context, store).await),
             _ => survey = Box::pin(installed(&mut list, context, store)).await,
@@ -86,7 +87,9 @@ async fn before_init(list: &mut Checklist, context: &Context, store: &Store) -> 
     let plan = Box::pin(Plan::new(context, store, &request, drop)).await;
     let plan = list.record("the tables can be read and have usable keys", plan);
     list.record("the pipeline's schema can be created", probes::may_install(store).await);
-    plan.iter().flat_map(Plan::schemas).cloned().collect()
+    let bindings = || plan.iter().flat_map(Plan::bindings);
+    bindings().for_each(|binding| list.warn(exposure::policy(binding)));
+    bindings().map(|binding| binding.schema.clone()).collect()
 }
 
 async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Option<Survey> {
@@ -123,6 +126,7 @@ async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Op
             };
             list.record(&format!("stream {name} can be read in full, and queued"), probe.await);
         }
+        list.warn(exposure::policy(binding));
         if let Some(role) = binding.spec.search.as_ref().and_then(|search| search.guard_role.as_ref()) {
             let what = format!("policies can apply to the guard of stream {name}");
             list.record(&what, probes::guard(store, binding, role).await);

@@ -7,6 +7,7 @@ mod http;
 mod output;
 mod parked;
 mod progress;
+mod reclaim;
 mod reconcile;
 mod search;
 mod setup;
@@ -79,7 +80,7 @@ async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
             upkeep::backfill(context, stream.as_deref(), predicate.as_deref()).await.map(done)
         }
         Command::Replay(options) => upkeep::replay(context, options).await,
-        Command::Reclaim(options) => upkeep::reclaim(context, &options).await.map(done),
+        Command::Reclaim(options) => Box::pin(reclaim::run(context, &options)).await.map(done),
         Command::Parked(command) => parked::run(context, command).await,
         Command::Completions { .. } => unreachable!("it needs no configuration, and was handled above"),
     }

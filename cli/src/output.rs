@@ -1,5 +1,6 @@
 //! Results go to standard output. Logs, progress and errors go to standard error.
 
+use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{IsTerminal, Write};
 use std::sync::OnceLock;
@@ -16,13 +17,27 @@ pub const NO: u8 = 1;
 
 static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
+/// Names and keys are users' text, and must not steer a terminal. The escapes are JSON's, so that stays valid.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    let steers = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
+    if !text.contains(steers) {
+        return text.into();
+    }
+    let mut escaped = String::with_capacity(text.len());
+    for c in text.chars() {
+        if steers(c) { escaped += &format!("\\u{:04x}", c as u32) } else { escaped.push(c) }
+    }
+    escaped.into()
+}
+
 /// Writes a log line without tearing a progress bar.
 struct AboveBars;
 
 impl Write for AboveBars {
     fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
         // A closed standard error is no reason to stop a stage.
-        _ = progress::BARS.suspend(|| std::io::stderr().write_all(line));
+        _ = progress::BARS
+            .suspend(|| std::io::stderr().write_all(printable(&String::from_utf8_lossy(line)).as_bytes()));
         Ok(line.len())
     }
 
@@ -42,17 +57,23 @@ pub fn start_logging(format: Option<LogFormat>, is_service: bool) {
     let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(format!("tidemark={level}")))
         .with_writer(|| AboveBars)
+        .with_ansi(false)
         .with_target(false);
     match FORMAT.get_or_init(|| format) {
         LogFormat::Json => logs.json().flatten_event(true).init(),
-        LogFormat::Text if is_service => logs.with_ansi(is_terminal).init(),
-        LogFormat::Text => logs.with_ansi(is_terminal).without_time().init(),
+        LogFormat::Text if is_service => logs.init(),
+        LogFormat::Text => logs.without_time().init(),
     }
 }
 
 /// A reader that has gone, such as `head`, is not an error.
 pub fn line(text: impl Display) {
-    _ = progress::BARS.suspend(|| writeln!(std::io::stdout(), "{text}"));
+    _ = progress::BARS.suspend(|| writeln!(std::io::stdout(), "{}", printable(&text.to_string())));
+}
+
+/// SQL that is to be run, so it keeps every character unless it goes to a terminal.
+pub fn script(text: impl Display) {
+    if std::io::stdout().is_terminal() { line(text) } else { _ = writeln!(std::io::stdout(), "{text}") }
 }
 
 pub fn json(value: &impl Serialize) {
@@ -88,8 +109,11 @@ pub fn aligned<const N: usize>(
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60)
     });
     let align = |row: &[String; N]| {
-        let cells: Vec<String> =
-            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells: Vec<String> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{:width$}", cell.replace(['\n', '\t'], " ")))
+            .collect();
         cells.join("  ").trim_end().to_owned()
     };
     rows.iter().map(align).collect()

@@ -15,6 +15,7 @@ use crate::output::{self, NO};
 
 /// The most records that one command takes. Run it again for more.
 const MAX_RECORDS: usize = 100_000;
+const MAX_KEY_BYTES: usize = 16 << 20;
 const QUEUE_CHUNK: usize = 5_000;
 
 pub async fn run(context: &Context, command: Parked) -> Result<ExitCode> {
@@ -68,7 +69,8 @@ async fn waiting(
 ) -> Result<Vec<ParkedRecord>> {
     let is_named = |record: &ParkedRecord, id: &String| *id == record.stream || *id == record.id();
     let (mut records, mut page) = (Vec::new(), Vec::new());
-    while records.len() < MAX_RECORDS {
+    let key_bytes = |records: &[ParkedRecord]| records.iter().map(|record| record.key.len()).sum::<usize>();
+    while records.len() < MAX_RECORDS && key_bytes(&records) < MAX_KEY_BYTES {
         page = clickhouse.parked(tables, ParkedState::Waiting, page.last()).await?;
         if page.is_empty() {
             break;

@@ -3,7 +3,7 @@
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_control::Context;
-use tidemark_control::setup::{self, Plan, Report, Request};
+use tidemark_control::setup::{self, Plan, Report, Request, exposure};
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::postgres::settings::begin_printed;
 
@@ -20,10 +20,21 @@ fn print(report: Report) {
     }
 }
 
+fn print_transactions(blocks: &[String]) {
+    blocks.iter().for_each(|block| output::script(format_args!("\n{}{block}COMMIT;", begin_printed())));
+}
+
 pub async fn init(context: &Context, options: &Init) -> Result<()> {
-    let &Init { once, drop_data, take_over, allow_deletes, timeout, .. } = options;
-    let request =
-        Request { rebuild: options.rebuild.clone(), once, drop_data, take_over, allow_deletes, timeout };
+    let &Init { once, drop_data, take_over, allow_deletes, allow_publication, timeout, .. } = options;
+    let request = Request {
+        rebuild: options.rebuild.clone(),
+        once,
+        drop_data,
+        take_over,
+        allow_deletes,
+        allow_publication,
+        timeout,
+    };
     let Some(database) = options.print else {
         setup::init(context, &request, print).await?;
         output::line("ready: `tidemark run` starts the pipeline, and one that is running follows by itself");
@@ -39,7 +50,7 @@ pub async fn init(context: &Context, options: &Init) -> Result<()> {
         output::line("-- `tidemark init` and the sink run this in ClickHouse, as far as it is needed.");
         plan.clickhouse_sql(dialect)
             .iter()
-            .for_each(|statement| output::line(format_args!("\n{statement};")));
+            .for_each(|statement| output::script(format_args!("\n{statement};")));
         return Ok(());
     }
     let blocks = plan.postgres_sql().await?;
@@ -47,13 +58,14 @@ pub async fn init(context: &Context, options: &Init) -> Result<()> {
         output::line("-- PostgreSQL already has all that the file asks for.");
         return Ok(());
     }
+    if let Some((problem, _)) = exposure::publication(&store).await? {
+        output::note(format_args!("warning: {}\n  mend: {}", problem.cause, problem.mend));
+    }
     output::line(
         "-- Run this in PostgreSQL as the tables' owner. Then run `tidemark init`, which needs no right to change them.",
     );
     output::line("-- If a lock times out, print it again and run what is left.");
-    for block in blocks {
-        output::line(format_args!("\n{}{block}COMMIT;", begin_printed()));
-    }
+    print_transactions(&blocks);
     Ok(())
 }
 
@@ -61,8 +73,6 @@ pub async fn uninstall(context: &Context, options: &Uninstall) -> Result<()> {
     if !options.print {
         return setup::uninstall(context, options.drop_data, options.timeout, print).await;
     }
-    let steps = setup::uninstall_sql(&context.store().await?).await?;
-    output::line("SET lock_timeout = '500ms';");
-    steps.iter().for_each(|(_, sql)| output::line(sql.trim_end()));
+    print_transactions(&setup::uninstall_sql(&context.store().await?).await?);
     Ok(())
 }

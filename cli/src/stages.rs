@@ -144,13 +144,15 @@ fn export_owed(context: &Context, loads: &[Load], resyncs: &[Resync]) {
 async fn watch_loads(context: &Context) -> Infallible {
     let watch = async || -> Result<Infallible> {
         let (store, mut bars) = (context.store().await?, LoadBars::default());
-        if let Some(problem) = context.unapplied_edit(&store.survey().await?) {
+        let survey = store.survey().await?;
+        if let Some(problem) = context.unapplied_edit(&survey) {
             tracing::warn!("{problem}");
         }
         loop {
             let loads = store.loads().await?;
             let streams = if loads.is_empty() { Vec::new() } else { store.streams().await? };
             export_owed(context, &loads, &store.resyncs().await?);
+            store.outbox_size(&survey.outbox).await?.export();
             bars.show(&store, streams.iter(), &loads).await?;
             tokio::time::sleep(Duration::from_millis(if loads.is_empty() { 3000 } else { 250 })).await;
         }

@@ -1,21 +1,18 @@
-//! `backfill`, `replay` and `reclaim`.
+//! `backfill` and `replay`.
 
 use std::process::ExitCode;
 
-use bytesize::ByteSize;
 use tidemark_connect::health::StageHealth;
 use tidemark_connect::{Error, Result};
-use tidemark_control::assess::{hole_problem, until_served};
+use tidemark_control::Context;
+use tidemark_control::assess::hole_problem;
 use tidemark_control::loads::Origin;
-use tidemark_control::{Context, tables};
-use tidemark_reconciler::expire::queue_expired;
-use tidemark_reconciler::reclaim::{self, Reclaimed};
 use tidemark_rules::loads::Scope;
 use tidemark_schemas::postgres::rows::{Bounds, RowQueries};
 use tidemark_sink::{Sink, replay};
 use tokio_util::sync::CancellationToken;
 
-use crate::arguments::{Reclaim, Replay};
+use crate::arguments::Replay;
 use crate::output::{self, or_dash};
 use crate::progress::Progress;
 
@@ -99,74 +96,4 @@ pub async fn replay(context: &Context, Replay { stream, from, dry_run }: Replay)
         output::line(format_args!("! {}", hole_problem(&hole)));
     }
     Ok(ExitCode::SUCCESS)
-}
-
-pub async fn reclaim(context: &Context, arguments: &Reclaim) -> Result<()> {
-    let (clickhouse, kafka) = (context.clickhouse()?, context.kafka()?);
-    let store = context.store().await?;
-    let survey = store.survey().await?;
-    store.check_may_write(&survey.pipeline, &clickhouse, &context.config).await?;
-    let patience = context.config.reconciler.patience;
-    let chosen = survey.select(arguments.stream.as_deref())?;
-    let mut streams = Vec::new();
-    for table in tables::current(&clickhouse, &survey).await? {
-        if chosen.iter().any(|stream| stream.binding().name() == table.stream()) {
-            table.check_engine()?;
-            let (expired, queued) =
-                queue_expired(&store, &survey, &clickhouse, &table, arguments.dry_run).await?;
-            if let Some(seq) = queued {
-                let served = tokio::time::timeout(patience, until_served(&clickhouse, &survey, seq));
-                served.await.map_err(|_| {
-                    Error::refused(
-                        format!("the tombstones for {expired} expired rows of stream {} are queued, and not yet served", table.stream()),
-                        "run this again once `tidemark wait` returns",
-                    )
-                })??;
-            }
-            let reclaimed =
-                reclaim::reclaim(&clickhouse, &kafka, &table, arguments.dry_run, patience).await?;
-            streams.push(Reclaimed { expired, ..reclaimed });
-        }
-    }
-    if arguments.json {
-        output::json(&serde_json::json!({"dry_run": arguments.dry_run, "streams": streams}));
-        return Ok(());
-    }
-    let row = |done: &Reclaimed| {
-        let freed =
-            (!arguments.dry_run).then(|| ByteSize(done.bytes_before.saturating_sub(done.bytes_after)));
-        [
-            done.stream.clone(),
-            done.versions_removed.to_string(),
-            done.tombstones_removed.to_string(),
-            done.tombstones_kept.to_string(),
-            or_dash(freed),
-        ]
-    };
-    output::table(
-        ["STREAM", "VERSIONS REMOVED", "TOMBSTONES REMOVED", "TOMBSTONES KEPT", "FREED"],
-        streams.iter().map(row),
-    );
-    output::line(if arguments.dry_run {
-        "nothing was changed"
-    } else if streams.iter().any(|done| done.pin_floor.is_some()) {
-        "verified: outside the history that pins need, no version of a deleted row is left in an active part"
-    } else {
-        "verified: no version of a deleted row is left in an active part"
-    });
-    for done in &streams {
-        if done.expired > 0 {
-            output::line(format_args!("stream {}: {} rows had expired", done.stream, done.expired));
-        }
-        if let Some(floor) = done.pin_floor {
-            output::line(format_args!(
-                "stream {}: its history sheds {} versions, and keeps those that pins from {floor} need",
-                done.stream, done.history_removed
-            ));
-        }
-    }
-    if streams.iter().any(|done| done.tombstones_kept > 0) {
-        output::line("a tombstone holds only its key, and is kept while Kafka could replay an older version");
-    }
-    Ok(())
 }

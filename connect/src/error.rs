@@ -158,11 +158,6 @@ impl From<CodecError> for Error {
     }
 }
 
-/// A server's message about bad data ends by quoting that data, which no error may carry.
-pub(crate) fn without_values(message: &str, kind: ErrorKind) -> &str {
-    message.split_once(": \"").filter(|_| kind == ErrorKind::BadData).map_or(message, |(said, _)| said)
-}
-
 /// An error's message with those of its sources, which is where libraries keep the real cause.
 pub fn with_sources(error: &dyn std::error::Error) -> String {
     let mut text = error.to_string();

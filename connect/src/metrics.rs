@@ -74,6 +74,8 @@ metrics! {
 
     LEADER: IntGauge = "tidemark_producer_leader", "1 in the producer that holds the lease.";
     OUTBOX_HEAD: IntGauge = "tidemark_outbox_head", "The highest seq in the outbox.";
+    OUTBOX_BYTES: IntGauge = "tidemark_outbox_bytes", "The outbox's size on disk, with its indexes.";
+    OUTBOX_LIMIT: IntGauge = "tidemark_outbox_limit_bytes", "The size past which capture stops queuing changes, or 0 if there is none.";
     PUBLISHED: IntGauge = "tidemark_published_watermark", "Every seq up to this is in Kafka or can never commit.";
     PUBLISHED_EVENTS: IntCounterVec["stream"] = "tidemark_published_events_total", "Events committed to Kafka.";
     PUBLISHED_BYTES: IntCounterVec["stream"] = "tidemark_published_bytes_total", "Bytes of events committed to Kafka.";
@@ -102,6 +104,7 @@ metrics! {
     VERIFIED: IntGaugeVec["stream"] = "tidemark_verified_watermark", "The served watermark when the last clean full pass began.";
     UNMENDED: IntGaugeVec["stream"] = "tidemark_drift_unmended", "1 while the last full pass has left rows that differ.";
     CLEAN_PASS: GaugeVec["stream"] = "tidemark_clean_pass_timestamp_seconds", "When a full pass last left no difference, or 0 if none has.";
+    RECLAIM_DUE: GaugeVec["stream"] = "tidemark_reclaim_due_timestamp_seconds", "When the stream's deleted and overwritten values are next due to be removed.";
     PASS_INTERVAL: Gauge = "tidemark_full_pass_interval_seconds", "The configured time between full passes.";
 
     SEARCH_REQUESTS: IntCounterVec["operation", "status"] = "tidemark_search_requests_total", "Requests to the search server.";

@@ -15,6 +15,7 @@ use tidemark_rules::recovery::Mark;
 use tidemark_schemas::binding::Problem;
 use tokio::sync::watch;
 
+use crate::pipeline::PATIENT;
 use crate::store::{Store, Transaction};
 
 const STANDBY_POLL: Duration = Duration::from_millis(150);
@@ -93,6 +94,13 @@ impl Lease {
     /// A condition on the pipeline's row.
     pub(crate) fn is_ours(&self) -> String {
         may_intend(Mark { epoch: self.epoch, watermark: self.intent.load(Ordering::SeqCst) })
+    }
+
+    /// [`Self::commit_intent`] for the watermark at which a term begins.
+    pub async fn commit_first_intent(&self, store: &Store, through: Seq) -> Result<()> {
+        let transaction = store.begin().await?;
+        transaction.bare(PATIENT).await?;
+        self.commit_intent(transaction, through).await
     }
 
     /// Ends the transaction by recording, durably, that seqs up to `through` may be published.

@@ -2,6 +2,7 @@
 //! it is, what work is pending, and whether the copy is whole.
 
 pub mod assess;
+pub mod capture;
 mod context;
 pub mod lease;
 pub mod loads;

@@ -12,6 +12,7 @@ use tidemark_rules::frontier::Holder;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::rows::RowQueries;
+use tidemark_schemas::postgres::settings::BRIEF_WAIT;
 use tidemark_schemas::spec::OutboxSpec;
 
 use crate::store::Store;
@@ -188,8 +189,12 @@ impl Store {
     }
 
     pub async fn holders(&self, outbox: &Outbox) -> Result<BTreeSet<Holder>> {
-        let rows =
-            self.query(&format!("SELECT l.virtualtransaction {HOLDERS}"), &[&outbox.sequence_oid]).await?;
+        self.holders_of(outbox.sequence_oid).await
+    }
+
+    /// The open transactions that have drawn from a sequence.
+    pub(crate) async fn holders_of(&self, sequence: u32) -> Result<BTreeSet<Holder>> {
+        let rows = self.query(&format!("SELECT l.virtualtransaction {HOLDERS}"), &[&sequence]).await?;
         Ok(rows.iter().map(|row| Holder(row.get(0))).collect())
     }
 
@@ -247,6 +252,8 @@ impl Store {
         let columns =
             transpose(keys.iter().map(|key| key.iter().map(AsRef::as_ref)), binding.schema.key.len());
         let params: Vec<&dyn Param> = columns.iter().map(|column| column as &dyn Param).collect();
-        Ok(self.under(&outbox.queue_prelude(binding, false)).one(&sql, &params).await?.get(1))
+        // It reads none of the application's tables, so it can afford to wait for the outbox.
+        let prelude = format!("{}; {BRIEF_WAIT}", outbox.queue_prelude(binding, false));
+        Ok(self.under(&prelude).one(&sql, &params).await?.get(1))
     }
 }

@@ -1,4 +1,4 @@
-//! What PostgreSQL remembers of the reconciler's passes.
+//! What PostgreSQL remembers of the reconciler's passes, and of its reclaiming.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -71,6 +71,18 @@ impl Store {
         let is_braked = leftover.is_some_and(|left| left.is_braked);
         let params: [&dyn Param; 5] = [&stream, &cause, &mend, &is_braked, &verified];
         self.query(&sql, &params).await.map(drop)
+    }
+
+    pub async fn note_reclaimed(&self, stream: &str) -> Result<()> {
+        let sql = format!("UPDATE {}.streams SET reclaimed_at = now() WHERE name = $1", self.schema);
+        self.query(&sql, &[&stream]).await.map(drop)
+    }
+
+    /// By stream. One that was never reclaimed counts from when it was added.
+    pub async fn seconds_since_reclaim(&self) -> Result<BTreeMap<String, f64>> {
+        let sql =
+            format!("SELECT name, date_part('epoch', now() - reclaimed_at) FROM {}.streams", self.schema);
+        Ok(self.query(&sql, &[]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
     /// By stream.

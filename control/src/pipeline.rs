@@ -11,6 +11,9 @@ use tidemark_schemas::spec::OutboxSpec;
 
 use crate::store::{Store, Transaction, from_json};
 
+/// For a transaction that holds nothing of the application's, and needs the row that the lease's renewals lock.
+pub(crate) const PATIENT: &str = "SET LOCAL lock_timeout = '10s';";
+
 #[derive(Clone, Debug)]
 pub struct PipelineState {
     pub format: i32,
@@ -119,7 +122,8 @@ impl Transaction<'_> {
     /// Deletes the outbox's rows in `(after, through]`, and commits.
     pub async fn trim(self, outbox: &Outbox, after: Seq, through: Seq) -> Result<()> {
         self.script(&outbox.trim(after, through)).await?;
-        let note = format!("UPDATE {}.pipeline SET trimmed = greatest(trimmed, {through})", self.schema);
+        let note =
+            format!("{PATIENT} UPDATE {}.pipeline SET trimmed = greatest(trimmed, {through})", self.schema);
         // The note locks the lease's row, so it goes in one message with the commit.
         self.0.commit_with(&note).await.map(drop)
     }

@@ -124,7 +124,10 @@ impl Store {
 
             let relations =
                 sources.iter().flatten().flat_map(|source| source.view.iter().chain([&source.table]));
-            let found = Watched::over(&relations.chain([&outbox.relation]).collect::<Vec<_>>());
+            let adopted = outbox.mapping.is_some().then_some(&outbox.relation);
+            let mut found = Watched::over(&relations.chain(adopted).collect::<Vec<_>>());
+            // Of Tidemark's own outbox only the columns, so that giving its space back is no change.
+            found.relations.push(outbox.relation.oid);
             if found != watched {
                 watched = found;
                 continue;

@@ -11,7 +11,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use crate::reader::Reader;
 use crate::stage::Producer;
 use crate::term::Term;
-use crate::{heartbeat, loader, recovery, trim};
+use crate::{heartbeat, loader, recovery, space, trim};
 
 /// `Ok` means shutdown, or a change that needs a new term at once. `last_term` is the epoch in which this process last
 /// led, and the run of PostgreSQL under which it did.
@@ -45,6 +45,7 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
     let watermark = *lease.published.borrow();
     tracing::info!(epoch = lease.epoch, watermark, "leading");
 
+    let of_outbox = producer.connect().await?;
     let (batches, pending) = mpsc::channel(1);
     let (heartbeats, unsent) = mpsc::channel(1);
     let mut publishing = tokio::task::spawn_blocking(move || publisher.run(pending, unsent));
@@ -66,7 +67,8 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
         published = &mut publishing => return joined(published),
         Err(error) = loader::run(&term) => return Err(error),
         Err(error) = Box::pin(heartbeat::run(&term, heartbeats)) => return Err(error),
-        Err(error) = trim::run(&term) => return Err(error),
+        Err(error) = trim::run(&term, &of_outbox) => return Err(error),
+        Err(error) = Box::pin(space::run(&term, &of_outbox)) => return Err(error),
     }
     joined(publishing.await)
 }

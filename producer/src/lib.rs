@@ -17,6 +17,7 @@ mod reader;
 mod recovery;
 mod registry;
 mod scan;
+mod space;
 mod stage;
 mod term;
 mod trim;

@@ -146,7 +146,7 @@ pub async fn open(
         .await?;
     }
 
-    lease.commit_intent(store.begin().await?, watermark).await?;
+    lease.commit_first_intent(store, watermark).await?;
     let mut publisher = Publisher { transactions, manifest, streams, published: lease.published.clone() };
     let publisher = producer.kafka.blocking(move |_| {
         publisher.transactions.publish_control(&control_records)?;

@@ -15,8 +15,7 @@ const CHUNK: Seq = 50_000;
 /// Autovacuum comes by once a minute, in which a busy outbox would grow by millions of dead rows.
 const VACUUM_AFTER: u64 = 100_000;
 
-pub async fn run(term: &Term<'_>) -> Result<Infallible> {
-    let store = term.producer.connect().await?;
+pub async fn run(term: &Term<'_>, store: &Store) -> Result<Infallible> {
     let (mut trimmed, mut complained) = (store.pipeline().await?.trimmed, false);
     let (mut dead_rows, mut published) = (0, term.lease.published.subscribe());
     loop {
@@ -27,8 +26,9 @@ pub async fn run(term: &Term<'_>) -> Result<Infallible> {
         if !plan.survey.outbox.is_trimmed() || *published.borrow() <= trimmed {
             continue;
         }
-        match trim(&store, &plan.survey.outbox, &mut trimmed, &mut dead_rows).await {
+        match trim(store, &plan.survey.outbox, &mut trimmed, &mut dead_rows).await {
             Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
+            Err(error) if error.kind == ErrorKind::Busy => {}
             // A growing outbox is no reason to stop publishing.
             Err(error) if !std::mem::replace(&mut complained, true) => {
                 tracing::error!("the outbox cannot be trimmed: {error}")
@@ -38,7 +38,7 @@ pub async fn run(term: &Term<'_>) -> Result<Infallible> {
         let outbox = &plan.survey.outbox;
         if outbox.mapping.is_none()
             && dead_rows >= VACUUM_AFTER
-            && let Err(error) = vacuum(term, &store, outbox, trimmed, &mut dead_rows).await
+            && let Err(error) = vacuum(term, store, outbox, trimmed, &mut dead_rows).await
         {
             // Autovacuum is still there.
             tracing::warn!("the outbox was not vacuumed: {error}");

@@ -6,6 +6,7 @@ use rdkafka::Message;
 use tidemark_connect::clickhouse::Hole;
 use tidemark_connect::kafka::{EventHeaders, Kafka, PartitionReader, Reach};
 use tidemark_connect::{ErrorKind, Result};
+use tidemark_rules::batching::KeyBudget;
 use tidemark_schemas::codec::key_from_record;
 
 use crate::subject::Subject;
@@ -70,11 +71,12 @@ fn offsets_of(kafka: &Kafka, hole: &Hole) -> Result<Range<i64>> {
 /// Also returns the offset to go on from.
 fn first_keys(kafka: &Kafka, hole: &Hole, offsets: Range<i64>) -> Result<(Keys, i64)> {
     let (topic, end, mut keys) = (kafka.names().topic(&hole.stream), offsets.end, Keys::new());
+    let mut budget = KeyBudget::default();
     let next = PartitionReader::new(kafka)?.scan(&topic, hole.partition, offsets, |message| {
         if EventHeaders::of(message).is_some_and(|headers| hole.span().holds(headers.seq)) {
-            keys.extend(message.key().and_then(key_from_record));
+            keys.extend(message.key().filter(|key| budget.admits(key)).and_then(key_from_record));
         }
-        Ok(if keys.len() < CHUNK {
+        Ok(if keys.len() < CHUNK && !budget.is_spent() {
             ControlFlow::Continue(())
         } else {
             ControlFlow::Break(message.offset() + 1)

@@ -6,10 +6,8 @@
 
 mod checkpoint;
 mod confirm;
-pub mod expire;
 mod holes;
 mod pass;
-mod prune;
 pub mod reclaim;
 mod report;
 mod service;
@@ -52,7 +50,7 @@ pub struct Reconciler {
     config: Config,
     postgres: PostgresEndpoint,
     clickhouse: ClickHouse,
-    /// Only read, for the events of a hole that it still holds.
+    /// Only read, for the events of a hole that it still holds, and for which tombstones may go.
     kafka: Option<KafkaEndpoint>,
 }
 

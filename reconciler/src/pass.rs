@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tidemark_connect::clickhouse::{ParkedRecord, ParkedState};
 use tidemark_connect::{ErrorKind, Result, failpoint, metrics};
-use tidemark_rules::batching::PageSize;
+use tidemark_rules::batching::{KeyBudget, PageSize};
 use tidemark_rules::comparison::brakes;
 use tidemark_schemas::binding::Problem;
 
@@ -18,10 +18,11 @@ use crate::{Options, Progress};
 
 /// The bytes of rows that one chunk may stream past.
 const CHUNK_BYTES: usize = 64 << 20;
-/// Confirming waits for the served watermark, so suspects are gathered up to this many, or for this long.
+/// Confirming waits for the served watermark, so suspects are gathered up to this many, up to a
+/// [`KeyBudget`], or for this long.
 const MAX_SUSPECTS: usize = 10_000;
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(5);
-/// With more deletions than this to hold back, they are found again by a second walk.
+/// With more deletions to hold back than this, or than a [`KeyBudget`] admits, they are found again by a second walk.
 const MAX_HELD: usize = 20_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +41,7 @@ pub struct Pass<'a> {
     progress: Progress<'a>,
     deletions: Deletions,
     held: Vec<Finding>,
+    held_keys: KeyBudget,
     /// What the brake's share is a share of.
     brake_rows: Option<u64>,
     brake: Option<Problem>,
@@ -60,6 +62,7 @@ impl<'a> Pass<'a> {
             progress,
             deletions,
             held: Vec::new(),
+            held_keys: KeyBudget::default(),
             brake_rows: None,
             brake: None,
         }
@@ -174,7 +177,7 @@ impl<'a> Pass<'a> {
         let max_rows =
             subject.config.chunk_rows.get().min(self.options.rows_per_second.unwrap_or(usize::MAX));
         let mut page = PageSize::new(max_rows, CHUNK_BYTES);
-        let mut suspects = HashSet::new();
+        let (mut suspects, mut gathered) = (HashSet::new(), KeyBudget::default());
         let (mut settled_at, mut moved_at) = (Instant::now(), Instant::now());
         while position != Position::End && self.report.braked.is_none() {
             let began = Instant::now();
@@ -196,7 +199,7 @@ impl<'a> Pass<'a> {
                         watermark: self.report.watermark,
                         ..StreamReport::new(&self.report.stream, Depth::Full)
                     };
-                    (self.held, suspects) = Default::default();
+                    (self.held, self.held_keys, suspects) = Default::default();
                 }
                 self.report.source_rows += chunk.source_rows as u64;
                 self.report.copy_rows += chunk.copy_rows as u64;
@@ -207,9 +210,11 @@ impl<'a> Pass<'a> {
                     estimate,
                 );
             }
+            chunk.suspects.iter().for_each(|key| _ = gathered.admits(key));
             suspects.extend(chunk.suspects);
             position = chunk.next;
             if suspects.len() >= MAX_SUSPECTS
+                || gathered.is_spent()
                 || settled_at.elapsed() > CHECKPOINT_INTERVAL
                 || position == Position::End
             {
@@ -225,7 +230,7 @@ impl<'a> Pass<'a> {
                     subject.save_checkpoint(self.options.runner, Some(&checkpoint)).await?;
                     failpoint("after_checkpoint");
                 }
-                settled_at = Instant::now();
+                (settled_at, gathered) = (Instant::now(), KeyBudget::default());
             }
             if let Some(rate) = self.options.rows_per_second {
                 tokio::time::sleep_until((began + Duration::from_secs_f64(rows as f64 / rate as f64)).into())
@@ -263,7 +268,8 @@ impl<'a> Pass<'a> {
                 if self.applies_brake().await? {
                     return Ok(());
                 }
-                self.held.extend(deletions.into_iter().take(MAX_HELD - self.held.len()));
+                let fitting = deletions.into_iter().take(MAX_HELD - self.held.len());
+                self.held.extend(fitting.filter(|finding| self.held_keys.admits(&finding.key)));
             }
             self.repair(&repairs).await?;
         }

@@ -42,7 +42,13 @@ impl Reconciler {
     pub async fn serve(self, health: StageHealth, shutdown: CancellationToken) -> Result<()> {
         let mut schedules = HashMap::new();
         loop {
-            let working = async { tokio::try_join!(self.work(&health, &mut schedules), self.heartbeat()) };
+            let working = async {
+                tokio::try_join!(
+                    self.work(&health, &mut schedules),
+                    self.heartbeat(),
+                    Box::pin(self.reclaim_when_due())
+                )
+            };
             let Some(Err(error)) = shutdown.run_until_cancelled(working).await else { return Ok(()) };
             if error.kind == ErrorKind::NotInitialised && schedules.is_empty() {
                 return Err(error);

@@ -95,7 +95,7 @@ async fn until<P: PartialEq, F: Future<Output = Result<(bool, P)>>>(
     }
 }
 
-async fn await_served(
+pub async fn await_served(
     clickhouse: &ClickHouse,
     schema: &StreamSchema,
     seq: Seq,

@@ -9,6 +9,7 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 use tidemark_connect::postgres::{KeyBound, SourceRow};
 use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_rules::batching::KeyBudget;
 use tidemark_rules::comparison::{Digest, unmatched};
 use tidemark_schemas::partitions::Slice;
 use tidemark_schemas::types::Kind;
@@ -17,9 +18,6 @@ use crate::subject::{Key, Subject};
 
 /// A key weighs this much more than a value in a chunk's byte budget, since keys are held and values are not.
 const KEY_WEIGHT: usize = 16;
-/// What one side of a chunk holds at most, and one key more. A chunk is sized by the last, whose keys may have
-/// been far shorter.
-const MAX_KEY_BYTES: usize = 4 << 20;
 
 /// Where a walk stands.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -58,28 +56,6 @@ struct CopyPage {
     live: Vec<(Key, Digest)>,
     /// The last key, if the page was full.
     more_after: Option<Key>,
-}
-
-/// Counts the keys that one side of a chunk holds.
-#[derive(Default)]
-struct KeyBudget {
-    keys: usize,
-    bytes: usize,
-    has_refused: bool,
-}
-
-impl KeyBudget {
-    fn is_spent(&self) -> bool {
-        self.bytes > MAX_KEY_BYTES
-    }
-
-    fn admits(&mut self, key: &[u8]) -> bool {
-        self.has_refused = self.is_spent();
-        if !self.has_refused {
-            (self.keys, self.bytes) = (self.keys + 1, self.bytes + key.len());
-        }
-        !self.has_refused
-    }
 }
 
 impl Subject<'_> {
@@ -265,14 +241,17 @@ impl Subject<'_> {
     pub async fn sample(&self, source_rows: u64, copy_rows: u64) -> Result<Vec<Key>> {
         let wanted = self.config.sample_keys.get();
         let (mut digester, mut keys) = (self.digester(), HashSet::new());
+        let mut budgets = [KeyBudget::default(); 2];
         let percent = (100.0 * wanted as f64 / source_rows.max(1) as f64).min(100.0);
         let each = |row: SourceRow<'_>| {
-            keys.extend(digester.key(&row));
+            keys.extend(digester.key(&row).filter(|key| budgets[0].admits(key)));
             Ok(())
         };
         self.rows.sample(&self.store, percent, 2 * wanted, each).await?;
         let sql = self.table.queries.sampled_keys((copy_rows / wanted as u64).max(1), 2 * wanted);
-        self.clickhouse.stored_keys(&self.table, &sql, |key| _ = keys.insert(key.to_vec())).await?;
+        self.clickhouse
+            .stored_keys(&self.table, &sql, |key| keys.extend(budgets[1].admits(key).then(|| key.to_vec())))
+            .await?;
         Ok(keys.into_iter().collect())
     }
 }

@@ -41,6 +41,30 @@ impl PageSize {
     }
 }
 
+/// Counts the keys that one step holds, and admits them up to a size, and one key more.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KeyBudget {
+    pub keys: usize,
+    pub bytes: usize,
+    pub has_refused: bool,
+}
+
+impl KeyBudget {
+    const MAX_BYTES: usize = 4 << 20;
+
+    pub fn is_spent(&self) -> bool {
+        self.bytes > Self::MAX_BYTES
+    }
+
+    pub fn admits(&mut self, key: &[u8]) -> bool {
+        self.has_refused = self.is_spent();
+        if !self.has_refused {
+            (self.keys, self.bytes) = (self.keys + 1, self.bytes + key.len());
+        }
+        !self.has_refused
+    }
+}
+
 /// When a sink's batch is due.
 #[derive(Clone, Copy, Debug)]
 pub struct FlushLimits {

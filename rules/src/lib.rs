@@ -17,6 +17,7 @@ pub mod reclaim;
 pub mod recovery;
 pub mod replicas;
 pub mod reservation;
+pub mod space;
 pub mod verdict;
 pub mod versions;
 

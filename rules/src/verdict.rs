@@ -68,6 +68,8 @@ reasons! {
     /// The table has changed in a way that the stream cannot follow.
     Blocked = "blocked", NotWhole;
     Uncaptured = "uncaptured", NotWhole;
+    /// Capture could not queue changes, and no resync is recorded for them yet.
+    Unqueued = "unqueued", NotWhole;
     /// The copy has changes that PostgreSQL no longer knows of.
     LostHistory = "lost_history", NotWhole;
     Braked = "braked", NotWhole;

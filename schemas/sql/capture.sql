@@ -3,44 +3,96 @@ DECLARE
     old_key text[];
     new_key text[];
     by_number text;
+    room bigint;
+    next_seq bigint;
     drawn bigint;
     ignored bigint;
+    missed regclass;
+    restored regclass;
+    unknown regclass;
 BEGIN
     BEGIN
         drawn := lastval();
     EXCEPTION WHEN object_not_in_prerequisite_state OR insufficient_privilege THEN
         NULL;
     END;
-    -- The trigger on a table that the view joins has an argument, and queues an empty key.
-    IF TG_NARGS = 0 THEN
-        BEGIN
+    -- Nothing is inserted in a block that catches errors, since each would use up a subtransaction id.
+    BEGIN
+        restored := {restored_name}::regclass;
+        unknown := {unknown_name}::regclass;
+        IF has_table_privilege({outbox_name}::regclass, 'INSERT') AND has_table_privilege({spare_name}::regclass, 'INSERT')
+            AND has_sequence_privilege({sequence_name}::regclass, 'USAGE, UPDATE')
+            AND has_sequence_privilege({room_name}::regclass, 'UPDATE')
+            AND has_sequence_privilege(restored, 'UPDATE') AND has_sequence_privilege(unknown, 'UPDATE')
+        THEN
+            room := pg_sequence_last_value({room_name}::regclass);
+        END IF;
+        -- A subscriber that is sent the outbox gets the publisher's seqs, and its own would collide with them.
+        IF current_setting('session_replication_role') = 'replica' AND room <> 0 THEN
+            IF EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = {outbox_name}::regclass) THEN
+                room := setval({room_name}::regclass, 0);
+            END IF;
+        END IF;
+        -- The trigger on a table that the view joins has an argument, and queues an empty key.
+        IF TG_NARGS = 0 THEN
             IF TG_OP <> 'INSERT' THEN old_key := ARRAY[{old_key}]; END IF;
             IF TG_OP <> 'DELETE' THEN new_key := ARRAY[{new_key}]; END IF;
-        EXCEPTION WHEN undefined_column OR datatype_mismatch THEN
-            -- A key column was renamed, retyped or dropped. That must not fail the write.
-            SELECT 'SELECT ARRAY[' || coalesce(string_agg(format('concat(($1).%I)', a.attname), ', ' ORDER BY k.place), '')
-                   || ']::text[]'
-              INTO by_number
-              FROM unnest(ARRAY[{numbers}]) WITH ORDINALITY AS k (attnum, place)
-              JOIN pg_attribute a ON a.attnum = k.attnum AND NOT a.attisdropped
-              JOIN pg_trigger t ON t.tgrelid = a.attrelid AND t.tgname = TG_NAME AND t.tgparentid = 0
-             WHERE t.tgrelid IN (SELECT TG_RELID UNION ALL SELECT relid FROM pg_partition_ancestors(TG_RELID));
-            IF TG_OP <> 'INSERT' THEN EXECUTE by_number INTO old_key USING OLD; END IF;
-            IF TG_OP <> 'DELETE' THEN EXECUTE by_number INTO new_key USING NEW; END IF;
-        END;
+        END IF;
+    EXCEPTION WHEN insufficient_privilege OR undefined_table THEN
+        room := NULL;
+    WHEN undefined_column OR datatype_mismatch THEN
+        -- A key column was renamed, retyped or dropped. That must not fail the write.
+        SELECT 'SELECT ARRAY[' || coalesce(string_agg(format('concat(($1).%I)', a.attname), ', ' ORDER BY k.place), '')
+               || ']::text[]'
+          INTO by_number
+          FROM unnest(ARRAY[{numbers}]) WITH ORDINALITY AS k (attnum, place)
+          JOIN pg_attribute a ON a.attnum = k.attnum AND NOT a.attisdropped
+          JOIN pg_trigger t ON t.tgrelid = a.attrelid AND t.tgname = TG_NAME AND t.tgparentid = 0
+         WHERE t.tgrelid IN (SELECT TG_RELID UNION ALL SELECT relid FROM pg_partition_ancestors(TG_RELID));
+        IF TG_OP <> 'INSERT' THEN EXECUTE by_number INTO old_key USING OLD; END IF;
+        IF TG_OP <> 'DELETE' THEN EXECUTE by_number INTO new_key USING NEW; END IF;
+    END;
+    IF room > 0 THEN
+        new_key := coalesce(new_key, old_key, '{}');
+        -- Twice if the key has changed: the old one, and then the new one.
+        LOOP
+            old_key := coalesce(old_key, new_key);
+            next_seq := nextval({sequence_name}::regclass);
+            IF room % 2 = 0 THEN
+                INSERT INTO {outbox} (seq, stream, key) VALUES (next_seq, {stream}, old_key);
+            ELSE
+                INSERT INTO {spare} (seq, stream, key) VALUES (next_seq, {stream}, old_key);
+            END IF;
+            -- Measuring costs more than the insert, so short keys share it.
+            IF next_seq % 128 = 0 OR pg_column_size(old_key) > 1024 THEN
+                IF pg_total_relation_size(CASE room % 2 WHEN 0 THEN {outbox_name}::regclass ELSE {spare_name}::regclass END) > room THEN
+                    ignored := setval({room_name}::regclass, -room);
+                END IF;
+            END IF;
+            EXIT WHEN old_key = new_key;
+            old_key := new_key;
+        END LOOP;
+    ELSE
+        -- Through the catalog, which needs no right to the schema.
+        SELECT max(oid) FILTER (WHERE relname = 'missed' AND has_sequence_privilege(oid, 'USAGE')),
+               max(oid) FILTER (WHERE relname = 'lastval_restored' AND has_sequence_privilege(oid, 'UPDATE')),
+               max(oid) FILTER (WHERE relname = 'lastval_is_unknown' AND has_sequence_privilege(oid, 'UPDATE'))
+          INTO missed, restored, unknown
+          FROM pg_class WHERE relname IN ('missed', 'lastval_restored', 'lastval_is_unknown')
+           AND relnamespace = to_regnamespace({schema_name});
+        IF num_nulls(missed, restored, unknown) > 0 THEN
+            RETURN NULL;
+        END IF;
+        ignored := nextval(missed);
     END IF;
-    IF old_key <> new_key THEN
-        INSERT INTO {schema}.outbox (stream, key) VALUES ({stream}, old_key);
-    END IF;
-    INSERT INTO {schema}.outbox (stream, key) VALUES ({stream}, coalesce(new_key, old_key, '{}'));
     IF drawn NOT BETWEEN {lowest} AND {highest} THEN
         -- Assignments, because each PERFORM would start the executor.
-        ignored := nextval({restored_name});
-        ignored := setval({restored_name}, drawn);
+        ignored := nextval(restored);
+        ignored := setval(restored, drawn);
         -- This hides the number from pg_sequences, and leaves the session's own as it is.
-        ignored := setval({restored_name}, 0, false);
+        ignored := setval(restored, 0, false);
     ELSE
-        ignored := nextval({unknown_name});
+        ignored := nextval(unknown);
     END IF;
     RETURN NULL;
 END

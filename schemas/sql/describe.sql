@@ -67,6 +67,7 @@ SELECT wanted.place, jsonb_build_object(
             'kind', m.relkind,
             'file', m.relfilenode::int8,
             'is_partition', m.relispartition,
+            'has_row_security', m.relrowsecurity,
             'parent', parent.inhparent::int8,
             -- Only where the first column of the partition key compares as its type does anywhere.
             'bound', (

@@ -217,7 +217,7 @@ impl Binding {
         }
         let mut owed = Vec::new();
         if now.outbox_file != self.source.outbox_file {
-            owed.push(resync("the outbox was truncated or rewritten".to_owned(), false));
+            owed.push(resync("the outbox was truncated, rewritten or made anew".to_owned(), false));
         }
         if now.relation().inputs.differ_from(&self.source.relation().inputs) {
             owed.push(resync(

@@ -46,6 +46,9 @@ pub struct Search {
     /// The labels of each enum column.
     pub labels: BTreeMap<String, Vec<String>>,
     pub guard: bool,
+    /// Row-level security has to be applied, which only the guard can do.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_policies: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -156,6 +159,7 @@ impl Columns<'_> {
             temporary: self.optional("search.temporary", &spec.temporary, "boolean", is_flag)?,
             labels: self.0.schema.columns().filter_map(labels).collect(),
             guard: spec.guard,
+            has_policies: !spec.ignore_policies && self.0.source.secured_tables().next().is_some(),
         })
     }
 

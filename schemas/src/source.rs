@@ -115,6 +115,8 @@ pub struct Member {
     /// Zero when it has no storage of its own.
     pub file: u32,
     pub is_partition: bool,
+    #[serde(default)]
+    pub has_row_security: bool,
     /// What it is a partition of.
     pub parent: Option<u32>,
     pub bound: Option<Bound>,
@@ -160,6 +162,17 @@ impl Source {
     /// The relation that rows are read from.
     pub fn relation(&self) -> &Relation {
         self.view.as_ref().unwrap_or(&self.table)
+    }
+
+    /// The members that a read names, itself or through a view. The policies of the others, its partitions, do not apply.
+    pub fn named_members(&self) -> impl Iterator<Item = (u32, &Member)> {
+        let members = &self.relation().members;
+        let is_named = |member: &Member| member.parent.is_none_or(|parent| !members.contains_key(&parent));
+        members.iter().filter(move |(_, member)| is_named(member)).map(|(oid, member)| (*oid, member))
+    }
+
+    pub fn secured_tables(&self) -> impl Iterator<Item = (u32, &Member)> {
+        self.named_members().filter(|(_, member)| member.has_row_security)
     }
 
     pub fn members(&self) -> BTreeMap<u32, &Member> {

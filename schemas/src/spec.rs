@@ -68,6 +68,9 @@ pub struct SearchSpec {
     /// For each session setting, the scope column whose value it takes.
     #[serde(default)]
     pub guard_settings: BTreeMap<String, String>,
+    /// Search may return rows that row-level security would hide.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ignore_policies: bool,
 }
 
 fn default_guard() -> bool {

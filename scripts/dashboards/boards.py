@@ -117,6 +117,12 @@ DETAIL = {
             {"seqs": f"clamp_min({highest('outbox_head')} - {highest('published_watermark')}, 0)"},
         ),
         graph(
+            "Outbox size",
+            "On PostgreSQL's disk. Past the limit, capture stops queuing and every stream needs a resync.",
+            "bytes",
+            {"size": highest("outbox_bytes"), "limit": f"{highest('outbox_limit_bytes')} > 0"},
+        ),
+        graph(
             "Consumer lag",
             "Offsets in Kafka that the sinks have yet to store.",
             "short",
@@ -236,6 +242,13 @@ CONSISTENCY = {
                 f"{STREAM} {{{{kind}}}}": f"{rate('differences_total', 'stream, kind')} > 0",
                 f"{STREAM} repaired": rate("repairs_total", "stream"),
             },
+        ),
+        graph(
+            "Next reclaim",
+            "The time until deleted and overwritten values are next removed. Below 0 it is overdue.",
+            "s",
+            {STREAM: f"{highest('reclaim_due_timestamp_seconds', 'stream')} - time()"},
+            from_zero=False,
         ),
         graph(
             "Verified and served",

@@ -17,3 +17,9 @@ apt_install() {
     apt_update
     apt_get install -y --no-install-recommends "$@" || die "apt-get could not install $*"
 }
+
+# Prints the folder of a Ruby that has Active Record and its PostgreSQL adapter.
+install_rails() {
+    /usr/bin/ruby -e 'require "active_record"; require "pg"' 2>/dev/null || apt_install ruby ruby-activerecord ruby-pg
+    echo /usr/bin
+}

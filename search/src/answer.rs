@@ -1,13 +1,15 @@
 //! What a caller gets. `openapi.json` describes the same.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::Value as Json;
 use tidemark_rules::Seq;
 use tidemark_rules::guard::Reason;
-use tidemark_schemas::codec::cell_json;
+use tidemark_schemas::codec::{cell_elements, cell_json};
 
+use crate::allowance::{Allowance, too_large};
 use crate::query::Candidate;
 use crate::{Object, Result, Stream};
 
@@ -26,6 +28,8 @@ pub struct Answer {
     pub degraded: Vec<Degradation>,
     /// Continues a listing that has more.
     pub cursor: Option<String>,
+    #[serde(skip)]
+    pub(crate) allowance: Arc<Allowance>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -46,6 +50,25 @@ pub struct Hit {
     pub ranks: BTreeMap<&'static str, usize>,
     /// The other columns, less the vector and any that this version was copied without.
     pub row: Object,
+}
+
+/// An element can take one byte in the copy, and takes 32 or more in an answer.
+pub(crate) fn check_elements(stream: &Stream, candidates: &[Candidate]) -> Result<()> {
+    const MAX_ELEMENTS: u64 = 1_000_000;
+    let mut elements = 0;
+    for candidate in candidates {
+        for (column, cell) in stream.schema().columns().zip(stream.table.layout().cells(&candidate.content)?)
+        {
+            if !column.is_scalar() && stream.search.vector.as_ref() != Some(&column.field) {
+                elements += cell_elements(cell)?;
+            }
+        }
+    }
+    if elements > MAX_ELEMENTS {
+        Err(too_large(format!("{MAX_ELEMENTS} elements of arrays")))
+    } else {
+        Ok(())
+    }
 }
 
 impl Hit {

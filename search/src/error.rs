@@ -10,6 +10,8 @@ pub enum Code {
     InvalidRequest,
     InvalidScope,
     Unauthorized,
+    /// Row-level security would be stepped around.
+    Unguarded,
     NotFound,
     TooLarge,
     /// The served watermark is below the one that was asked for.
@@ -32,6 +34,16 @@ pub struct Failure {
 impl Failure {
     pub(crate) fn new(code: Code, cause: impl Into<String>, mend: impl Into<String>) -> Self {
         Self { code, cause: cause.into(), mend: mend.into(), is_stale: false }
+    }
+
+    pub(crate) fn busy() -> Self {
+        Self::new(Code::Unavailable, "the server has too many requests", "try again, or run more servers")
+    }
+
+    pub(crate) fn unguarded(cause: String) -> Self {
+        let mend = "name a role that its policies apply to in `search.guard_role`, with the guard on, or set \
+             `search.ignore_policies = true`; then run `tidemark init`";
+        Self::new(Code::Unguarded, cause, mend)
     }
 
     pub(crate) fn invalid(cause: impl Into<String>, mend: impl Into<String>) -> Self {

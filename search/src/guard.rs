@@ -9,10 +9,12 @@ use tidemark_connect::config::Config;
 use tidemark_connect::postgres::{PostgresEndpoint, RowReader, SourceRow};
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_control::Store;
+use tidemark_rules::backoff::Backoff;
 use tidemark_rules::guard::Current;
 use tidemark_schemas::codec::Transcoder;
 use tidemark_schemas::names::Names;
 
+use crate::allowance::SMALL_BYTES;
 use crate::filter::Filter;
 use crate::query::Candidate;
 use crate::{Code, Failure, Scope, Stream};
@@ -22,6 +24,16 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// How long a stream's binding is used before it is read again.
 const BINDING_LIFETIME: Duration = Duration::from_secs(1);
 const SET: &str = "SELECT set_config(name, value, true) FROM unnest($1, $2) AS settings (name, value)";
+/// One of the relations in $1 whose policies would not be applied to the current role. A view that is not
+/// `security_invoker` reads as its owner.
+const UNGUARDED: &str = "SELECT oid::regclass::text FROM pg_class WHERE oid = ANY ($1) AND relrowsecurity \
+     AND (NOT row_security_active(oid) OR EXISTS (SELECT FROM pg_class v WHERE v.oid = ANY ($1) AND v.relkind = 'v' AND NOT EXISTS \
+     (SELECT FROM pg_options_to_table(v.reloptions) WHERE CASE option_name WHEN 'security_invoker' THEN option_value::bool END)))";
+/// Of a small request. A row that has grown beyond this since it was copied is not fetched, and counts as changed.
+const MAX_GROWN_BYTES: usize = 8 * SMALL_BYTES;
+
+/// Each candidate's row as it is now, if there is one.
+type Rows = Vec<Option<Current>>;
 
 struct Connections {
     /// A stream that has its guard off needs no PostgreSQL, so a missing URL is reported only on use.
@@ -51,10 +63,13 @@ impl Drop for Lent {
     }
 }
 
+type Known = (Instant, Arc<RowReader>);
+
 pub struct Guard {
     pool: Pool<Connections>,
     max_row_bytes: usize,
-    readers: Mutex<HashMap<String, (Instant, Arc<RowReader>)>>,
+    /// By stream and size limit.
+    readers: Mutex<HashMap<(String, usize), Known>>,
 }
 
 impl Guard {
@@ -71,23 +86,31 @@ impl Guard {
         }
     }
 
-    /// Each candidate's row as it is now, if there is one.
     pub async fn look_up(
         &self,
         scope: &Scope,
         filters: &[Filter],
         candidates: &[Candidate],
-    ) -> Result<Vec<Option<Current>>, Failure> {
+        is_large: bool,
+    ) -> Result<Rows, Failure> {
+        let max_bytes = if is_large { self.max_row_bytes } else { self.max_row_bytes.min(MAX_GROWN_BYTES) };
         let work = async {
+            let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(100));
             loop {
                 let store = self.pool.get().await.map_err(|error| match error {
                     PoolError::Backend(error) => error,
                     error => Error::new(ErrorKind::Unavailable, error.to_string(), "try again"),
                 })?;
                 let (was_idle, mut lent) = (Object::metrics(&store).recycle_count > 0, Lent(None));
-                match self.on(lent.0.insert(store), scope, filters, candidates).await {
+                match self.on(lent.0.insert(store), scope, filters, candidates, max_bytes).await {
                     // The server may have restarted while the connection lay idle.
                     Err(error) if was_idle && error.kind == ErrorKind::Unavailable => {}
+                    Err(error) if error.kind == ErrorKind::Busy => {
+                        drop(lent.0.take());
+                        tokio::time::sleep(backoff.next_delay()).await
+                    }
+                    // The connection would keep the buffer of its largest row.
+                    outcome if is_large => return outcome,
                     outcome => return outcome.inspect(|_| drop(lent.0.take())),
                 }
             }
@@ -97,7 +120,7 @@ impl Guard {
         tokio::time::timeout(PATIENCE, work).await.map_err(late).flatten().map_err(|error| Failure {
             code: Code::GuardUnavailable,
             ..error.during("the guard cannot check the candidates, so none is admitted").into()
-        })
+        })?
     }
 
     /// The scope's settings end with the transaction.
@@ -107,9 +130,10 @@ impl Guard {
         scope: &Scope,
         filters: &[Filter],
         candidates: &[Candidate],
-    ) -> Result<Vec<Option<Current>>> {
+        max_bytes: usize,
+    ) -> Result<Result<Rows, Failure>> {
         let stream = scope.stream();
-        let reader = self.reader(store, stream).await?;
+        let reader = self.reader(store, stream, max_bytes).await?;
         let comparison = Comparison::new(stream, &reader, filters)?;
         let mut keys = Vec::new();
         for candidate in candidates {
@@ -132,13 +156,24 @@ impl Guard {
             Ok(())
         };
         reader.by_keys(&transaction, &reader.columns_of(&keys), &unfit, each).await?;
+        // The tables are locked by now, so no policy can have come since they were read.
+        if reader.binding.spec.search.as_ref().is_none_or(|spec| !spec.ignore_policies) {
+            let named: Vec<u32> = reader.binding.source.named_members().map(|(oid, _)| oid).collect();
+            if let Some(row) = transaction.optional(UNGUARDED, &[&named]).await? {
+                let table: &str = row.get(0);
+                return Ok(Err(Failure::unguarded(format!(
+                    "{table} has row-level security, which does not apply to the guard's role, or through a view that is not security_invoker"
+                ))));
+            }
+        }
         transaction.commit().await?;
-        Ok(found)
+        Ok(Ok(found))
     }
 
-    async fn reader(&self, store: &Store, stream: &Stream) -> Result<Arc<RowReader>> {
+    async fn reader(&self, store: &Store, stream: &Stream, max_bytes: usize) -> Result<Arc<RowReader>> {
         let readers = || self.readers.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = readers().get(stream.name()).cloned();
+        let wanted = (stream.name().to_owned(), max_bytes);
+        let known = readers().get(&wanted).cloned();
         if let Some((_, reader)) = known.filter(|(read_at, reader)| {
             read_at.elapsed() < BINDING_LIFETIME && reader.binding.schema.rank() == stream.schema().rank()
         }) {
@@ -147,9 +182,8 @@ impl Guard {
         let state = store.streams().await?.into_iter().find(|state| state.binding.name() == stream.name());
         let removed =
             || Error::refused(format!("stream {} is not installed", stream.name()), "run `tidemark init`");
-        let reader =
-            Arc::new(RowReader::new(state.ok_or_else(removed)?.binding, self.max_row_bytes).marked());
-        readers().insert(stream.name().to_owned(), (Instant::now(), reader.clone()));
+        let reader = Arc::new(RowReader::new(state.ok_or_else(removed)?.binding, max_bytes).marked());
+        readers().insert(wanted, (Instant::now(), reader.clone()));
         Ok(reader)
     }
 }
@@ -173,14 +207,13 @@ fn settings(scope: &Scope, reader: &RowReader) -> Result<(Vec<String>, Vec<Strin
     let mut settings = vec![
         ("row_security".to_owned(), "on".to_owned()),
         ("statement_timeout".to_owned(), PATIENCE.as_millis().to_string()),
-        // The pipeline yields at once and tries again. A search has only this attempt.
-        ("lock_timeout".to_owned(), PATIENCE.as_millis().to_string()),
     ];
     settings.extend(spec.guard_role.clone().map(|role| ("role".to_owned(), role)));
     for (setting, name) in &spec.guard_settings {
         let (column, value) =
             scope.values().iter().find(|(column, _)| column.name == *name).ok_or_else(changed)?;
-        settings.push((setting.clone(), value.to_text(column.kind())));
+        // No key of a scope with NUL is looked up, and PostgreSQL would refuse the setting.
+        settings.push((setting.clone(), value.to_text(column.kind()).replace('\0', "")));
     }
     Ok(settings.into_iter().unzip())
 }

@@ -3,6 +3,7 @@
 //! ClickHouse is not the access fence: this crate is. Every query starts from a [`Scope`], and renders its
 //! predicate itself.
 
+mod allowance;
 mod answer;
 mod catalog;
 mod cursor;

@@ -2,6 +2,7 @@
 //! the other way round, a version that has been replaced would still be found.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tidemark_connect::Error;
@@ -13,6 +14,7 @@ use tidemark_schemas::stream::Column;
 use tidemark_schemas::types::ColumnType;
 use tidemark_schemas::value::value_of;
 
+use crate::allowance::{Allowance, too_large};
 use crate::error::quoted;
 use crate::filter::Filter;
 use crate::parameters::{MAX_BOUND_BYTES, Parameters};
@@ -22,6 +24,7 @@ use crate::{Code, Failure, Object, Result, Scope};
 const PATIENCE: Duration = Duration::from_secs(20);
 /// What follows a stored row in every result.
 const EXTRAS: [(&str, &str); 2] = [("_x__score", "Float64"), ("_x__expired", "Bool")];
+const EXTRA_BYTES: usize = 9;
 
 /// A row of the copy, which has yet to pass the guard.
 #[derive(Clone, Debug)]
@@ -43,6 +46,7 @@ pub struct Rows<'a> {
     pub scope: &'a Scope,
     pub filters: &'a [Filter],
     pub at: Option<Seq>,
+    pub allowance: &'a Arc<Allowance>,
 }
 
 /// What an operation adds to [`Rows`].
@@ -134,16 +138,35 @@ impl Rows<'_> {
         )
     }
 
-    async fn select(&self, mut selection: Selection) -> Result<Vec<Candidate>> {
+    fn too_large(&self) -> Failure {
+        too_large(format!("{} bytes of rows", self.allowance.max_bytes()))
+    }
+
+    async fn select(&self, selection: Selection) -> Result<Vec<Candidate>> {
+        let (candidates, is_cut) = self.select_what_fits(selection).await?;
+        if is_cut { Err(self.too_large()) } else { Ok(candidates) }
+    }
+
+    /// Also says whether the allowance has cut it short.
+    async fn select_what_fits(&self, mut selection: Selection) -> Result<(Vec<Candidate>, bool)> {
         let (sql, layout) = (self.render(&mut selection), self.scope.stream().table.layout());
         // The text holds no caller's words or scope, which are all parameters.
         tracing::debug!(sql, "querying");
-        let body = self.clickhouse.bound(&sql, &selection.parameters.0, PATIENCE).await?;
+        let (mut body, mut is_cut) = (Vec::new(), !self.allowance.admits(0).await?);
+        let mut chunks = self.clickhouse.bound(&sql, &selection.parameters.0, PATIENCE).await?;
+        while let Some(chunk) = chunks.next().await?.filter(|_| !is_cut) {
+            is_cut = !self.allowance.admits(chunk.len()).await?;
+            body.extend_from_slice(&chunk);
+        }
         let changed = || Error::changed("the stream's columns changed during the request");
         let mut rest = body.strip_prefix(&layout.header_with(&EXTRAS)[..]).ok_or_else(changed)?;
         let (mut candidates, youngest) = (Vec::new(), self.youngest_column(&selection));
         while !rest.is_empty() {
-            let row = layout.read(rest)?;
+            let row = match layout.read(rest) {
+                Err(CodecError::Truncated) if is_cut => break,
+                Ok(row) if is_cut && rest.len() < row.bytes.len() + EXTRA_BYTES => break,
+                row => row?,
+            };
             if let Some(column) = youngest.filter(|column| !column.is_filled_at(row.seq)) {
                 return Err(self.unfilled(column));
             }
@@ -159,7 +182,7 @@ impl Rows<'_> {
             });
             rest = after;
         }
-        Ok(candidates)
+        Ok((candidates, is_cut))
     }
 
     /// Every term must occur in some column. The score uses nothing but the row, so that it holds still at a pin
@@ -277,10 +300,17 @@ impl Rows<'_> {
         Ok(key)
     }
 
-    /// In key order.
-    pub async fn page(&self, after: Option<&[u8]>, limit: usize) -> Result<Vec<Candidate>> {
+    /// In key order, with whether more may follow. Large rows make it shorter than `limit`.
+    pub async fn page(&self, after: Option<&[u8]>, limit: usize) -> Result<(Vec<Candidate>, bool)> {
         let on_key = Some(self.scope.stream().table.queries.key_between(after, None)?);
-        self.select(Selection { on_key, limit, ..self.everything() }).await
+        let (mut candidates, is_cut) =
+            self.select_what_fits(Selection { on_key, limit: limit + 1, ..self.everything() }).await?;
+        if is_cut && candidates.is_empty() {
+            return Err(self.too_large());
+        }
+        let has_more = is_cut || candidates.len() > limit;
+        candidates.truncate(limit);
+        Ok((candidates, has_more))
     }
 }
 

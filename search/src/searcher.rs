@@ -1,6 +1,7 @@
 //! Answers a request: the watermark, then the rows, then the books again and the guard.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures_util::future::OptionFuture;
 use tidemark_connect::clickhouse::ClickHouse;
@@ -10,6 +11,8 @@ use tidemark_rules::fusion::fuse;
 use tidemark_rules::guard::{Reason, withholds};
 use tidemark_schemas::codec::cell_json;
 
+use crate::allowance::{Allowance, Turns};
+use crate::answer::check_elements;
 use crate::catalog::Catalog;
 use crate::cursor;
 use crate::filter::Filter;
@@ -24,6 +27,7 @@ pub struct Searcher {
     clickhouse: ClickHouse,
     catalog: Catalog,
     guard: Guard,
+    turns: Arc<Turns>,
 }
 
 /// What the copy gave.
@@ -49,6 +53,7 @@ impl Searcher {
             clickhouse: ClickHouse::from_environment(&config.names())?,
             catalog: Catalog::new(searched.map(|stream| stream.name.clone()).collect()),
             guard: Guard::new(config),
+            turns: Turns::new(config.producer.max_row_bytes.as_u64() as usize),
         })
     }
 
@@ -71,6 +76,12 @@ impl Searcher {
     async fn attempt(&self, stream: &str, operation: Operation, request: &Request) -> Result<Answer> {
         let scope = &Scope::new(self.catalog.stream(&self.clickhouse, stream).await?, &request.scope)?;
         let stream = scope.stream();
+        if stream.search.has_policies && !stream.search.guard {
+            return Err(Failure::unguarded(format!(
+                "stream {} reads a table with row-level security, and its guard is off",
+                stream.name()
+            )));
+        }
         let filters = &Filter::parse_all(stream, &request.filters)?;
         let cursor =
             request.cursor.as_ref().map(|text| cursor::decode(text, scope, &request.filters)).transpose()?;
@@ -98,7 +109,13 @@ impl Searcher {
             Some(seen) => seen,
             None => standing::served(&self.clickhouse, stream, request.at_least, request.wait()).await?,
         };
-        let rows = Rows { clickhouse: &self.clickhouse, scope, filters, at };
+        let rows = Rows {
+            clickhouse: &self.clickhouse,
+            scope,
+            filters,
+            at,
+            allowance: &Allowance::new(&self.turns),
+        };
         let unpinned = match (&question, at) {
             (Question::List { after: None }, None) => {
                 match self.read(Rows { at: Some(seen.served), ..rows }, &question, request, seen).await {
@@ -129,12 +146,14 @@ impl Searcher {
             standing::check_before(stream, pin, seen.served)?;
         }
         failpoint("before_read");
+        rows.allowance.start_over();
         let found = find(rows, question, request).await?;
         let (whole, verdicts) = tokio::join!(
             standing::check_after(&self.clickhouse, stream, rows.at, seen),
             self.judge(rows, &found.candidates)
         );
         let (whole, verdicts) = (whole?, verdicts?);
+        check_elements(stream, &found.candidates)?;
         let (mut hits, mut dropped) = (Vec::new(), BTreeMap::new());
         for (candidate, verdict) in found.candidates.into_iter().zip(verdicts) {
             match verdict {
@@ -155,18 +174,21 @@ impl Searcher {
             dropped,
             degraded: found.degraded,
             cursor: found.cursor,
+            allowance: rows.allowance.clone(),
         })
     }
 
     /// Why each candidate is withheld, if it is. Without the guard, the copy's own expiry is all there is to go by.
     async fn judge(&self, rows: Rows<'_>, candidates: &[Candidate]) -> Result<Vec<Option<Reason>>> {
-        if candidates.is_empty() || !rows.scope.stream().search.guard {
+        let search = &rows.scope.stream().search;
+        if (candidates.is_empty() && !search.has_policies) || !search.guard {
             return Ok(candidates
                 .iter()
                 .map(|candidate| candidate.is_expired.then_some(Reason::Expired))
                 .collect());
         }
-        let current = self.guard.look_up(rows.scope, rows.filters, candidates).await?;
+        let current =
+            self.guard.look_up(rows.scope, rows.filters, candidates, rows.allowance.is_large()).await?;
         Ok(current.into_iter().map(|row| withholds(row, rows.at.is_some())).collect())
     }
 }
@@ -185,9 +207,7 @@ async fn find(rows: Rows<'_>, question: &Question, request: &Request) -> Result<
 }
 
 async fn list(rows: Rows<'_>, after: Option<&[u8]>, request: &Request) -> Result<Found> {
-    let mut candidates = rows.page(after, request.limit() + 1).await?;
-    let has_more = candidates.len() > request.limit();
-    candidates.truncate(request.limit());
+    let (candidates, has_more) = rows.page(after, request.limit()).await?;
     let last = candidates.last().filter(|_| has_more);
     let cursor = last.map(|last| cursor::encode(rows.scope, &request.filters, rows.at, &last.key));
     Ok(Found { candidates, cursor, ..Found::default() })
@@ -212,7 +232,9 @@ async fn search(
                 lists.push(list);
             }
             // A mistake in the request is the caller's to mend, and a stale table is worth another attempt.
-            Some(Err(failure)) if failure.code == Code::InvalidRequest || failure.is_stale => {
+            Some(Err(failure))
+                if matches!(failure.code, Code::InvalidRequest | Code::TooLarge) || failure.is_stale =>
+            {
                 return Err(failure);
             }
             Some(Err(failure)) => failures.push((name, failure)),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::body::to_bytes;
+use axum::body::{Bytes, to_bytes};
 use axum::extract::{Path, Request as HttpRequest, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -17,8 +17,10 @@ use tidemark_connect::health::{StageHealth, pause};
 use tidemark_connect::{Error, ErrorKind, metrics};
 use tidemark_rules::guard::Reason;
 use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use crate::allowance::{self, Allowance};
 use crate::{Answer, Code, Failure, Operation, Request, Result, Searcher};
 
 const TOKEN_VARIABLE: &str = "TIDEMARK_SEARCH_TOKEN";
@@ -29,6 +31,8 @@ const OPENAPI: &str = include_str!("../openapi.json");
 const MAX_BODY_BYTES: usize = 256 << 10;
 /// A body up to this size is read even though it is refused, so that its sender gets to hear why.
 const MAX_DRAINED_BYTES: usize = 1 << 20;
+/// Those that wait for a turn or a watermark included.
+const MAX_REQUESTS: usize = 1024;
 const BODY_PATIENCE: Duration = Duration::from_secs(10);
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_PATIENCE: Duration = Duration::from_secs(5);
@@ -36,6 +40,7 @@ const PROBE_PATIENCE: Duration = Duration::from_secs(5);
 pub struct Server {
     searcher: Searcher,
     token: SecretString,
+    requests: Semaphore,
 }
 
 impl Server {
@@ -58,7 +63,7 @@ impl Server {
             ));
         }
         start_counters(config);
-        Ok(Self { searcher: Searcher::new(config)?, token })
+        Ok(Self { searcher: Searcher::new(config)?, token, requests: Semaphore::new(MAX_REQUESTS) })
     }
 
     /// Serves until `shutdown`, and then finishes the requests that it has.
@@ -121,6 +126,7 @@ impl Server {
             let mend = format!("send `Authorization: Bearer` with the server's {TOKEN_VARIABLE}");
             return Err(Failure::new(Code::Unauthorized, "the token is missing or wrong", mend));
         }
+        let _admitted = self.requests.try_acquire().map_err(|_| Failure::busy())?;
         let too_large = || {
             Failure::new(Code::TooLarge, format!("the body is above {MAX_BODY_BYTES} bytes"), "ask for less")
         };
@@ -166,12 +172,52 @@ fn address() -> String {
     variable(ADDRESS_VARIABLE).or_else(free).unwrap_or_else(|| DEFAULT_ADDRESS.to_owned())
 }
 
+/// An answer's JSON, which keeps the request's turn until it has been sent.
+struct Encoded {
+    json: Vec<u8>,
+    _allowance: Arc<Allowance>,
+}
+
+impl AsRef<[u8]> for Encoded {
+    fn as_ref(&self) -> &[u8] {
+        &self.json
+    }
+}
+
+/// Counts what is written to it.
+struct Length(usize);
+
+impl std::io::Write for Length {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Encoded {
+    /// It is measured first, since escapes can make text six times as long.
+    fn new(answer: Answer) -> Result<Self> {
+        let (mut length, limit) = (Length(0), 2 * answer.allowance.max_bytes());
+        serde_json::to_writer(&mut length, &answer).expect("an answer's keys are text");
+        if length.0 > limit {
+            return Err(allowance::too_large(format!("{limit} bytes of JSON")));
+        }
+        let mut json = Vec::with_capacity(length.0);
+        serde_json::to_writer(&mut json, &answer).expect("it was written a moment ago");
+        Ok(Self { json, _allowance: answer.allowance })
+    }
+}
+
 fn respond(operation: Operation, outcome: Result<Answer>, took: Duration) -> Response {
-    let response = match outcome {
-        Ok(answer) => {
+    let response = match outcome.and_then(Encoded::new) {
+        Ok(encoded) => {
             // Refusals are quick, and would flatter the figure.
             metrics::SEARCH_DURATION.with_label_values(&[operation.name()]).observe(took.as_secs_f64());
-            Json(answer).into_response()
+            ([(header::CONTENT_TYPE, "application/json")], Bytes::from_owner(encoded)).into_response()
         }
         Err(failure) => refusal(failure),
     };
@@ -190,6 +236,7 @@ fn refusal(failure: Failure) -> Response {
         }
         Code::InvalidRequest | Code::InvalidScope => StatusCode::BAD_REQUEST,
         Code::NotFound => return (StatusCode::NOT_FOUND, [close], body).into_response(),
+        Code::Unguarded => StatusCode::FORBIDDEN,
         Code::NotServed => StatusCode::CONFLICT,
         Code::Unpinnable => StatusCode::GONE,
         Code::TooLarge => return (StatusCode::PAYLOAD_TOO_LARGE, [close], body).into_response(),

@@ -115,5 +115,5 @@ async fn set_aside(
         key: key_text(&table.layout().key_to_text(row.key)?),
         reason,
     };
-    Ok((record, Bytes::copy_from_slice(row.bytes)))
+    Ok((record, Bytes::new()))
 }

@@ -279,8 +279,9 @@ impl Intake {
     }
 
     fn park(&mut self, lane: Lane, message: &BorrowedMessage<'_>, seq: Seq, reason: String) {
-        let (record, payload) =
-            (self.record_of(lane, message, seq, reason), message.payload().unwrap_or_default());
+        let record = self.record_of(lane, message, seq, reason);
+        // An event is retried by its key, and its values must not outlive its row.
+        let payload = message.payload().filter(|_| seq == 0).unwrap_or_default();
         // It is written out in hexadecimal, and copied once on the way.
         self.batch.bytes += 4 * payload.len();
         self.batch.parked.push((record, Bytes::copy_from_slice(payload)));

@@ -15,7 +15,7 @@ pub struct Stage {
 }
 
 impl Stage {
-    pub(crate) fn spawn(mut command: Command) -> Self {
+    pub fn spawn(mut command: Command) -> Self {
         let log = NamedTempFile::new().expect("there is a temporary folder");
         let child =
             command.stdout(Stdio::null()).stderr(log.reopen().expect("the log can be opened")).spawn();

@@ -10,6 +10,7 @@ use tidemark_connect::{Result, unix_millis};
 use tidemark_control::assess::{
     Assessment, Assessor, Finding, StreamAssessment, gap_problem, producer_problem,
 };
+use tidemark_control::capture::OutboxSize;
 use tidemark_control::{Context, Gap, Store, Survey, Surveyed};
 use tidemark_rules::Seq;
 use tidemark_rules::verdict::{Reason, STALE_AFTER, State};
@@ -37,6 +38,7 @@ pub struct Status {
     pub lag: Seq,
     /// The age of the oldest change that is not served.
     pub lag_seconds: Option<f64>,
+    pub outbox: OutboxSize,
     pub leader: Option<String>,
     pub epoch: i64,
     pub reconciler: bool,
@@ -72,6 +74,7 @@ fn in_words(reason: Reason) -> Option<&'static str> {
         Reason::NotFed => "a stream that is not fed",
         Reason::Blocked => "a change that cannot be followed",
         Reason::Uncaptured => "changes that are not captured",
+        Reason::Unqueued => "changes that were not queued",
         Reason::LostHistory => "lost history",
         Reason::Braked | Reason::Differences => "rows that differ",
         Reason::FailedLoad => "a failed load",
@@ -170,6 +173,7 @@ impl Status {
             served,
             lag: 0,
             lag_seconds: None,
+            outbox: OutboxSize::default(),
             leader: pipeline.leader,
             epoch: pipeline.epoch,
             reconciler: pipeline.has_reconciler,
@@ -217,7 +221,7 @@ impl Status {
 
     async fn read_postgres(&mut self, store: &Store, survey: &Survey) -> Result<()> {
         let (pipeline, outbox) = (store.pipeline().await?, &survey.outbox);
-        self.head = store.head(outbox).await?;
+        (self.head, self.outbox) = (store.head(outbox).await?, store.outbox_size(outbox).await?);
         self.lag = (self.head - self.served.unwrap_or(0)).max(0);
         if self.lag_seconds.is_none() {
             self.lag_seconds =

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytesize::ByteSize;
 use tidemark_rules::verdict::{STALE_AFTER, State};
 
 use super::reading::{Status, StreamStatus};
@@ -99,7 +100,9 @@ pub fn summary(status: &Status) -> Vec<Line> {
 
 pub fn details(status: &Status) -> Vec<Line> {
     let plain = |label, text: &str| Line::labelled(Tone::Plain, label, text);
+    let limit = status.outbox.limit.map_or(String::new(), |limit| format!(" of {}", ByteSize(limit)));
     let mut lines = vec![
+        plain("outbox", &format!("{}{limit}", ByteSize(status.outbox.bytes))),
         plain(
             "producer",
             &format!("{} (epoch {})", status.leader.as_deref().unwrap_or("none"), status.epoch),

@@ -75,7 +75,11 @@ async fn show(context: &Context, options: &Options) -> Result<()> {
         watch.take(outcome)?;
         due = Instant::now() + options.interval;
         if screen.is_none() {
-            let line = if options.json { watch.json() } else { watch.line() };
+            let line = if options.json {
+                crate::output::printable(&watch.json()).into_owned()
+            } else {
+                watch.line()
+            };
             if writeln!(io::stdout(), "{line}").is_err() {
                 return Ok(());
             }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes, BytesMut};
-use clickhouse::query::Query;
+use clickhouse::query::{BytesCursor, Query};
 use clickhouse::{Client, Compression};
 use hyper_tls::HttpsConnector;
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -69,6 +69,25 @@ pub struct ClickHouse {
     pub names: Names,
     pub(super) abilities: Remembered<Abilities>,
     pub(super) replicas: Remembered<u64>,
+}
+
+/// A result as it arrives.
+pub struct Chunks<'a> {
+    clickhouse: &'a ClickHouse,
+    first: Option<Option<Bytes>>,
+    cursor: BytesCursor,
+    patience: Duration,
+}
+
+impl Chunks<'_> {
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        match self.first.take() {
+            Some(first) => Ok(first),
+            None => in_time(self.patience, self.cursor.next())
+                .await
+                .map_err(|error| self.clickhouse.classify_of_rows(&error)),
+        }
+    }
 }
 
 impl ClickHouse {
@@ -166,7 +185,22 @@ impl ClickHouse {
     }
 
     pub(super) fn classify(&self, error: &clickhouse::error::Error) -> Error {
-        classify(error, &self.shown)
+        classify(error, &self.shown, false)
+    }
+
+    fn classify_of_rows(&self, error: &clickhouse::error::Error) -> Error {
+        classify(error, &self.shown, true)
+    }
+
+    async fn chunks(&self, query: Query, format: &str, patience: Duration) -> Result<Chunks<'_>> {
+        let query = query.with_setting("http_write_exception_in_output_format", "0");
+        let open = || async {
+            let mut cursor = query.clone().fetch_bytes(format)?;
+            Ok((cursor.next().await?, cursor))
+        };
+        let (first, cursor) =
+            self.unsorted_answer(patience, open).await.map_err(|error| self.classify_of_rows(&error))?;
+        Ok(Chunks { clickhouse: self, first: Some(first), cursor, patience })
     }
 
     /// The client for whatever may insert.
@@ -208,8 +242,8 @@ impl ClickHouse {
         body[..].try_into().map(u64::from_le_bytes).map_err(|_| self.not_clickhouse())
     }
 
-    /// The whole `RowBinaryWithNamesAndTypes` result of a query whose `{pN:Type}` are bound to `parameters`.
-    pub async fn bound(&self, sql: &str, parameters: &[String], patience: Duration) -> Result<Bytes> {
+    /// The `RowBinaryWithNamesAndTypes` result of a query whose `{pN:Type}` are bound to `parameters`.
+    pub async fn bound(&self, sql: &str, parameters: &[String], patience: Duration) -> Result<Chunks<'_>> {
         let query =
             self.client.query_raw(sql).with_setting("max_execution_time", patience.as_secs().to_string());
         // Either of these would let a superseded version match, and a server's profile may have changed them.
@@ -220,7 +254,7 @@ impl ClickHouse {
             .iter()
             .enumerate()
             .fold(query, |query, (n, value)| query.param(&format!("p{n}"), value));
-        self.fetch(query, "RowBinaryWithNamesAndTypes", patience).await
+        self.chunks(query, "RowBinaryWithNamesAndTypes", patience).await
     }
 
     fn not_clickhouse(&self) -> Error {
@@ -239,13 +273,9 @@ impl ClickHouse {
         sql: &str,
         mut row: impl FnMut(&[u8]) -> Result<usize, CodecError>,
     ) -> Result<()> {
-        let open = || async {
-            let mut cursor = self.query(sql).fetch_bytes("RowBinary")?;
-            Ok((cursor.next().await?, cursor))
-        };
-        let (mut next, mut cursor) = self.answer(REQUEST_TIMEOUT, open).await?;
+        let mut chunks = self.chunks(self.query(sql), "RowBinary", REQUEST_TIMEOUT).await?;
         let mut unread = BytesMut::new();
-        while let Some(chunk) = next {
+        while let Some(chunk) = chunks.next().await? {
             unread.extend_from_slice(&chunk);
             while !unread.is_empty() {
                 match row(&unread) {
@@ -254,7 +284,6 @@ impl ClickHouse {
                     Err(error) => return Err(error.into()),
                 }
             }
-            next = in_time(REQUEST_TIMEOUT, cursor.next()).await.map_err(|error| self.classify(&error))?;
         }
         if unread.is_empty() { Ok(()) } else { Err(self.not_clickhouse()) }
     }
@@ -276,7 +305,7 @@ impl ClickHouse {
             }
             insert.end().await
         };
-        self.answer(REQUEST_TIMEOUT, send).await
+        self.unsorted_answer(REQUEST_TIMEOUT, send).await.map_err(|error| self.classify_of_rows(&error))
     }
 
     /// Inserts into one of the bookkeeping tables. Fields are matched to columns by name.

@@ -1,7 +1,7 @@
 //! Sorts ClickHouse's errors by whether trying again can help.
 
 use crate::config::tls_failure;
-use crate::error::{with_sources, without_values};
+use crate::error::with_sources;
 use crate::{Error, ErrorKind, Server};
 
 pub(super) const PREFIX: &str = "TIDEMARK_CLICKHOUSE";
@@ -12,9 +12,10 @@ pub(super) fn code(error: &clickhouse::error::Error) -> Option<u32> {
     message.split_once("Code: ")?.1.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
-fn kind_and_mend(code: u32) -> (ErrorKind, &'static str) {
+/// `None` for a code that is not known here.
+fn kind_and_mend(code: u32) -> Option<(ErrorKind, &'static str)> {
     use ErrorKind::{BadData, Missing, Refused, Unavailable};
-    match code {
+    Some(match code {
         // A constraint, `throwIf`, or a conversion in something that the user attached to the table.
         6 | 38 | 41 | 69 | 70 | 72 | 131 | 153 | 321 | 349 | 376 | 395 | 407 | 469 => {
             (BadData, "correct the value")
@@ -62,15 +63,41 @@ fn kind_and_mend(code: u32) -> (ErrorKind, &'static str) {
         | 735
         | 1000
         | 1001 => (Unavailable, "if it goes on, see the server's log"),
-        _ => (Refused, "trying again will not help; correct what the server names, and run `tidemark check`"),
-    }
+        _ => return None,
+    })
 }
 
-/// `server` is its address, as logs may show it.
-pub(super) fn classify(error: &clickhouse::error::Error, server: &str) -> Error {
+/// The names in a message that may quote a value: the error's own, and a constraint's or a view's.
+fn names_in(code: u32, text: &str) -> String {
+    let name_after = |rest: &str| {
+        rest.chars().take_while(|c| c.is_ascii_alphanumeric() || "_.-".contains(*c)).take(100).collect()
+    };
+    let is_own = |name: &&str| {
+        name.len() > 2
+            && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit() || byte == b'_')
+    };
+    let own = text.rsplit(". (").next().and_then(|tail| tail.split(')').next()).filter(is_own);
+    let constraint = text
+        .split_once("DB::Exception: Constraint `")
+        .filter(|_| code == 469)
+        .map(|(_, rest)| name_after(rest));
+    let view = text.rsplit_once(": while pushing to view ").map(|(_, rest)| name_after(rest));
+    let parts = [
+        own.map(|name| format!(" ({name})")),
+        constraint.map(|name: String| format!(", at constraint {name}")),
+        view.map(|name: String| format!(", in view {name}")),
+    ];
+    format!("Code: {code}{}", parts.into_iter().flatten().collect::<String>())
+}
+
+/// `server` is its address, as logs may show it. With `has_rows`, the request carried or evaluated users' values.
+pub(super) fn classify(error: &clickhouse::error::Error, server: &str, has_rows: bool) -> Error {
     let text = with_sources(error);
     let (kind, mend) = match (code(error), tls_failure(&text, PREFIX)) {
-        (Some(code), _) => kind_and_mend(code),
+        (Some(code), _) => kind_and_mend(code).unwrap_or((
+            ErrorKind::Refused,
+            "trying again will not help; correct what the server names, and run `tidemark check`",
+        )),
         (None, Some(failure)) => {
             return failure.during(format!("ClickHouse at {server}")).at(Server::ClickHouse);
         }
@@ -82,8 +109,15 @@ pub(super) fn classify(error: &clickhouse::error::Error, server: &str) -> Error 
     // The server goes on to quote the row or the query, either of which can hold a user's data.
     let marks = ["\n", " Column values", " In scope", " in scope", ": while executing"];
     let cut = marks.iter().filter_map(|mark| text.find(mark)).min().unwrap_or(text.len());
-    let text: String = text[..cut].trim_start_matches("bad response: ").chars().take(400).collect();
-    let cause = format!("ClickHouse at {server}: {}", without_values(&text, kind));
+    let may_quote =
+        |code: &u32| kind_and_mend(*code).map_or(has_rows, |(kind, _)| kind == ErrorKind::BadData);
+    let said = match code(error).filter(may_quote) {
+        Some(code) => {
+            format!("{}; the server's log has the rest, which may quote a value", names_in(code, &text))
+        }
+        None => text[..cut].trim_start_matches("bad response: ").chars().take(400).collect(),
+    };
+    let cause = format!("ClickHouse at {server}: {said}");
     Error {
         code: code(error).map(|code| code.to_string().into()),
         ..Error::new(kind, cause, mend).at(Server::ClickHouse)

@@ -18,6 +18,6 @@ pub use client::ClickHouse;
 pub use cluster::Replicas;
 pub use heartbeats::{HeartbeatRow, Recorded};
 pub use history::HistoryTables;
-pub use parked::{ParkedRecord, ParkedState};
+pub use parked::{PARKED, ParkedRecord, ParkedState};
 pub use server::Abilities;
 pub use tables::Table;

@@ -6,13 +6,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tidemark_rules::Seq;
 use tidemark_schemas::clickhouse::literal;
+use tidemark_schemas::clickhouse::versions::IS_STRIPPED;
 use tidemark_schemas::codec::key_from_record;
 
 use super::books::{of_tables, or_empty};
 use super::{ClickHouse, Table};
 use crate::Result;
 
-const TABLE: &str = "_tidemark_parked";
+pub const PARKED: &str = "_tidemark_parked";
 const COLUMNS: &str = "stream, table_uuid, partition, offset, seq, key, reason";
 /// How many are looked at in one request.
 const PAGE: usize = 5_000;
@@ -73,7 +74,7 @@ impl ClickHouse {
             row["payload_hex"] = hex::encode(payload).into();
             row
         };
-        self.append(TABLE, &records.iter().map(row).collect::<Vec<_>>()).await
+        self.append(PARKED, &records.iter().map(row).collect::<Vec<_>>()).await
     }
 
     /// One page of the records in a state up to `state`, in a fixed order, starting after `after`.
@@ -97,21 +98,45 @@ impl ClickHouse {
             "SELECT {COLUMNS} FROM (SELECT *, sum(length(key)) OVER (ORDER BY {order} ROWS UNBOUNDED PRECEDING) AS bytes \
              FROM (SELECT {COLUMNS} FROM {} FINAL WHERE state <= {} AND {} AND {position} ORDER BY {order} LIMIT {PAGE})) \
              WHERE bytes <= {PAGE_KEY_BYTES} + length(key) ORDER BY {order}",
-            self.table(TABLE),
+            self.table(PARKED),
             state as u8,
             of_tables(tables)
         );
         or_empty(self.rows(&sql).await)
     }
 
-    /// Moves records on, each with the seq that mended it or 0. Their bytes are not kept.
+    /// Moves records on, each with the seq that mended it or 0. Their bytes and their reasons are not kept.
     pub async fn set_parked(&self, records: &[(&ParkedRecord, Seq)], state: ParkedState) -> Result<()> {
         let row = |(record, mended_at): &(&ParkedRecord, Seq)| {
             let mut row = serde_json::json!(record);
             (row["state"], row["mended_at"]) = ((state as u8).into(), (*mended_at).into());
+            row["reason"] = "".into();
             row
         };
-        self.append(TABLE, &records.iter().map(row).collect::<Vec<_>>()).await
+        self.append(PARKED, &records.iter().map(row).collect::<Vec<_>>()).await
+    }
+
+    /// The UUIDs of the tables that have a record, in any state.
+    pub async fn tables_with_parked(&self) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Of {
+            table_uuid: String,
+        }
+        let found = self.rows::<Of>(&format!("SELECT DISTINCT table_uuid FROM {}", self.table(PARKED))).await;
+        Ok(or_empty(found)?.into_iter().map(|of| of.table_uuid).collect())
+    }
+
+    /// Format 1 kept an event's bytes, and a closed record's reason. This covers those with a version that has neither.
+    pub async fn strip_parked(&self, condition: &str) -> Result<()> {
+        let (table, kept) = (
+            self.table(PARKED),
+            "stream, table_uuid, partition, offset, seq, key, state, mended_at, parked_at",
+        );
+        self.execute(&format!(
+            "INSERT INTO {table} ({kept}, reason) SELECT {kept}, if(state = 0, reason, '') FROM {table} FINAL \
+             WHERE {condition} AND (seq > 0 OR state > 0) AND NOT {IS_STRIPPED}"
+        ))
+        .await
     }
 
     /// The highest seq among the records of each open record's key, by the record's own seq, where that is lower.
@@ -125,7 +150,7 @@ impl ClickHouse {
             "SELECT seq, latest FROM (SELECT seq, state, max(seq) OVER (PARTITION BY digest) AS latest \
              FROM (SELECT seq, state, sipHash128(key) AS digest FROM {} FINAL WHERE seq > 0 AND {})) \
              WHERE state < {} AND seq < latest",
-            self.table(TABLE),
+            self.table(PARKED),
             of_tables(std::slice::from_ref(table)),
             ParkedState::Superseded as u8
         );

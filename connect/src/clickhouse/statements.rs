@@ -19,7 +19,7 @@ const SETTINGS: [(&str, &str); 5] = [
     // A profile may have it at 0, as ClickHouse Cloud's does, and one step of a migration would overtake another.
     ("alter_sync", "2"),
     ("allow_nondeterministic_mutations", "1"),
-    // A table is dropped only when the user has asked for that, or when it is a scratch table.
+    // A table is dropped only when the user has asked for that.
     ("max_table_size_to_drop", "0"),
     ("async_insert", "0"),
 ];

@@ -57,6 +57,8 @@ pub struct ProducerConfig {
     pub flush_interval: Duration,
     #[serde(deserialize_with = "file::size")]
     pub max_row_bytes: ByteSize,
+    #[serde(deserialize_with = "file::size")]
+    pub max_outbox_bytes: ByteSize,
     #[serde(with = "humantime_serde")]
     pub lease: Duration,
     pub load_rows_per_second: Option<NonZeroUsize>,
@@ -69,6 +71,7 @@ impl Default for ProducerConfig {
             batch_bytes: ByteSize::mib(8),
             flush_interval: Duration::from_millis(100),
             max_row_bytes: ByteSize::mib(20),
+            max_outbox_bytes: ByteSize::gib(10),
             lease: Duration::from_secs(5),
             load_rows_per_second: None,
         }
@@ -102,6 +105,8 @@ pub struct ReconcilerConfig {
     pub summary_interval: Duration,
     #[serde(with = "humantime_serde")]
     pub full_interval: Duration,
+    #[serde(with = "humantime_serde")]
+    pub reclaim_interval: Duration,
     pub sample_keys: NonZeroUsize,
     pub chunk_rows: NonZeroUsize,
     pub rows_per_second: Option<NonZeroUsize>,
@@ -117,6 +122,7 @@ impl Default for ReconcilerConfig {
         Self {
             summary_interval: Duration::from_secs(60),
             full_interval: Duration::from_secs(6 * 3600),
+            reclaim_interval: Duration::from_secs(24 * 3600),
             sample_keys: count(1000),
             chunk_rows: count(50_000),
             rows_per_second: None,

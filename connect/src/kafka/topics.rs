@@ -1,6 +1,7 @@
 //! The pipeline's topics: their kinds, their settings, and deleting them.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigEntry, ConfigSource, ResourceSpecifier};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -60,6 +61,18 @@ impl Kafka {
 
     fn admin(&self) -> Result<Client<AdminClient<Reporter>>> {
         self.endpoint.open(&self.endpoint.client_config(&[]), self.endpoint.reporter())
+    }
+
+    /// How long the topic may keep what is written now: a segment stays open, and then ages. `None` is for good.
+    pub async fn longest_stay(&self, topic: &str) -> Result<Option<Duration>> {
+        const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
+        let Some(state) = self.inspect(&[topic.to_owned()]).await?.remove(topic) else {
+            return Ok(Some(Duration::ZERO));
+        };
+        let age = |name: &str| state.settings.get(name)?.parse().ok().map(Duration::from_millis);
+        Ok(age("retention.ms")
+            .map(|kept| kept + age("segment.ms").unwrap_or_default())
+            .filter(|stay| *stay < CENTURY))
     }
 
     pub async fn delete_topics(&self, topics: &[String]) -> Result<()> {

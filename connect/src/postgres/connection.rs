@@ -3,8 +3,10 @@
 use std::ops::Deref;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, TryStreamExt, future};
+use tidemark_rules::backoff::Backoff;
 use tidemark_schemas::postgres::settings;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio_postgres::error::SqlState;
@@ -14,11 +16,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::PostgresEndpoint;
 use super::dial::Opened;
-use super::errors::answer;
+use super::errors::{Reads, answer};
 use crate::{Error, ErrorKind, Result, Server};
 
-/// How often a statement on its own is tried again for a lock.
-const LOCK_RETRIES: usize = 20;
+/// How long a statement on its own is tried again for a lock. It holds none in between.
+const LOCK_PATIENCE: Duration = Duration::from_secs(8);
 
 /// A value that can be bound without asking the server for its type.
 pub trait Param: ToSql + Sync {
@@ -116,8 +118,7 @@ impl<'a, T> Transaction<'a, T> {
     /// Runs one last statement and commits durably, and says whether the statement returned a row. Both go in
     /// one message, so that a client that freezes cannot leave the statement's row locked.
     pub async fn commit_with(self, statement: &str) -> Result<bool> {
-        let script =
-            format!("SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = '10s'; {statement}; COMMIT");
+        let script = format!("SET LOCAL synchronous_commit = on; {statement}; COMMIT");
         Ok(rows_of(&self.finish(&script).await?).next().is_some())
     }
 }
@@ -126,7 +127,7 @@ impl Postgres {
     pub async fn connect(endpoint: &PostgresEndpoint) -> Result<Self> {
         let Opened { client, connection, shown } =
             endpoint.open().await.map_err(|error| error.at(Server::Postgres))?;
-        let greeted = answer(&shown, client.simple_query(settings::ON_CONNECT)).await?;
+        let greeted = answer(&shown, Reads::OwnTables, client.simple_query(settings::ON_CONNECT)).await?;
         let begin = settings::begin(rows_of(&greeted).any(|row| row.get(0) == Some("t")));
         let connection = Connection { client, shown, begin, turn: Mutex::default(), _task: connection };
         Ok(Self { connection: Arc::new(connection), is_in_transaction: false, prelude: String::new() })
@@ -142,7 +143,7 @@ impl Postgres {
     }
 
     async fn answer<T>(&self, request: impl Future<Output = Result<T, tokio_postgres::Error>>) -> Result<T> {
-        answer(&self.connection.shown, request).await
+        answer(&self.connection.shown, Reads::OwnTables, request).await
     }
 
     /// `request` leaves in one go with the prelude, which does not outlast it.
@@ -154,7 +155,7 @@ impl Postgres {
         let (prelude, outcome) = future::join(self.answer(client.simple_query(&self.prelude)), request).await;
         if self.is_in_transaction {
             // Not awaited: the caller may be leaving the rest of a large result unread.
-            _ = client.batch_execute(settings::AFTER_PRELUDE).now_or_never();
+            _ = client.batch_execute(&settings::AFTER_PRELUDE).now_or_never();
         }
         let grant = rows_of(&prelude?).find_map(|row| Some(row.try_get("grant").ok()??.to_owned()));
         outcome.map_err(|mut error| {
@@ -186,31 +187,38 @@ impl Postgres {
     ) -> Result<()> {
         let typed: Vec<_> =
             params.iter().map(|param| (*param as &(dyn ToSql + Sync), param.sql_type())).collect();
-        let drain = async {
-            let mut rows = pin!(self.connection.client.query_typed_raw(sql, typed).await?);
-            while let Some(row) = rows.try_next().await? {
-                if let Err(error) = each(row) {
-                    return Ok(Err(error));
+        let reads = if self.prelude.is_empty() { Reads::OwnTables } else { Reads::UsersRows };
+        let (began, mut has_rows) = (Instant::now(), false);
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
+        loop {
+            let drain = async {
+                let mut rows = pin!(self.connection.client.query_typed_raw(sql, typed.clone()).await?);
+                while let Some(row) = rows.try_next().await? {
+                    has_rows = true;
+                    if let Err(error) = each(row) {
+                        return Ok(Err(error));
+                    }
                 }
+                Ok(Ok(()))
+            };
+            let outcome = self.under_settings(answer(&self.connection.shown, reads, drain)).await;
+            let may_repeat = !has_rows && !self.is_in_transaction && began.elapsed() < LOCK_PATIENCE;
+            match outcome {
+                Err(error) if error.kind == ErrorKind::Busy && may_repeat => {
+                    tokio::time::sleep(backoff.next_delay()).await
+                }
+                outcome => return outcome?,
             }
-            Ok(Ok(()))
-        };
-        self.under_settings(self.answer(drain)).await?
+        }
     }
 
     pub async fn query(&self, sql: &str, params: &[&dyn Param]) -> Result<Vec<Row>> {
-        let mut retries = if self.is_in_transaction { 0 } else { LOCK_RETRIES };
-        loop {
-            let mut rows = Vec::new();
-            let outcome = self.for_each(sql, params, |row| {
-                rows.push(row);
-                Ok(())
-            });
-            match outcome.await {
-                Err(error) if error.kind == ErrorKind::Busy && retries > 0 => retries -= 1,
-                outcome => return outcome.map(|()| rows),
-            }
-        }
+        let mut rows = Vec::new();
+        let each = |row| {
+            rows.push(row);
+            Ok(())
+        };
+        self.for_each(sql, params, each).await.map(|()| rows)
     }
 
     pub async fn optional(&self, sql: &str, params: &[&dyn Param]) -> Result<Option<Row>> {

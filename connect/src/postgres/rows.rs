@@ -7,7 +7,10 @@ use tidemark_rules::Seq;
 use tidemark_schemas::absence::IMPLAUSIBLE_TIME;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::codec::{CodecError, EventEncoder, Fields};
-use tidemark_schemas::postgres::rows::{Bounds, FIRST_KEY, MARKS, PLACE, RowQueries, SIZE, UNCLEAR};
+use tidemark_schemas::postgres::rows::{
+    Bounds, FIRST_KEY, MARKS, MAX_KEY_BYTES, PLACE, RowQueries, SIZE, UNCLEAR,
+};
+use tidemark_schemas::types::Kind;
 use tokio_postgres::Row;
 use tokio_postgres::types::{FromSql, Type};
 
@@ -72,6 +75,19 @@ impl SourceRow<'_> {
         self.row.get(SIZE)
     }
 
+    fn has_long_key(&self) -> bool {
+        self.reader.binding.schema.key.iter().enumerate().any(|(place, column)| {
+            let length =
+                || self.row.get::<_, Option<Raw<'_>>>(FIRST_KEY + place).map_or(0, |raw| raw.0.len());
+            match column.kind() {
+                Kind::Text => length() > MAX_KEY_BYTES,
+                // Its text is hexadecimal, after `\x`.
+                Kind::Bytes => 2 * length() + 2 > MAX_KEY_BYTES,
+                _ => false,
+            }
+        })
+    }
+
     pub fn exists(&self) -> bool {
         self.size().is_some()
     }
@@ -105,6 +121,10 @@ impl SourceRow<'_> {
     pub fn put_event(&self, seq: Seq, out: &mut Vec<u8>) -> Result<(), String> {
         let (RowReader { encoder, binding, max_row_bytes, .. }, size) = (self.reader, self.size());
         match size {
+            // It may have been cut short, and so have found no row.
+            _ if self.has_long_key() => {
+                return Err(format!("a column of the key has more than {MAX_KEY_BYTES} bytes"));
+            }
             None => self.put_tombstone(seq, out),
             Some(size) if size as usize > *max_row_bytes => {
                 return Err(format!("the row has {size} bytes, and `max_row_bytes` is {max_row_bytes}"));

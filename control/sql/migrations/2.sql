@@ -4,12 +4,15 @@ ALTER TABLE {schema}.pipeline
     -- When a leader that had begun to publish last renewed its lease.
     ADD COLUMN led_at timestamptz,
     -- Set when a producer has found this server to be a physical clone: the run of the original that it heard.
-    ADD COLUMN rival bigint;
+    ADD COLUMN rival bigint,
+    -- The last mark of changes that capture did not queue for which resyncs were recorded.
+    ADD COLUMN missed bigint[];
 
 -- Producers of format 1 lose the lease, and cannot take it again.
 UPDATE {schema}.pipeline SET epoch = epoch + 1, lease_until = '-infinity';
 
 ALTER TABLE {schema}.streams
+    ADD COLUMN reclaimed_at timestamptz NOT NULL DEFAULT now(),
     ADD COLUMN finding_mend text,
     ADD COLUMN is_braked boolean NOT NULL DEFAULT false;
 UPDATE {schema}.streams
@@ -17,6 +20,12 @@ UPDATE {schema}.streams
        finding_mend = nullif(substr(finding, length(split_part(finding, '; ', 1)) + 3), ''),
        is_braked = finding LIKE '%--allow-deletes%'
  WHERE finding IS NOT NULL;
+
+-- Format 1 knew its own outbox by its file. One that has changed since must still owe a resync.
+UPDATE {schema}.streams
+   SET binding = jsonb_set(binding, '{source,outbox_file}',
+           to_jsonb(CASE c.relfilenode::text WHEN binding #>> '{source,outbox_file}' THEN c.oid::int8 ELSE 0 END))
+  FROM pg_class c, {schema}.pipeline WHERE c.oid = to_regclass('{schema}.outbox') AND pipeline.outbox IS NULL;
 
 -- A partition whose name is no longer known may have been renamed, so the whole table is loaded in its place.
 ALTER TABLE {schema}.loads ADD COLUMN partition_oid oid;

@@ -58,7 +58,7 @@ impl Assessment {
     }
 
     /// Whether a running producer and sink may end all of its reasons in a moment.
-    fn is_in_passing(&self) -> bool {
+    pub fn is_in_passing(&self) -> bool {
         let is_brief =
             |reason: &Reason| matches!(reason, Reason::Lag | Reason::SchemaChange | Reason::DamagedTable);
         self.pipeline().leader.is_some()

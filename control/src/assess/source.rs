@@ -43,8 +43,8 @@ impl SourceObserver {
         Self { store, survey }
     }
 
-    /// Work passes from the catalog to a resync or a load, and from a load to its last seq. Each is read before the
-    /// next, so none is missed on its way. `committed` is an earlier observation's, to ask about no more than that did.
+    /// Work passes from the catalog or capture's mark to a resync or a load, and from a load to its last seq. Each is read
+    /// before the next, so none is missed on its way. `committed` is an earlier observation's, to ask about no more than that did.
     pub async fn observe(&mut self, committed: Option<Seq>) -> Result<SourceView> {
         let store = &self.store;
         let observed = store.now().await?;
@@ -55,13 +55,24 @@ impl SourceObserver {
         if !store.is_current(&self.survey).await? {
             self.survey = store.survey().await?;
         }
+        let of_capture = self.capture().await?;
         let mut resyncs = store.resyncs_with_queued(&self.survey).await?;
         resyncs.retain(|resync| resync.concerns(committed));
         let (leftovers, loads) = (store.leftovers().await?, store.loads().await?);
         let (head, pipeline) = (committed.max(store.loaded_through().await?), store.pipeline().await?);
-        let said = |stream| findings::of_source(stream, &loads, &resyncs, &leftovers);
+        let said =
+            |stream| [of_capture.clone(), findings::of_source(stream, &loads, &resyncs, &leftovers)].concat();
         let streams = self.survey.streams.iter().map(said).collect();
         Ok(SourceView { observed, committed, head, pipeline, loads, resyncs, streams })
+    }
+
+    async fn capture(&self) -> Result<Vec<Finding>> {
+        let state = self.store.capture_state().await?;
+        if !state.is_installed() {
+            return Ok(Vec::new());
+        }
+        let lack = self.store.lack_of_capture().await?.map(|lack| Finding::general(Reason::Uncaptured, lack));
+        Ok(Vec::from_iter(lack.or_else(|| Some(Finding::general(Reason::Unqueued, state.missed_problem()?)))))
     }
 
     /// After the copy was read: whatever is missing below its watermark has been recorded by now.

@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::kafka::{ControlRecords, Kafka, NewTopics};
-use tidemark_connect::{Result, failpoint};
+use tidemark_connect::{Error, Result, failpoint};
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::{Relation, relate};
 use tidemark_schemas::binding::Binding;
 
 use super::plan::Plan;
 use super::undo::Undo;
-use super::{Report, Reporter, Request, topics};
+use super::{Report, Reporter, Request, exposure, topics};
 use crate::context::Context;
 use crate::ownership::Ear;
 use crate::store::Store;
@@ -65,6 +65,15 @@ pub async fn init(context: &Context, request: &Request, report: Reporter) -> Res
         wanted.starts = wanted.starts.map(|generation| generation.max(known.unwrap_or(0) + 1));
     }
     let missing = kafka.plan_topics(&kafka.topics(names.iter().copied()), &context.config).await?;
+    if let Some((problem, true)) = exposure::publication(store).await?
+        && plan.pipeline.is_none()
+        && !request.allow_publication
+    {
+        let mend =
+            format!("{}; if only the likes of Debezium read it, add --allow-publication", problem.mend);
+        return Err(Error::refused(problem.cause, mend));
+    }
+    exposure::announce(&plan, &kafka, report).await?;
     let published = manifest.map_or(0, |manifest| manifest.watermark);
     let setup = Setup { context, request, report, store, kafka, maker, plan, control, published, tables };
 

@@ -4,11 +4,9 @@ use std::time::{Duration, Instant};
 
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::backoff::Backoff;
+use tidemark_schemas::postgres::settings::BRIEF_WAIT;
 
 use crate::store::{Store, Transaction};
-
-/// While a request for a lock waits, every later writer waits behind it. This is the longest that they do.
-const LOCK_TIMEOUT: &str = "SET LOCAL lock_timeout = '150ms'";
 
 const BLOCKERS: &str = "SELECT string_agg(DISTINCT coalesce('pid ' || pid, 'a prepared transaction'), ', ') FROM pg_locks \
      WHERE relation = to_regclass($1) AND granted AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
@@ -26,7 +24,7 @@ pub async fn retrying<T>(
     loop {
         let attempt = async {
             let transaction = store.begin().await?;
-            transaction.script(LOCK_TIMEOUT).await?;
+            transaction.bare(BRIEF_WAIT).await?;
             let done = work(&transaction).await?;
             transaction.commit().await.map(|()| done)
         };

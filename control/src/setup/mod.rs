@@ -1,12 +1,14 @@
 //! Planning and applying `init` and `uninstall`, and testing what they install.
 
 mod absence;
+pub mod exposure;
 mod init;
 mod locks;
 mod plan;
 pub mod probes;
 mod stream;
 mod topics;
+mod triggers;
 mod undo;
 mod uninstall;
 
@@ -26,6 +28,7 @@ pub struct Request {
     pub drop_data: bool,
     pub take_over: bool,
     pub allow_deletes: bool,
+    pub allow_publication: bool,
     /// For each table's lock.
     pub timeout: Duration,
 }

@@ -2,20 +2,20 @@
 
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::Seq;
+use tidemark_rules::space::Room;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::clickhouse::ddl::{create_bookkeeping, migrate};
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history::History;
 use tidemark_schemas::evolve::rebuild_mend;
 use tidemark_schemas::postgres::outbox::Outbox;
-use tidemark_schemas::postgres::{ddl, lastval};
+use tidemark_schemas::postgres::{ddl, support};
 use tidemark_schemas::spec::OutboxSpec;
-use tidemark_schemas::stream::StreamSchema;
 
 use super::locks::retrying;
-use super::probes::{keeps_lastval, probe_rows};
+use super::probes::probe_rows;
 use super::stream::{Wanted, remove_stream};
-use super::{Report, Reporter, Request, absence};
+use super::{Report, Reporter, Request, absence, triggers};
 use crate::context::Context;
 use crate::pipeline::PipelineState;
 use crate::store::{Store, Transaction};
@@ -105,8 +105,8 @@ impl<'a> Plan<'a> {
         Some(binding.schema.generation + 1)
     }
 
-    pub fn schemas(&self) -> impl Iterator<Item = &StreamSchema> {
-        self.streams.iter().map(|(_, binding)| &binding.schema)
+    pub fn bindings(&self) -> impl Iterator<Item = &Binding> {
+        self.streams.iter().map(|(_, binding)| binding)
     }
 
     async fn adopted_outbox(&self) -> Result<Option<Outbox>> {
@@ -155,16 +155,21 @@ impl<'a> Plan<'a> {
             after += &format!("INSERT INTO {}.pipeline DEFAULT VALUES;\n", store.schema);
         }
         if self.context.config.outbox.is_none() && !store.has_table("outbox").await? {
-            after += &ddl::create_outbox(names);
+            after += &support::create_outbox(names);
         }
         Ok([schema.map_or_else(|| ddl::create_schema(names), |_| String::new()), after])
     }
 
-    /// It takes back some of any grant on all of the schema's sequences, so it follows one.
-    async fn lastval_ddl(&self, store: &Store, follows_grant: bool) -> Result<String> {
+    fn max_outbox_bytes(&self) -> u64 {
+        self.context.config.producer.max_outbox_bytes.as_u64()
+    }
+
+    /// Empty if capture has all that it needs, unless `is_forced`.
+    async fn support_ddl(&self, store: &Store, is_forced: bool) -> Result<String> {
         let is_needed =
-            self.context.config.outbox.is_none() && (follows_grant || !keeps_lastval(store).await?);
-        Ok(if is_needed { lastval::install(&store.names) } else { String::new() })
+            self.context.config.outbox.is_none() && (is_forced || store.lack_of_capture().await?.is_some());
+        let room = Room::new(self.max_outbox_bytes());
+        Ok(if is_needed { support::install(&store.names, room.number()) } else { String::new() })
     }
 
     /// The transactions that a DBA would have to run.
@@ -179,18 +184,22 @@ impl<'a> Plan<'a> {
             let role: String = store.one("SELECT current_user::text", &[]).await?.get(0);
             state += &format!("\n{}", ddl::grants(&store.names, &role));
         }
-        let mut blocks = vec![state, self.lastval_ddl(store, is_new).await?];
+        // After the grants, of which it takes some back.
+        let mut blocks = vec![state, self.support_ddl(store, is_new).await?];
         for (wanted, binding) in &self.streams {
+            blocks.extend(wanted.strays(store, binding).await?.into_iter().map(|removal| removal.sql));
             blocks.push(wanted.capture_ddl(store, binding).await?);
         }
-        blocks.extend(self.removed().map(|binding| ddl::drop_capture(&store.names, binding.name())));
+        for binding in self.removed() {
+            blocks.extend(triggers::all(store, binding.name()).await?.into_iter().map(|removal| removal.sql));
+        }
         blocks.retain(|block| !block.is_empty());
         Ok(blocks)
     }
 
     pub fn clickhouse_sql(&self, dialect: Dialect) -> Vec<String> {
         let names = &self.store.names;
-        let tables = self.schemas().flat_map(|schema| {
+        let tables = self.bindings().flat_map(|Binding { schema, .. }| {
             let mut statements = migrate(names, None, schema, dialect);
             if schema.serving.pin_retention.is_some() {
                 let history = History { names, schema };
@@ -208,20 +217,28 @@ impl<'a> Plan<'a> {
             transaction.script(&before).await?;
             transaction.migrate().await?;
             transaction.script(&after).await?;
-            transaction.script(&self.lastval_ddl(transaction, false).await?).await?;
-            // A grant by someone other than the owner only warns.
-            if !self.lastval_ddl(transaction, false).await?.is_empty() {
-                return Err(Error::refused(
-                    format!(
-                        "this role may not set the rights on the lastval sequences in schema {}",
-                        transaction.schema
-                    ),
-                    "have a DBA run what `tidemark init --print` shows",
-                ));
-            }
+            self.support_capture(transaction).await?;
             transaction.set_mapping(self.context.config.outbox.as_ref()).await
         };
         retrying(self.store, &format!("{}.pipeline", self.store.schema), self.request.timeout, install).await
+    }
+
+    async fn support_capture(&self, transaction: &Transaction<'_>) -> Result<()> {
+        if self.context.config.outbox.is_some() {
+            return Ok(());
+        }
+        transaction.script(&self.support_ddl(transaction, false).await?).await?;
+        // A grant by someone other than the owner only warns.
+        if let Some(lack) = transaction.lack_of_capture().await? {
+            return Err(Error::refused(lack.cause, "have a DBA run what `tidemark init --print` shows"));
+        }
+        transaction.begin_following_marks().await?;
+        match transaction.capture_state().await?.room {
+            Some(room) if room != room.with_limit(self.max_outbox_bytes()) => {
+                transaction.set_room(room.with_limit(self.max_outbox_bytes())).await
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The trigger and the stream's state commit together, so no captured change is without its stream. `published`
@@ -233,12 +250,22 @@ impl<'a> Plan<'a> {
         published: Seq,
     ) -> Result<String> {
         let (wanted, planned) = &self.streams[place];
+        for stray in wanted.strays(self.store, planned).await? {
+            stray
+                .run(self.store, self.request.timeout)
+                .await
+                .map_err(|error| error.of_stream(planned.name()))?;
+        }
         let install = async |store: &Transaction<'_>| {
             let installed =
                 store.streams().await?.into_iter().find(|state| state.binding.name() == wanted.spec.name);
             let before = wanted.bind(store, installed.as_ref(), outbox.file(), 0).await?;
             let sql = wanted.capture_ddl(store, &before.binding).await?;
             store.script(&sql).await?;
+            // Its function may be the first that this role owns.
+            if !sql.is_empty() {
+                self.support_capture(store).await?;
+            }
             // Older rows are an earlier generation's, or the application's history. The first load covers both.
             let has_older_rows = outbox.mapping.is_some() || wanted.starts > Some(1);
             let since = if has_older_rows {

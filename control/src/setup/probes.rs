@@ -7,7 +7,6 @@ use tidemark_connect::postgres::RowReader;
 use tidemark_connect::{Error, Result};
 use tidemark_schemas::binding::{Binding, Problem};
 use tidemark_schemas::postgres::ddl::{Capture, capture_function};
-use tidemark_schemas::postgres::lastval;
 
 use crate::store::Store;
 use crate::survey::Survey;
@@ -15,14 +14,14 @@ use crate::survey::Survey;
 const FUNCTION: &str = "SELECT prosrc, coalesce(proconfig[2:], '{}'), \
      prosecdef AND has_function_privilege('public', oid, 'EXECUTE') FROM pg_proc WHERE oid = to_regproc($1)";
 const STATE_RIGHTS: &str = "SELECT string_agg(DISTINCT c.relname, ', ') FROM pg_class c, unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) needed \
-     WHERE c.relnamespace = to_regnamespace($1) AND c.relkind = 'r' AND NOT has_table_privilege(c.oid, needed)";
+     WHERE c.relnamespace = to_regnamespace($1) AND c.relkind = 'r' AND c.relname <> 'outbox_spare' AND NOT has_table_privilege(c.oid, needed)";
 const OUTBOX_RIGHTS: &str = "SELECT has_sequence_privilege($1, 'USAGE'), has_table_privilege($2, 'DELETE')";
 const MAY_INSTALL: &str = "SELECT has_database_privilege(current_database(), 'CREATE') OR to_regnamespace($1) IS NOT NULL, current_database()::text";
 
 /// For an owner of the trigger functions: the first twenty, and how many there are.
 const UNREADABLE_SEQUENCES: &str = "SELECT owner::regrole::text, \
      array_to_string((array_agg(format('%I.%I', nspname, relname) ORDER BY c.oid))[:20], ', '), count(*) \
-     FROM (SELECT DISTINCT proowner FROM pg_proc WHERE pronamespace = to_regnamespace($1)) capture (owner), \
+     FROM (SELECT DISTINCT proowner FROM pg_proc WHERE pronamespace = to_regnamespace($1) AND starts_with(proname, 'capture_')) capture (owner), \
      pg_class c JOIN pg_namespace n ON n.oid = relnamespace \
      WHERE CASE WHEN relkind = 'S' AND relpersistence <> 't' AND NOT starts_with(nspname, 'tidemark_') \
      THEN NOT has_sequence_privilege(owner, c.oid, 'SELECT, USAGE') END GROUP BY owner LIMIT 1";
@@ -54,13 +53,7 @@ pub async fn capture(store: &Store, survey: &Survey) -> Result<()> {
             return outdated(format!("the trigger function of stream {} is out of date", binding.name()));
         }
     }
-    if !keeps_lastval(store).await? {
-        return outdated(format!(
-            "the lastval sequences in schema {} are missing, or lack a grant to PUBLIC",
-            store.schema
-        ));
-    }
-    Ok(())
+    store.lack_of_capture().await?.map_or(Ok(()), |lack| Err(lack.into()))
 }
 
 pub async fn unreadable_sequences(store: &Store) -> Result<Option<Problem>> {
@@ -128,11 +121,6 @@ pub async fn has_current_function(store: &Store, binding: &Binding) -> Result<bo
     let installed = store.optional(FUNCTION, &[&name]).await?.map(|row| (row.get(0), row.get(1), row.get(2)));
     let settings: Vec<_> = capture.settings().iter().map(|(name, value)| format!("{name}={value}")).collect();
     Ok(installed == Some((capture.body(), settings, true)))
-}
-
-/// Whether the sequences through which capture gives back `lastval()` are as it needs them.
-pub async fn keeps_lastval(store: &Store) -> Result<bool> {
-    Ok(store.one(&lastval::is_installed(&store.names), &[]).await?.get(0))
 }
 
 /// Fails as the producer would, for want of a right or because rows are hidden.

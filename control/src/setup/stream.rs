@@ -7,19 +7,15 @@ use tidemark_connect::Result;
 use tidemark_rules::Seq;
 use tidemark_schemas::binding::{Binding, Start};
 use tidemark_schemas::evolve::Evolution;
-use tidemark_schemas::postgres::ddl::{Capture, capture_function, drop_capture, drop_trigger};
+use tidemark_schemas::postgres::ddl::{Capture, capture_function};
 use tidemark_schemas::source::Source;
 use tidemark_schemas::spec::StreamSpec;
 
 use super::locks::retrying;
 use super::probes::has_current_function;
+use super::triggers::{self, Removal};
 use crate::store::{Store, Transaction};
 use crate::streams::StreamState;
-
-/// A trigger stays with a table that was renamed and replaced, or that the view no longer reads.
-const STRAY_TRIGGERS: &str = "SELECT t.tgname::text, format('%I.%I', n.nspname, c.relname) FROM pg_trigger t \
-     JOIN pg_class c ON c.oid = t.tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace WHERE t.tgfoid = $1 AND t.tgparentid = 0 \
-     AND CASE t.tgnargs WHEN 0 THEN t.tgrelid <> $2 ELSE t.tgrelid <> ALL ($3) END";
 
 /// A stream from the file, with its relations found.
 pub struct Wanted<'a> {
@@ -69,19 +65,19 @@ impl<'a> Wanted<'a> {
         })
     }
 
+    /// A trigger stays with a table that was renamed and replaced, or that the view no longer reads.
+    pub async fn strays(&self, store: &Store, binding: &Binding) -> Result<Vec<Removal>> {
+        let roots = binding.joined().keys().filter_map(|oid| Some(binding.join_root(*oid)?.0)).collect();
+        triggers::all_but(store, binding.name(), self.table, roots).await
+    }
+
     /// The DDL that capture still needs. Nothing, and so no lock and no right, when it is in place.
     pub async fn capture_ddl(&self, store: &Store, binding: &Binding) -> Result<String> {
         if !self.captures {
             return Ok(String::new());
         }
-        let (capture, function) =
-            (Capture { names: &store.names, binding }, function_of(store, &self.spec.name).await?);
+        let (capture, joined) = (Capture { names: &store.names, binding }, binding.joined());
         let mut sql = String::new();
-        let joined = binding.joined();
-        let roots: Vec<u32> = joined.keys().filter_map(|oid| Some(binding.join_root(*oid)?.0)).collect();
-        for stray in store.query(STRAY_TRIGGERS, &[&function, &self.table, &roots]).await? {
-            sql += &drop_trigger(stray.get(0), stray.get(1));
-        }
         if !has_current_function(store, binding).await? {
             sql += &capture.create_function();
         }
@@ -111,9 +107,14 @@ pub async fn function_of(store: &Store, stream: &str) -> Result<u32> {
 
 /// Takes away a stream's capture and its state.
 pub async fn remove_stream(store: &Store, binding: &Binding, patience: Duration) -> Result<()> {
+    let removals = triggers::all(store, binding.name()).await?;
+    let Some((last, others)) = removals.split_last() else { return Ok(()) };
+    for removal in others {
+        removal.run(store, patience).await?;
+    }
     let remove = async |transaction: &Transaction<'_>| {
-        transaction.script(&drop_capture(&store.names, binding.name())).await?;
+        transaction.script(&last.sql).await?;
         transaction.forget_stream(binding.name()).await
     };
-    retrying(store, &binding.source.table.sql_name(), patience, remove).await.map(drop)
+    retrying(store, &last.table, patience, remove).await.map(drop)
 }

@@ -6,28 +6,34 @@ use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::kafka::{ControlRecords, Kafka};
 use tidemark_connect::{Error, Result};
 use tidemark_rules::ownership::{Owner, feeds};
-use tidemark_schemas::postgres::ddl::{self, CAPTURE_PREFIX};
+use tidemark_schemas::postgres::ddl;
+use tidemark_schemas::postgres::support::CAPTURE_PREFIX;
 use tidemark_schemas::records::Manifest;
 
 use super::init::known_streams;
-use super::locks::retrying;
+use super::triggers::{self, Removal};
 use super::{Report, Reporter};
 use crate::context::Context;
 use crate::ownership::Ear;
-use crate::store::{Store, Transaction};
+use crate::store::Store;
 
-const CAPTURES: &str = "SELECT f.proname::text, (SELECT min(tgrelid::regclass::text) FROM pg_trigger WHERE tgfoid = f.oid AND tgparentid = 0) \
-     FROM pg_proc f WHERE f.pronamespace = to_regnamespace($1) ORDER BY 1";
+const FUNCTIONS: &str =
+    "SELECT proname::text FROM pg_proc WHERE pronamespace = to_regnamespace($1) ORDER BY 1";
 
-/// Each table and what to run for it, in a transaction of its own, so that no lock is held while another is waited for.
-pub async fn uninstall_sql(store: &Store) -> Result<Vec<(String, String)>> {
-    let (rows, outbox) = (store.query(CAPTURES, &[&store.schema]).await?, format!("{}.outbox", store.schema));
-    let capture = |row: &tokio_postgres::Row| {
-        let (stream, table) =
-            (row.get::<_, &str>(0).strip_prefix(CAPTURE_PREFIX)?, row.get::<_, Option<String>>(1)?);
-        Some((table, ddl::drop_capture(&store.names, stream)))
-    };
-    Ok(rows.iter().filter_map(capture).chain([(outbox, ddl::drop_schema(&store.names))]).collect())
+async fn removals(store: &Store) -> Result<Vec<Removal>> {
+    let mut removals = Vec::new();
+    for function in store.query(FUNCTIONS, &[&store.schema]).await? {
+        if let Some(stream) = function.get::<_, &str>(0).strip_prefix(CAPTURE_PREFIX) {
+            removals.extend(triggers::all(store, stream).await?);
+        }
+    }
+    removals.push(Removal { table: format!("{}.outbox", store.schema), sql: ddl::drop_schema(&store.names) });
+    Ok(removals)
+}
+
+/// The transactions that a DBA would have to run.
+pub async fn uninstall_sql(store: &Store) -> Result<Vec<String>> {
+    Ok(removals(store).await?.into_iter().map(|removal| removal.sql).collect())
 }
 
 pub async fn uninstall(
@@ -38,11 +44,8 @@ pub async fn uninstall(
 ) -> Result<()> {
     let (store, kafka) = (context.store().await?, context.kafka()?);
     let remove_capture = async || {
-        for (table, sql) in uninstall_sql(&store).await? {
-            retrying(&store, &table, timeout, async |transaction: &Transaction<'_>| {
-                transaction.script(&sql).await
-            })
-            .await?;
+        for removal in removals(&store).await? {
+            removal.run(&store, timeout).await?;
         }
         let schema = store.names.postgres_schema();
         report(Report::Done(format!("removed the triggers and schema {schema} from PostgreSQL")));

@@ -5,7 +5,7 @@
 #   tidemark-init         yes                     yes                              yes
 #   tidemark-producer     yes                     yes                              yes
 #   tidemark-sink                                 yes                              yes
-#   tidemark-reconciler   yes                                                      yes
+#   tidemark-reconciler   yes                     yes                              yes
 #   tidemark-upkeep       yes                     yes                              yes
 #
 #   kubectl create configmap postgres-ca --from-file=ca.crt

@@ -136,6 +136,15 @@ groups:
           summary: An open transaction has held {{ $labels.pipeline }} up for {{ $value | humanizeDuration }}.
           runbook_url: docs/runbook.md#tidemarkgapopen
 
+      - alert: TidemarkOutboxFilling
+        expr: |
+          max by (namespace, pipeline) (tidemark_outbox_bytes{pipeline=~".+"} / (tidemark_outbox_limit_bytes{pipeline=~".+"} > 0)) > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The outbox of {{ $labels.pipeline }} is at {{ $value | humanizePercentage }} of its limit.
+          runbook_url: docs/runbook.md#tidemarkoutboxfilling
+
       - alert: TidemarkHoles
         expr: max by (namespace, pipeline, stream) (tidemark_holes{pipeline=~".+"}) > 0
         for: 15m
@@ -224,6 +233,14 @@ groups:
         annotations:
           summary: A clean pass over {{ $labels.pipeline }}.{{ $labels.stream }} is six hours overdue.
           runbook_url: docs/runbook.md#tidemarknotverified
+
+      - alert: TidemarkReclaimOverdue
+        expr: time() > max by (namespace, pipeline, stream) (tidemark_reclaim_due_timestamp_seconds{pipeline=~".+"})
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: Deleted values of {{ $labels.pipeline }}.{{ $labels.stream }} were due to be removed six hours ago.
+          runbook_url: docs/runbook.md#tidemarkreclaimoverdue
 
       - alert: TidemarkSearchErrors
         expr: |

@@ -11,7 +11,7 @@
 {{- define "tidemark.servers" -}}
 {{- $all := list "postgres" "kafka" "clickhouse" "schemaRegistry" -}}
 {{- $databases := list "postgres" "clickhouse" -}}
-{{- $fewer := dict "sink" (list "kafka" "clickhouse") "reconciler" $databases "search" $databases -}}
+{{- $fewer := dict "sink" (list "kafka" "clickhouse") "reconciler" (append $databases "kafka") "search" $databases -}}
 {{- get $fewer .role | default $all | toJson -}}
 {{- end -}}
 

@@ -33,6 +33,9 @@ producer:
 sink:
   - [topic, ".*", Read]
   - [group, .sink, Read]
+reconciler:
+  - [topic, ".*", Read, DescribeConfigs]
+  - [group, .sink, Describe]
 upkeep:
   - [topic, ".*", Read, DescribeConfigs]
   - [group, .sink, Describe]

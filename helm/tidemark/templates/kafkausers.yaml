@@ -3,7 +3,7 @@
 {{- $pipeline := include "tidemark.pipeline" . }}
 {{- $rights := include "tidemark.strimzi.rights" . | fromYaml }}
 {{- /* A hook's user exists only while its Job runs. The others keep their passwords through an upgrade. */}}
-{{- range include "tidemark.subjects" (dict "root" . "roles" (list "producer" "sink" "upkeep")) | fromJsonArray }}
+{{- range include "tidemark.subjects" (dict "root" . "roles" (without (append (include "tidemark.stages" . | fromJsonArray) "upkeep") "search")) | fromJsonArray }}
 {{- $user := merge (dict "labels" (include "tidemark.strimzi.labels" $ | fromYaml)) . }}
 {{- $_ := set $user "root" $ }}
 ---

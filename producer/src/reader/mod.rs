@@ -76,6 +76,7 @@ impl<'a> Reader<'a> {
                     self.flowing(relaxed(interval, worked.elapsed()).min(MAX_RELAXED_POLL.max(interval)))
                 }
                 Poll::Again | Poll::Stale => Duration::ZERO,
+                Poll::Locked => gap_backoff.next_delay(),
                 Poll::Abandoned => {
                     // Only a new connection keeps the rest of the result from being sent.
                     store = producer.connect().await?;

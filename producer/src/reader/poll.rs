@@ -29,6 +29,8 @@ pub(super) enum Poll {
     Obstructed(Problem),
     /// Nothing was decided. Read again.
     Again,
+    /// A table was locked. Nothing is held until the next attempt.
+    Locked,
     /// The batch grew too large in the middle of a result. Read fewer rows.
     Abandoned,
     /// The catalog has changed under the plan.
@@ -63,7 +65,7 @@ impl Reader<'_> {
         if error.kind == ErrorKind::TooLarge {
             Ok(Poll::Abandoned)
         } else if error.kind == ErrorKind::Busy {
-            Ok(Poll::Again)
+            Ok(Poll::Locked)
         } else if store.is_current(&plan.survey).await? {
             Ok(Poll::Obstructed(error.problem))
         } else {

@@ -65,14 +65,3 @@ pub fn sync(names: &Names, table: &str) -> Option<String> {
         .cluster()
         .map(|_| format!("SYSTEM SYNC REPLICA{} {} LIGHTWEIGHT", on_cluster(names), qualified(names, table)))
 }
-
-/// Makes a table of the rows of `select`, the same on every replica.
-pub fn freeze(names: &Names, table: &str, key: &str, select: &str) -> Vec<String> {
-    let (target, replicated) = (everywhere(names, table), replicated(names));
-    // Without EMPTY, each replica would insert its own answer.
-    let create = format!(
-        "CREATE TABLE IF NOT EXISTS {target} ENGINE = {replicated}MergeTree ORDER BY ({key}) EMPTY AS {select}"
-    );
-    let fill = format!("INSERT INTO {} {select}", qualified(names, table));
-    [create, fill].into_iter().chain(sync(names, table)).collect()
-}

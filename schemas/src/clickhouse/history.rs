@@ -187,14 +187,4 @@ impl History<'_> {
             i64::MAX
         )
     }
-
-    /// A condition: no pin from `floor` on shows this version, because a later one up to there covers it.
-    pub fn is_covered(&self, floor: i64) -> String {
-        let key = key_fields(self.schema);
-        format!(
-            "({key}, _rank) IN (SELECT {key}, arrayJoin(arrayPopBack(arraySort(groupUniqArray(_rank)))) \
-             FROM {} WHERE _seq <= {floor} GROUP BY {key})",
-            self.table()
-        )
-    }
 }

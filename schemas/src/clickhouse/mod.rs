@@ -7,6 +7,7 @@ pub mod heartbeats;
 pub mod history;
 pub mod profile;
 pub mod rows;
+pub mod versions;
 
 use crate::list;
 use crate::names::Names;

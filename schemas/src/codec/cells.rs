@@ -57,6 +57,11 @@ impl Value<'_> {
     }
 }
 
+/// The length of an array or a vector.
+pub fn cell_elements(cell: &[u8]) -> Result<u64> {
+    Reader(cell).varint()
+}
+
 /// Booleans, integers and finite floats are JSON's own. Anything else is its text, which loses nothing.
 pub fn cell_json(cell: &[u8], column_type: ColumnType) -> Result<Json> {
     read_json(&mut Reader(cell), column_type)

@@ -11,7 +11,7 @@ mod reader;
 mod rowbinary;
 mod transcode;
 
-pub use cells::cell_json;
+pub use cells::{cell_elements, cell_json};
 pub use cursor::Cursor;
 pub use encode::{EventEncoder, Fields, key_from_record, key_text, put_key_text};
 pub use rowbinary::{Liveness, RowLayout, StoredRow};

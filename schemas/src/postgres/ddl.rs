@@ -1,20 +1,16 @@
 //! What `init` creates in PostgreSQL.
 
-use super::{ident, lastval, list, literal, qualified, render, settings};
+use super::support::{CAPTURE_PREFIX, render_with};
+use super::{ident, list, literal, qualified, settings};
 use crate::binding::Binding;
 use crate::names::Names;
 use crate::source::Attribute;
 use crate::types::Kind;
 
 const MAX_IDENTIFIER: usize = 63;
-pub const CAPTURE_PREFIX: &str = "capture_";
 
 pub fn create_schema(names: &Names) -> String {
     format!("CREATE SCHEMA {};\n", ident(&names.postgres_schema()))
-}
-
-pub fn create_outbox(names: &Names) -> String {
-    render(include_str!("../../sql/outbox.sql"), &[("schema", &ident(&names.postgres_schema()))])
 }
 
 /// Needed when someone other than the pipeline's role has run the DDL.
@@ -64,13 +60,12 @@ impl Capture<'_> {
             list(self.binding.table_key_columns().map(|c| format!("concat({row}.{})", c.sql_name())))
         };
         let values = [
-            ("schema", &*ident(&self.names.postgres_schema())),
-            ("stream", &literal(self.binding.name())),
+            ("stream", &*literal(self.binding.name())),
             ("old_key", &key("OLD")),
             ("new_key", &key("NEW")),
             ("numbers", &list(self.binding.table_key.iter().map(i16::to_string))),
         ];
-        lastval::render_with(include_str!("../../sql/capture.sql"), self.names, &values)
+        render_with(include_str!("../../sql/capture.sql"), self.names, &values)
     }
 
     /// Each setting costs every write, so they are left out where the key's text depends on none.
@@ -111,7 +106,7 @@ impl Capture<'_> {
 
     /// Waits for the table's writers, so that each transaction is captured wholly by one function.
     pub fn lock_table(&self) -> String {
-        format!("LOCK TABLE {} IN SHARE ROW EXCLUSIVE MODE;\n", self.binding.source.table.sql_name())
+        lock(&self.binding.source.table.sql_name(), "SHARE ROW EXCLUSIVE")
     }
 
     pub fn create_trigger(&self) -> String {
@@ -132,7 +127,15 @@ impl Capture<'_> {
     }
 }
 
+/// Waits for the table itself, and for nothing after it, not even its partitions. `table` is quoted.
+fn lock(table: &str, mode: &str) -> String {
+    format!(
+        "LOCK TABLE ONLY {table} IN {mode} MODE;\n{}\nLOCK TABLE {table} IN {mode} MODE;\n",
+        settings::NO_WAIT
+    )
+}
+
 /// `table` is quoted.
 pub fn drop_trigger(trigger: &str, table: &str) -> String {
-    format!("DROP TRIGGER IF EXISTS {} ON {table};\n", ident(trigger))
+    format!("{}DROP TRIGGER IF EXISTS {} ON {table};\n", lock(table, "ACCESS EXCLUSIVE"), ident(trigger))
 }

@@ -2,11 +2,11 @@
 
 pub(crate) mod compare;
 pub mod ddl;
-pub mod lastval;
 mod marks;
 pub mod outbox;
 pub mod rows;
 pub mod settings;
+pub mod support;
 
 use crate::list;
 

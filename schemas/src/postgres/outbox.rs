@@ -3,7 +3,7 @@
 use serde_json::Value as Json;
 use tidemark_rules::Seq;
 
-use super::rows::RowQueries;
+use super::rows::{MAX_KEY_BYTES, RowQueries, cut};
 use super::settings::Needs;
 use super::{ident, list, literal, text_form};
 use crate::binding::{Binding, Problem};
@@ -40,8 +40,11 @@ impl Outbox {
         ident(self.mapping.as_ref().map_or("seq", |mapping| &mapping.seq))
     }
 
-    /// Changes when the table is truncated or rewritten.
+    /// Changes when the table loses its rows. Tidemark truncates its own, which has a trigger to tell of any loss.
     pub fn file(&self) -> u32 {
+        if self.mapping.is_none() {
+            return self.relation.oid;
+        }
         self.relation.members.get(&self.relation.oid).map_or(0, |member| member.file)
     }
 
@@ -81,7 +84,10 @@ impl Outbox {
 
     /// It passes over a table that is being vacuumed, or that the role does not own.
     pub fn vacuum(&self) -> String {
-        format!("VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON) {}", self.table())
+        format!(
+            "VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON) {}",
+            list(self.relation.members.values().map(|member| member.name.clone()))
+        )
     }
 
     /// An expression for whether a row has turned up just below `trimmed`. A sequence that was set back leaves
@@ -122,7 +128,11 @@ impl Outbox {
     pub fn page(&self, streams: &[&Binding]) -> Result<PageQuery, Problem> {
         let (stream, op, key, key_places) = match &self.mapping {
             None => {
-                ("stream".to_owned(), "NULL::text".to_owned(), "key".to_owned(), vec![None; streams.len()])
+                let key = format!(
+                    "CASE WHEN pg_column_size(array_cat(key, NULL)) > {MAX_KEY_BYTES} THEN ARRAY(SELECT {} FROM unnest(key) part) ELSE key END",
+                    cut("part")
+                );
+                ("stream".to_owned(), "NULL::text".to_owned(), key, vec![None; streams.len()])
             }
             Some(mapping) => {
                 let optional = |setting, name: &Option<String>| match name {
@@ -132,7 +142,7 @@ impl Outbox {
                 optional("time", &mapping.time)?;
                 let mut parts: Vec<String> = Vec::new();
                 let mut place_of = |column: &Attribute| {
-                    let part = text_form(&column.sql_name());
+                    let part = cut(&text_form(&column.sql_name()));
                     parts.iter().position(|known| *known == part).unwrap_or_else(|| {
                         parts.push(part);
                         parts.len() - 1

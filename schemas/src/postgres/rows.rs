@@ -18,6 +18,14 @@ pub const PLACE: usize = 0;
 pub const SIZE: usize = 1;
 pub const FIRST_KEY: usize = 2;
 
+/// A row is parked if the text of one of its key's columns has more bytes.
+pub const MAX_KEY_BYTES: usize = 1 << 20;
+
+/// Cuts a key's text to where it is seen to be too long, so that no more of it leaves the server.
+pub(super) fn cut(text: &str) -> String {
+    format!("pg_catalog.substr({text}, 1, {})", MAX_KEY_BYTES + 2)
+}
+
 /// Which ends of a range of keys are given. Each is bound as a `text[]` of the columns in walk order: the
 /// lower as `$1`, exclusive, and the upper as `$2`, inclusive.
 #[derive(Clone, Copy, Debug)]
@@ -153,15 +161,18 @@ impl<'a> RowQueries<'a> {
                 && !attribute.is_array
                 && column.column_type != ColumnType::Vector;
             inner.push(format!("{} AS v{place}", value_as_sent(column, attribute)));
-            let measure = match (column.column_type, column.kind()) {
-                (ColumnType::Array(_), _) => "pg_column_size",
-                (ColumnType::Vector, _) | (_, Kind::Text | Kind::Bytes) => "octet_length",
+            sizes.push(match (column.column_type, column.kind()) {
+                // Joining it to nothing undoes its compression. Each element is sent with its length.
+                (ColumnType::Array(_), _) => format!(
+                    "coalesce(pg_catalog.pg_column_size(pg_catalog.array_cat(v{place}, NULL)) \
+                     OPERATOR(pg_catalog.+) (4::bigint OPERATOR(pg_catalog.*) pg_catalog.cardinality(v{place})), 0)"
+                ),
+                (ColumnType::Vector, _) | (_, Kind::Text | Kind::Bytes) => format!("coalesce(pg_catalog.octet_length(v{place}), 0)"),
                 _ => {
                     outer += &format!(", t.v{place}");
                     continue;
                 }
-            };
-            sizes.push(format!("coalesce(pg_catalog.{measure}(v{place}), 0)"));
+            });
             outer += &format!(", CASE WHEN t.size OPERATOR(pg_catalog.<=) {limit} THEN t.v{place} END");
         }
         let mut filter = filter.to_owned();
@@ -290,10 +301,11 @@ impl<'a> RowQueries<'a> {
         let keys =
             self.key().map(|(place, attribute)| format!("{} AS k{place}", key_as_sent(attribute))).collect();
         let (values, rows) = self.measured(keys, with_values, filter, limit);
-        format!(
-            "SELECT 0::bigint, t.size, {}{values} FROM {rows}",
-            list(self.key().map(|(place, _)| format!("t.k{place}")))
-        )
+        let sent = |(place, attribute): (usize, &Attribute)| match attribute.key_kind() {
+            Kind::Text | Kind::Bytes => cut(&format!("t.k{place}")),
+            _ => format!("t.k{place}"),
+        };
+        format!("SELECT 0::bigint, t.size, {}{values} FROM {rows}", list(self.key().map(sent)))
     }
 
     pub fn rows_in_range(&self, bounds: Bounds, limit: usize) -> String {

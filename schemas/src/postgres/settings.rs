@@ -39,28 +39,45 @@ const MEANING: &Settings = &[
 ];
 
 const EFFORT: &Settings = &[
-    // Below the default `deadlock_timeout`: in a deadlock with the application, we are the one to yield.
+    // For Tidemark's own tables. The application's are never waited for: see `NO_WAIT`.
     ("lock_timeout", "400ms"),
     ("statement_timeout", "60s"),
-    // A paused process must not sit on its locks.
-    ("idle_in_transaction_session_timeout", "20s"),
+    // A process that is frozen or cut off must not sit on its locks. The second ends a backend that cannot send, which
+    // no timeout of PostgreSQL's own does, and the keepalives one that is sent half of a request.
+    ("idle_in_transaction_session_timeout", "10s"),
+    ("tcp_user_timeout", "10s"),
+    ("tcp_keepalives_idle", "5s"),
+    ("tcp_keepalives_interval", "1s"),
     ("jit", "off"),
     ("enable_indexscan", "on"),
     ("enable_memoize", "off"),
     ("max_parallel_workers_per_gather", "0"),
 ];
 
-/// Not every supported version has these.
-const RECENT: &Settings = &[("transaction_timeout", "0"), ("restrict_nonsystem_relation_kind", "")];
+/// Not every supported version has these. A timeout that is already running is replaced only by way of 0.
+const RECENT: &Settings = &[
+    ("transaction_timeout", "0"),
+    ("transaction_timeout", "5min"),
+    ("restrict_nonsystem_relation_kind", ""),
+];
 
 const STORAGE: &Settings = &[("default_table_access_method", "heap"), ("default_tablespace", "")];
 
 /// Keeps the role's path for the length of a transaction.
 const ROLES_PATH: &str = "tidemark.search_path";
 
-/// Undoes any prelude.
-pub const AFTER_PRELUDE: &str =
+/// The least that PostgreSQL takes. Waiting for one table while holding another could make a migration the victim of a
+/// deadlock, and a single statement locks several: partitions, indexes, and whatever a view reads.
+pub const NO_WAIT: &str = "SET LOCAL lock_timeout = '1ms';";
+
+/// While a request for a lock waits, later ones wait behind it, and whatever is held stays so.
+pub const BRIEF_WAIT: &str = "SET LOCAL lock_timeout = '150ms';";
+
+const OWN_NAMES: &str =
     "SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL lc_monetary = 'C'; SET LOCAL TimeZone = 'UTC';";
+
+/// Undoes any prelude. The transaction may now hold a table of the application's.
+pub static AFTER_PRELUDE: LazyLock<String> = LazyLock::new(|| format!("{OWN_NAMES} {BRIEF_WAIT}"));
 
 /// The prelude under which `pg_settings` says where the session got these from.
 pub const OWN_DEFAULTS: &str = "SET LOCAL lc_monetary TO DEFAULT; SET LOCAL TimeZone TO DEFAULT";
@@ -91,7 +108,7 @@ pub fn begin(asks_to_write: bool) -> &'static str {
             format!(
                 "BEGIN ISOLATION LEVEL READ COMMITTED{access};\n{}\
                  SELECT pg_catalog.set_config('{ROLES_PATH}', pg_catalog.current_setting('search_path'), true), {};\
-                 {AFTER_PRELUDE}",
+                 {OWN_NAMES}",
                 set_local(&[EFFORT, MEANING, TEXT]),
                 list(RECENT.iter().map(where_known))
             )
@@ -116,10 +133,9 @@ pub fn before_ddl() -> String {
 
 /// Starts a transaction of DDL in a DBA's own session.
 pub fn begin_printed() -> String {
-    let own = [("client_encoding", "UTF8"), ("lock_timeout", "500ms")];
     format!(
-        "BEGIN;\nSET TRANSACTION ISOLATION LEVEL READ COMMITTED, READ WRITE;\n{}{}",
-        set_local(&[&own]),
+        "BEGIN;\nSET TRANSACTION ISOLATION LEVEL READ COMMITTED, READ WRITE;\n{BRIEF_WAIT}\n{}{}",
+        set_local(&[&[("client_encoding", "UTF8")]]),
         for_ddl("search_path")
     )
 }
@@ -142,10 +158,10 @@ impl Needs<'_> {
         Self { has_users_code: true, ..Self::default() }
     }
 
-    /// What to run before the statement, if anything. A column `grant` in its result has a right that the role lacks.
+    /// What to run before the statement. A column `grant` in its result has a right that the role lacks.
     pub fn prelude(&self) -> String {
         if *self == Self::default() {
-            return String::new();
+            return NO_WAIT.to_owned();
         }
         let first = match self.has_users_code {
             true => format!(
@@ -156,7 +172,7 @@ impl Needs<'_> {
         };
         let path = [first].into_iter().chain(self.on_path.iter().map(|schema| literal(&ident(schema))));
         format!(
-            "SELECT set_config('search_path', concat_ws(', ', {}), true), set_config('lc_monetary', {}, true), \
+            "{NO_WAIT} SELECT set_config('search_path', concat_ws(', ', {}), true), set_config('lc_monetary', {}, true), \
              (SELECT 'GRANT USAGE ON SCHEMA ' || string_agg(quote_ident(nspname), ', ') || ' TO ' || quote_ident(current_user) \
              FROM pg_namespace WHERE nspname = ANY (ARRAY[{}]::name[]) AND NOT has_schema_privilege(oid, 'USAGE')) AS grant",
             list(path),

@@ -228,11 +228,9 @@ impl Site {
             if role != "sink" {
                 data["TIDEMARK_POSTGRES_URL"] = json!(pipeline.servers.postgres);
             }
-            if role != "reconciler" {
-                data["TIDEMARK_KAFKA_USER"] = json!("api-key");
-                data["TIDEMARK_KAFKA_PASSWORD"] = json!(password("api-key"));
-                data["TIDEMARK_KAFKA_CA"] = json!(authority);
-            }
+            data["TIDEMARK_KAFKA_USER"] = json!("api-key");
+            data["TIDEMARK_KAFKA_PASSWORD"] = json!(password("api-key"));
+            data["TIDEMARK_KAFKA_CA"] = json!(authority);
             release.secret(&format!("tidemark-{role}"), data).await;
         }
         let bundle = json!({"metadata": {"name": "postgres-ca"}, "data": {"ca.crt": authority}});

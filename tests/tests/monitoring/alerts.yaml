@@ -208,6 +208,37 @@ tests:
               summary: "A producer of shop keeps failing (cause: kafka)."
               runbook_url: docs/runbook.md#tidemarkstagefailing
 
+  - name: the outbox fills, and one that is adopted has no limit
+    interval: 1m
+    input_series:
+      - {series: 'tidemark_outbox_bytes{pipeline="shop"}', values: 10x4 75x10 10x5}
+      - {series: 'tidemark_outbox_limit_bytes{pipeline="shop"}', values: 100x20}
+      - {series: 'tidemark_outbox_bytes{pipeline="chat"}', values: 75x20}
+      - {series: 'tidemark_outbox_limit_bytes{pipeline="chat"}', values: 0x20}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: TidemarkOutboxFilling, exp_alerts: []}
+      - eval_time: 10m
+        alertname: TidemarkOutboxFilling
+        exp_alerts:
+          - exp_labels: {severity: warning, pipeline: shop}
+            exp_annotations:
+              summary: The outbox of shop is at 75% of its limit.
+              runbook_url: docs/runbook.md#tidemarkoutboxfilling
+
+  - name: reclaiming keeps failing
+    interval: 1m
+    input_series:
+      - {series: 'tidemark_reclaim_due_timestamp_seconds{pipeline="shop", stream="orders"}', values: 30x400}
+    alert_rule_test:
+      - {eval_time: 6h, alertname: TidemarkReclaimOverdue, exp_alerts: []}
+      - eval_time: 6h2m
+        alertname: TidemarkReclaimOverdue
+        exp_alerts:
+          - exp_labels: {severity: warning, pipeline: shop, stream: orders}
+            exp_annotations:
+              summary: Deleted values of shop.orders were due to be removed six hours ago.
+              runbook_url: docs/runbook.md#tidemarkreclaimoverdue
+
   - name: a transaction stays open
     interval: 1m
     input_series:

@@ -132,7 +132,7 @@ async fn init_replaces_an_earlier_function_and_restores_the_rights() {
     pipeline.assert_equal("orders", "id").await;
 
     pipeline.sql("REVOKE ALL ON ALL SEQUENCES IN SCHEMA {schema} FROM PUBLIC").await;
-    assert_mentions(&pipeline.refused(&["check"]).await, &["lack a grant", "tidemark init"]);
+    assert_mentions(&pipeline.refused(&["check"]).await, &["capture needs", "tidemark init"]);
     pipeline.ok(&["init"]).await;
     assert_eq!(application.sql("INSERT INTO orders DEFAULT VALUES; SELECT lastval()").await, "502");
 }

@@ -42,13 +42,16 @@ async fn what_postgres_no_longer_vouches_for_is_withheld_and_counted() {
     let keys = json!({"keys": [{"id": 8}, {"id": 1}, {"id": 7}]});
     assert_eq!(ids(&client.ask("get", keys.clone()).await), [8, 7]);
 
-    // A migration's lock outlasts the pipeline's own patience, and must not fail a search.
+    // A migration's lock must not fail a search.
     let migration = pipeline.session().await;
     migration.sql("BEGIN; LOCK notes").await;
     let release = async {
-        let has_waited = "SELECT count(*) FROM pg_locks WHERE relation = 'notes'::regclass AND NOT granted \
-             AND waitstart < clock_timestamp() - interval '600 ms'";
-        eventually("the guard has waited", async || migration.sql(has_waited).await == "1").await;
+        let last = "SELECT max(state_change) FROM pg_stat_activity WHERE datname = current_database() AND query = 'ROLLBACK'";
+        let mut attempts = std::collections::HashSet::new();
+        eventually("the guard has tried several times", async || {
+            attempts.insert(pipeline.sql(last).await) && attempts.len() > 3
+        })
+        .await;
         migration.sql("COMMIT").await;
     };
     assert_eq!(ids(&tokio::join!(client.ask("get", keys.clone()), release).0), [8, 7]);
@@ -97,4 +100,54 @@ async fn row_level_security_has_the_last_word() {
         pipeline.ok(&["init", "--rebuild", "notes"]).await;
         assert_mentions(&pipeline.refused(&["check"]).await, &[flaw]);
     }
+}
+
+#[tokio::test]
+async fn search_is_refused_until_a_policy_is_applied_or_waived() {
+    let pipeline = notes("", "").await;
+    pipeline
+        .sql("INSERT INTO notes (owner, id, body) VALUES ('ann', 1, 'apple'), ('ann', 2, 'sealed apple')")
+        .await;
+    let run = pipeline.start(&["produce"]);
+    let (_sink, server) = (pipeline.start(&["sink"]), pipeline.start(&["serve"]));
+    pipeline.wait().await;
+    run.stop().await;
+    let (client, apple) = (Client::of(&server, "notes").await, json!({"text": "apple"}));
+    assert_eq!(client.find(apple.clone()).await, [1, 2]);
+
+    // At once, with no producer to tell of it.
+    pipeline.sql("ALTER TABLE notes ENABLE ROW LEVEL SECURITY; CREATE POLICY open ON notes USING (body NOT LIKE 'sealed%')").await;
+    assert_mentions(
+        &client.refused("search", apple.clone(), 403).await,
+        &["unguarded", "guard_role", "ignore_policies"],
+    );
+    pipeline.sql("CREATE VIEW shown AS SELECT * FROM notes").await;
+    let _run = pipeline.start(&["produce"]);
+    let (owner, reader) = (
+        format!("guard_role = '{}'", pipeline.sql("SELECT current_user").await),
+        "guard_role = 'pg_read_all_data'",
+    );
+    for (stream, search, found) in [
+        ("", "", None),
+        ("", "guard = false", None),
+        ("", &owner, None),
+        ("", reader, Some(vec![1])),
+        ("", "ignore_policies = true", Some(vec![1, 2])),
+        ("view = 'shown'", reader, None),
+    ] {
+        pipeline.configure(&notes_file(stream, search));
+        let said =
+            pipeline.ok(if stream.is_empty() { &["init"] } else { &["init", "--rebuild", "notes"] }).await;
+        assert_mentions(&said, &["public.notes has row-level security", "no policy"]);
+        pipeline.wait().await;
+        let output = pipeline
+            .tidemark(&["search", "notes", "--scope", "owner=ann", "--text", "apple", "--json"])
+            .await;
+        assert_eq!((output.code == 0).then(|| ids(&output.json())), found, "{search}: {output:?}");
+        assert_eq!(output.stderr.contains("ignore_policies"), found.is_none());
+    }
+    assert_mentions(
+        &pipeline.tidemark(&["check"]).await.stdout,
+        &["warn  stream notes: public.notes has row-level security"],
+    );
 }

@@ -145,8 +145,7 @@ async fn on_a_cluster_every_statement_reaches_all_replicas_and_every_request_kee
     // A replica that is a moment behind, and an insert that must wait its turn, fail no command.
     relay.lock().unwrap().refusals = [("SELECT", 289), ("SELECT", 289), ("INSERT", 286)].into();
     let merge_once_asked = async {
-        let asked =
-            "SELECT count() FROM system.mutations WHERE database = '{db}' AND command LIKE '%reclaim%'";
+        let asked = "SELECT count() FROM system.mutations WHERE database = '{db}' AND NOT is_done";
         eventually("reclaim deletes", async || pipeline.clickhouse(asked).await != "0").await;
         pipeline.clickhouse("SYSTEM START MERGES {db}.items__rows").await
     };
@@ -162,9 +161,8 @@ async fn on_a_cluster_every_statement_reaches_all_replicas_and_every_request_kee
     let is_of_rows = |sql: &&String| sql.contains("`items__rows`") && !sql.starts_with("INSERT INTO");
     let on_rows: Vec<&String> = seen.iter().map(|(sql, _)| sql).filter(is_of_rows).collect();
     let follows_sync = |place: usize| on_rows[place - 1].starts_with("SYSTEM SYNC REPLICA");
-    let frozen = on_rows.iter().position(|sql| sql.contains(" EMPTY AS ")).unwrap();
     let deleted = on_rows.iter().position(|sql| sql.contains(" DELETE WHERE ")).unwrap();
-    assert!(follows_sync(frozen) && follows_sync(deleted - 1) && follows_sync(deleted + 2), "{on_rows:#?}");
+    assert!(follows_sync(deleted - 1) && follows_sync(deleted + 2), "{on_rows:#?}");
 
     let mut statements = Vec::new();
     for (sql, settings) in &seen {

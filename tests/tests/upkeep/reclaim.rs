@@ -24,6 +24,8 @@ async fn remains(pipeline: &Pipeline) -> String {
 async fn reclaim_removes_content_first_and_tombstones_only_when_kafka_cannot_undo_them() {
     let (pipeline, _run) = serving(5, "").await;
     stop_merges(&pipeline).await;
+    // The first rows were both captured and loaded.
+    reclaim(&pipeline, &[]).await;
     for change in [
         "INSERT INTO items SELECT n, 'doomed' FROM generate_series(101, 120) n",
         "UPDATE items SET v = 'doomed' WHERE id > 110",
