@@ -19,7 +19,10 @@ static FORMAT: OnceLock<LogFormat> = OnceLock::new();
 
 /// Names and keys are users' text, and must not steer a terminal. The escapes are JSON's, so that stays valid.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let steers = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
+    let steers = |c: char| {
+        (c.is_control() && !matches!(c, '\n' | '\t'))
+            || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
     if !text.contains(steers) {
         return text.into();
     }

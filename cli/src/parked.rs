@@ -28,6 +28,7 @@ pub async fn run(context: &Context, command: Parked) -> Result<ExitCode> {
         Parked::List { stream, json } => list(&waiting(stream.as_slice()).await?, json),
         Parked::Drop { ids, .. } => {
             let records = waiting(&ids).await?;
+            delete_older_versions(&clickhouse, &tables, &records).await?;
             clickhouse
                 .set_parked(
                     &records.iter().map(|record| (record, 0)).collect::<Vec<_>>(),
@@ -89,6 +90,28 @@ async fn waiting(
         )),
         None => Ok(records),
     }
+}
+
+/// The copy is about to pass for whole, so no older version may stand in for a dropped row.
+async fn delete_older_versions(
+    clickhouse: &ClickHouse,
+    tables: &[Table],
+    records: &[ParkedRecord],
+) -> Result<()> {
+    let ledger = clickhouse.ledger().await?;
+    for table in tables {
+        let own: Vec<_> = records.iter().filter(|record| record.table_uuid == table.uuid).collect();
+        for chunk in own.chunks(QUEUE_CHUNK) {
+            if let Some(uncovered) =
+                clickhouse.uncovered_by(table, chunk, ledger.served(table.schema()).unwrap_or(0)).await?
+            {
+                clickhouse
+                    .mutate(&format!("ALTER TABLE {} DELETE WHERE {uncovered}", table.queries.table()))
+                    .await?;
+            }
+        }
+    }
+    Ok(())
 }
 
 fn list(records: &[ParkedRecord], as_json: bool) {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use tidemark_connect::{Result, metrics};
-use tidemark_rules::space::Room;
+use tidemark_rules::space::{Mark, Room};
 use tidemark_schemas::binding::Problem;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::support::{lacking, render_with};
@@ -16,10 +16,16 @@ const MISSED: &str =
 const STATE: &str = "SELECT CASE WHEN has_sequence_privilege(to_regclass({room_name}), 'SELECT') \
      THEN pg_sequence_last_value(to_regclass({room_name})) END, \
      (SELECT ARRAY[coalesce(CASE WHEN has_sequence_privilege(oid, 'SELECT') THEN pg_sequence_last_value(oid) END, 0), \
-     xmin::text::int8] FROM pg_class WHERE oid = to_regclass({missed_name})), missed FROM {schema}.pipeline";
+     xmin::text::int8, (SELECT count(*) FROM aclexplode(relacl))] FROM pg_class WHERE oid = to_regclass({missed_name})), \
+     missed FROM {schema}.pipeline";
 
-/// The draws from sequence `missed`, and its revision in the catalog: capture cannot draw while its rights are gone.
-pub type Mark = Vec<i64>;
+/// A captured table's own sequences that its trigger function may not read, as after the table was given another owner.
+/// For each, the grant that mends that, and whether this role may make it.
+const UNREADABLE: &str = "SELECT DISTINCT format('GRANT SELECT ON SEQUENCE %s TO %s', s.oid::regclass, f.proowner::regrole), \
+     pg_has_role(s.relowner, 'USAGE') FROM pg_proc f JOIN pg_trigger t ON t.tgfoid = f.oid \
+     JOIN pg_depend d ON (d.refclassid, d.refobjid, d.classid) = ('pg_class'::regclass, t.tgrelid, 'pg_class'::regclass) \
+     JOIN pg_class s ON s.oid = d.objid WHERE f.pronamespace = to_regnamespace({schema_name}) AND starts_with(f.proname, {capture_prefix}) \
+     AND CASE s.relkind WHEN 'S' THEN NOT has_sequence_privilege(f.proowner, s.oid, 'SELECT, USAGE') END ORDER BY 1";
 
 #[derive(Clone, Debug)]
 pub struct CaptureState {
@@ -46,13 +52,19 @@ impl OutboxSize {
 
 impl CaptureState {
     fn has_draws(&self) -> bool {
-        let draws = |mark: &Option<Mark>| mark.as_ref().map_or(0, |mark| mark[0]);
-        draws(&self.mark) != draws(&self.followed)
+        self.mark.unwrap_or_default().draws != self.followed.unwrap_or_default().draws
     }
 
     /// Whether changes may have gone unqueued that no resync is recorded for.
     pub fn has_missed(&self) -> bool {
-        self.has_draws() || (self.followed.is_some() && self.mark != self.followed)
+        self.has_draws()
+            || self
+                .followed
+                .is_some_and(|followed| self.mark.unwrap_or_default().may_have_failed_since(followed))
+    }
+
+    pub fn is_followed(&self) -> bool {
+        self.mark == self.followed
     }
 
     pub fn is_installed(&self) -> bool {
@@ -80,7 +92,11 @@ impl Store {
     pub async fn capture_state(&self) -> Result<CaptureState> {
         let row = self.one(&self.own(STATE), &[]).await?;
         let room = row.get::<_, Option<i64>>(0).and_then(Room::from_number);
-        Ok(CaptureState { room, mark: row.get(1), followed: row.get(2) })
+        let mark = |column| {
+            let [draws, revision, grants] = row.get::<_, Option<Vec<i64>>>(column)?.try_into().ok()?;
+            Some(Mark { draws, revision, grants })
+        };
+        Ok(CaptureState { room, mark: mark(1), followed: mark(2) })
     }
 
     /// The first thing that capture needs and does not have.
@@ -107,11 +123,36 @@ impl Store {
         Ok(Some(Problem::new(cause, "run `tidemark init`")))
     }
 
-    /// From here on, a change to the rights on `missed` counts as a mark.
-    pub(crate) async fn begin_following_marks(&self) -> Result<()> {
-        let sql = "UPDATE {schema}.pipeline SET missed = ARRAY[0, c.xmin::text::int8] FROM pg_class c \
-             WHERE c.oid = {missed_name}::regclass AND missed IS NULL";
-        self.query(&self.own(sql), &[]).await.map(drop)
+    /// It costs the copy nothing, and fails the application's `lastval()`.
+    pub async fn unreadable_own_sequence(&self) -> Result<Option<Problem>> {
+        Ok(self.optional(&self.own(UNREADABLE), &[]).await?.map(|row| {
+            let mend =
+                format!("run `tidemark init` as a member of the table's owner, or {}", row.get::<_, &str>(0));
+            Problem::new(
+                "capture may not read a captured table's sequence, so lastval() fails after an insert",
+                mend,
+            )
+        }))
+    }
+
+    pub(crate) async fn grant_own_sequences(&self) -> Result<()> {
+        for row in self.query(&self.own(UNREADABLE), &[]).await?.iter().filter(|row| row.get(1)) {
+            self.script(row.get(0)).await?;
+        }
+        Ok(())
+    }
+
+    async fn record_mark(&self, Mark { draws, revision, grants }: Mark) -> Result<()> {
+        let sql = format!("UPDATE {}.pipeline SET missed = $1", self.schema);
+        self.query(&sql, &[&vec![draws, revision, grants]]).await.map(drop)
+    }
+
+    /// From here on, a change to the rights on `missed` counts too.
+    pub(crate) async fn begin_following_marks(&self, state: &CaptureState) -> Result<()> {
+        match state.mark.filter(|_| state.followed.is_none()) {
+            Some(mark) => self.record_mark(Mark { draws: 0, ..mark }).await,
+            None => Ok(()),
+        }
     }
 
     /// The bytes of the outbox's own table and of its spare, with their indexes.
@@ -147,13 +188,12 @@ impl Store {
 }
 
 impl Transaction<'_> {
-    /// Owes every stream a resync for the changes up to `state`'s mark, which must all have committed.
+    /// Owes every stream a resync for any changes up to `state`'s mark, which must all have committed.
     pub async fn follow_mark(&self, state: &CaptureState) -> Result<()> {
-        for stream in self.streams().await? {
+        for stream in self.streams().await?.iter().filter(|_| state.has_missed()) {
             let explained = state.has_draws() && !stream.binding.loses_changes();
             self.add_resync(stream.binding.name(), MISSED, explained).await?;
         }
-        let sql = format!("UPDATE {}.pipeline SET missed = $1", self.schema);
-        self.query(&sql, &[&state.mark.clone().unwrap_or_default()]).await.map(drop)
+        self.record_mark(state.mark.unwrap_or_default()).await
     }
 }

@@ -35,7 +35,7 @@ async fn tend(term: &Term<'_>, store: &Store, emptied: &mut Option<Instant>) -> 
     // Before the writers are looked for: one that marks later changes the mark again.
     let state = store.capture_state().await?;
     let Some(found) = state.room else { return Ok(()) };
-    if state.has_missed()
+    if !state.is_followed()
         && !found.is_full
         && store.lack_of_capture().await?.is_none()
         && !store.has_unqueued_writer().await?

@@ -36,16 +36,20 @@ pub struct Current {
     pub is_temporary: bool,
     /// It differs from the candidate in its version, or in what was searched.
     pub has_changed: bool,
+    /// It has the candidate's value in every column.
+    pub is_identical: bool,
 }
 
-/// A pinned reader asked for the past, so a change is no reason to withhold a row from it.
-pub fn withholds(current: Option<Current>, is_pinned: bool) -> Option<Reason> {
+/// A pinned reader asked for the past, so a change is no reason to withhold a row from it. But a policy has judged
+/// only the row as it is now, and may have hidden any other version.
+pub fn withholds(current: Option<Current>, is_pinned: bool, has_policies: bool) -> Option<Reason> {
     match current {
         None => Some(Reason::Missing),
         Some(row) if row.is_deleted => Some(Reason::Deleted),
         Some(row) if row.is_expired => Some(Reason::Expired),
         Some(row) if row.is_temporary => Some(Reason::Temporary),
         Some(row) if row.has_changed && !is_pinned => Some(Reason::Superseded),
+        Some(row) if has_policies && !row.is_identical => Some(Reason::Superseded),
         Some(_) => None,
     }
 }
@@ -57,10 +61,17 @@ mod tests {
     #[test]
     fn a_pin_forgives_a_change_and_nothing_else() {
         let changed = Current { has_changed: true, ..Current::default() };
-        assert_eq!(withholds(Some(changed), false), Some(Reason::Superseded));
-        assert_eq!(withholds(Some(changed), true), None);
-        assert_eq!(withholds(Some(Current { is_deleted: true, ..changed }), true), Some(Reason::Deleted));
-        assert_eq!(withholds(Some(Current { is_expired: true, ..changed }), true), Some(Reason::Expired));
-        assert_eq!(withholds(None, true), Some(Reason::Missing));
+        assert_eq!(withholds(Some(changed), false, false), Some(Reason::Superseded));
+        assert_eq!(withholds(Some(changed), true, false), None);
+        assert_eq!(
+            withholds(Some(Current { is_deleted: true, ..changed }), true, false),
+            Some(Reason::Deleted)
+        );
+        assert_eq!(
+            withholds(Some(Current { is_expired: true, ..changed }), true, false),
+            Some(Reason::Expired)
+        );
+        assert_eq!(withholds(Some(changed), true, true), Some(Reason::Superseded));
+        assert_eq!(withholds(None, true, false), Some(Reason::Missing));
     }
 }

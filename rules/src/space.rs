@@ -45,6 +45,22 @@ impl Room {
     }
 }
 
+/// The state of the sequence that capture draws from for each change that it does not queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Mark {
+    pub draws: i64,
+    /// Changes with its owner or its rights.
+    pub revision: i64,
+    pub grants: i64,
+}
+
+impl Mark {
+    /// Whether capture may have been unable to draw. A grant to one more role has taken nothing away.
+    pub fn may_have_failed_since(self, earlier: Self) -> bool {
+        self.revision != earlier.revision && self.grants <= earlier.grants
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Set(Room),

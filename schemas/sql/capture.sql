@@ -21,6 +21,7 @@ BEGIN
         restored := {restored_name}::regclass;
         unknown := {unknown_name}::regclass;
         IF has_table_privilege({outbox_name}::regclass, 'INSERT') AND has_table_privilege({spare_name}::regclass, 'INSERT')
+            AND NOT (row_security_active({outbox_name}::regclass) OR row_security_active({spare_name}::regclass))
             AND has_sequence_privilege({sequence_name}::regclass, 'USAGE, UPDATE')
             AND has_sequence_privilege({room_name}::regclass, 'UPDATE')
             AND has_sequence_privilege(restored, 'UPDATE') AND has_sequence_privilege(unknown, 'UPDATE')
@@ -65,24 +66,34 @@ BEGIN
             END IF;
             -- Measuring costs more than the insert, so short keys share it.
             IF next_seq % 128 = 0 OR pg_column_size(old_key) > 1024 THEN
-                IF pg_total_relation_size(CASE room % 2 WHEN 0 THEN {outbox_name}::regclass ELSE {spare_name}::regclass END) > room THEN
-                    ignored := setval({room_name}::regclass, -room);
-                END IF;
+                BEGIN
+                    IF pg_total_relation_size(CASE room % 2 WHEN 0 THEN {outbox_name}::regclass ELSE {spare_name}::regclass END) > room THEN
+                        ignored := setval({room_name}::regclass, -room);
+                    END IF;
+                EXCEPTION WHEN insufficient_privilege THEN
+                    NULL;
+                END;
             END IF;
             EXIT WHEN old_key = new_key;
             old_key := new_key;
         END LOOP;
     ELSE
         -- Through the catalog, which needs no right to the schema.
-        SELECT max(oid) FILTER (WHERE relname = 'missed' AND has_sequence_privilege(oid, 'USAGE')),
-               max(oid) FILTER (WHERE relname = 'lastval_restored' AND has_sequence_privilege(oid, 'UPDATE')),
-               max(oid) FILTER (WHERE relname = 'lastval_is_unknown' AND has_sequence_privilege(oid, 'UPDATE'))
+        SELECT max(oid) FILTER (WHERE relname = 'missed'), max(oid) FILTER (WHERE relname = 'lastval_restored'),
+               max(oid) FILTER (WHERE relname = 'lastval_is_unknown')
           INTO missed, restored, unknown
           FROM pg_class WHERE relname IN ('missed', 'lastval_restored', 'lastval_is_unknown')
-           AND relnamespace = to_regnamespace({schema_name});
-        IF num_nulls(missed, restored, unknown) > 0 THEN
-            RETURN NULL;
-        END IF;
+           AND relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = {schema_text});
+        BEGIN
+            IF (has_sequence_privilege(missed, 'USAGE') AND has_sequence_privilege(restored, 'UPDATE')
+                AND has_sequence_privilege(unknown, 'UPDATE')) IS NOT TRUE
+            THEN
+                RETURN NULL;
+            END IF;
+        EXCEPTION WHEN insufficient_privilege THEN
+            -- The right to ask is gone, which says nothing of the sequences.
+            NULL;
+        END;
         ignored := nextval(missed);
     END IF;
     IF drawn NOT BETWEEN {lowest} AND {highest} THEN

@@ -112,7 +112,8 @@ SELECT wanted.place, jsonb_build_object(
     ),
     'inputs', coalesce(inputs.by_column -> '0', '{}'),
     'types', inputs.types,
-    'functions', inputs.functions
+    'functions', inputs.functions,
+    'reading_function', inputs.reading_function
 ), EXISTS (
     SELECT FROM pg_class listing JOIN pg_namespace home ON home.oid = listing.relnamespace
     WHERE home.nspname = 'timescaledb_information' AND listing.relname = 'hypertables'
@@ -141,8 +142,14 @@ CROSS JOIN LATERAL (
     ), used (catalog, oid, number) AS (
         SELECT refclassid, refobjid, refobjsubid FROM rule JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = rule.oid
         UNION
-        SELECT refclassid, refobjid, refobjsubid FROM used JOIN pg_depend ON (classid, objid) = (catalog, used.oid)
-        WHERE catalog IN ('pg_proc'::regclass, 'pg_operator'::regclass) AND deptype = 'n'
+        SELECT next.* FROM used CROSS JOIN LATERAL (
+            SELECT refclassid, refobjid, refobjsubid FROM pg_depend WHERE (classid, objid) = (catalog, used.oid) AND deptype = 'n'
+            UNION ALL
+            -- PostgreSQL records nothing of a body in quotes, so each function of a name that it calls counts.
+            SELECT catalog, callee.oid, 0 FROM pg_proc caller, regexp_matches(caller.prosrc, '(?:"([^"]+)"|([[:alnum:]_]+))[[:space:]]*[(]', 'g') word, pg_proc callee
+            WHERE (caller.tableoid, caller.oid) = (catalog, used.oid) AND callee.proname = coalesce(word[1], lower(word[2]))::name AND callee.oid >= 16384
+        ) next
+        WHERE catalog IN ('pg_proc'::regclass, 'pg_operator'::regclass)
     ), read_column (number, relation, attnum, type, generated) AS (
         SELECT attnum, attrelid, attnum, atttypid, attgenerated FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped
         UNION ALL
@@ -181,5 +188,14 @@ CROSS JOIN LATERAL (
     )
     SELECT (SELECT jsonb_object_agg(number, states) FROM (SELECT number, jsonb_object_agg(name, state) FROM input GROUP BY 1) each (number, states)),
            ARRAY(SELECT DISTINCT type::int8 FROM reached ORDER BY 1),
-           ARRAY(SELECT DISTINCT oid::int8 FROM used WHERE catalog = 'pg_proc'::regclass ORDER BY 1)
-) inputs (by_column, types, functions)
+           ARRAY(SELECT DISTINCT oid::int8 FROM used WHERE catalog = 'pg_proc'::regclass ORDER BY 1),
+           -- One that is IMMUTABLE is taken at its word.
+           (SELECT min(p.oid::regprocedure::text) FROM used JOIN pg_proc p ON (p.tableoid, p.oid) = (catalog, used.oid),
+                   LATERAL (SELECT CASE WHEN prosqlbody IS NULL THEN prosrc ELSE pg_get_function_sqlbody(p.oid) END) written (body)
+             WHERE provolatile <> 'i' AND prolang NOT IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal'))
+               AND (body ~* '[[:<:]](execute[[:>:]]|(current_(date|time|timestamp)|localtime(stamp)?)[[:>:]]|(now|(clock|statement|transaction)_timestamp)[(])'
+                    OR body ~* '[[:<:]](from|table)[[:>:]]' AND EXISTS (
+                        SELECT FROM regexp_matches(body, '"([^"]+)"|([[:alnum:]_]+)', 'g') word
+                        JOIN pg_class named ON named.relname = coalesce(word[1], lower(word[2]))::name
+                        WHERE named.relkind IN ('r', 'p', 'v', 'm', 'f') AND named.oid >= 16384)))
+) inputs (by_column, types, functions, reading_function)

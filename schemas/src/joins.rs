@@ -55,6 +55,17 @@ impl Binding {
                 "copy the time itself and compare it in ClickHouse, or name it in `expiry`",
             ));
         }
+        if let Some(function) = &self.source.relation().reading_function {
+            return Err(Problem::new(
+                format!(
+                    "view {} calls {function}, which may read a table or the time, where no change is seen",
+                    self.source.relation()
+                ),
+                format!(
+                    "read that table in the view itself; if the function reads only its arguments, run ALTER FUNCTION {function} IMMUTABLE"
+                ),
+            ));
+        }
         for member in self.joined().into_values() {
             let what = match member.kind {
                 Some('m') => "materialized view",

@@ -35,6 +35,9 @@ pub struct Relation {
     pub types: Vec<u32>,
     #[serde(default)]
     pub functions: Vec<u32>,
+    /// One of those whose text names a table or the current time, or runs SQL that it builds.
+    #[serde(default)]
+    pub reading_function: Option<String>,
 }
 
 /// The state of each part of the catalog that decides how stored values read: an enum's label, a composite's fields,

@@ -10,7 +10,8 @@ port_is_taken() {
 keep_port() {
     local port
     if [[ ! -s $1 ]]; then
-        while port=$(shuf -i 12000-32000 -n 1) && port_is_taken "$port"; do :; done
+        # The server's other ports are not bound yet.
+        while port=$(shuf -i 12000-32000 -n 1) && { port_is_taken "$port" || grep -qsx "$port" "$DIR"/*port; }; do :; done
         echo "$port" >"$1"
     fi
     port=$(<"$1")
@@ -43,6 +44,8 @@ launch() {
 }
 
 die_with_log() {
+    # A broker logs hundreds of lines after the error that stops it.
+    grep -a -m 3 -A 4 -E ' (ERROR|FATAL) ' "$DIR/log" >&2 || true
     tail -n 25 "$DIR/log" >&2
     die "$1 (log: $DIR/log)"
 }

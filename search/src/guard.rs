@@ -24,16 +24,20 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// How long a stream's binding is used before it is read again.
 const BINDING_LIFETIME: Duration = Duration::from_secs(1);
 const SET: &str = "SELECT set_config(name, value, true) FROM unnest($1, $2) AS settings (name, value)";
-/// One of the relations in $1 whose policies would not be applied to the current role. A view that is not
-/// `security_invoker` reads as its owner.
-const UNGUARDED: &str = "SELECT oid::regclass::text FROM pg_class WHERE oid = ANY ($1) AND relrowsecurity \
-     AND (NOT row_security_active(oid) OR EXISTS (SELECT FROM pg_class v WHERE v.oid = ANY ($1) AND v.relkind = 'v' AND NOT EXISTS \
-     (SELECT FROM pg_options_to_table(v.reloptions) WHERE CASE option_name WHEN 'security_invoker' THEN option_value::bool END)))";
+/// Those of the relations in $1 that have row-level security, and whether it applies to the current role. A view that is
+/// not `security_invoker` reads as its owner.
+const SECURED: &str = "SELECT oid::regclass::text, row_security_active(oid) AND NOT EXISTS (SELECT FROM pg_class v \
+     WHERE v.oid = ANY ($1) AND v.relkind = 'v' AND NOT EXISTS (SELECT FROM pg_options_to_table(v.reloptions) \
+     WHERE CASE option_name WHEN 'security_invoker' THEN option_value::bool END)) \
+     FROM pg_class WHERE oid = ANY ($1) AND relrowsecurity";
 /// Of a small request. A row that has grown beyond this since it was copied is not fetched, and counts as changed.
 const MAX_GROWN_BYTES: usize = 8 * SMALL_BYTES;
 
-/// Each candidate's row as it is now, if there is one.
-type Rows = Vec<Option<Current>>;
+pub struct Rows {
+    /// Each candidate's row as it is now, if there is one.
+    pub current: Vec<Option<Current>>,
+    pub has_policies: bool,
+}
 
 struct Connections {
     /// A stream that has its guard off needs no PostgreSQL, so a missing URL is reported only on use.
@@ -150,24 +154,34 @@ impl Guard {
         let each = |row: SourceRow<'_>| {
             if row.exists() {
                 let [is_deleted, is_expired, is_temporary] = row.marks();
-                let has_changed = comparison.is_same(&row, &candidates[row.place()]) != Some(true);
-                found[row.place()] = Some(Current { is_deleted, is_expired, is_temporary, has_changed });
+                let (is_same, is_identical) =
+                    comparison.of(&row, &candidates[row.place()]).unwrap_or_default();
+                found[row.place()] = Some(Current {
+                    is_deleted,
+                    is_expired,
+                    is_temporary,
+                    has_changed: !is_same,
+                    is_identical,
+                });
             }
             Ok(())
         };
         reader.by_keys(&transaction, &reader.columns_of(&keys), &unfit, each).await?;
         // The tables are locked by now, so no policy can have come since they were read.
+        let mut secured = Vec::new();
         if reader.binding.spec.search.as_ref().is_none_or(|spec| !spec.ignore_policies) {
             let named: Vec<u32> = reader.binding.source.named_members().map(|(oid, _)| oid).collect();
-            if let Some(row) = transaction.optional(UNGUARDED, &[&named]).await? {
-                let table: &str = row.get(0);
-                return Ok(Err(Failure::unguarded(format!(
-                    "{table} has row-level security, which does not apply to the guard's role, or through a view that is not security_invoker"
-                ))));
-            }
+            secured = transaction.query(SECURED, &[&named]).await?;
+        }
+        if let Some(table) =
+            secured.iter().find(|row| !row.get::<_, bool>(1)).map(|row| row.get::<_, &str>(0))
+        {
+            return Ok(Err(Failure::unguarded(format!(
+                "{table} has row-level security, which does not apply to the guard's role, or through a view that is not security_invoker"
+            ))));
         }
         transaction.commit().await?;
-        Ok(Ok(found))
+        Ok(Ok(Rows { current: found, has_policies: !secured.is_empty() }))
     }
 
     async fn reader(&self, store: &Store, stream: &Stream, max_bytes: usize) -> Result<Arc<RowReader>> {
@@ -243,12 +257,12 @@ impl<'a> Comparison<'a> {
         Ok(Self { stream, transcoder, places })
     }
 
-    /// `None` for a row that can no longer be carried.
-    fn is_same(&self, row: &SourceRow<'_>, candidate: &Candidate) -> Option<bool> {
+    /// Whether the row is the same at those places, and at all. `None` for a row that can no longer be carried.
+    fn of(&self, row: &SourceRow<'_>, candidate: &Candidate) -> Option<(bool, bool)> {
         let (layout, mut event, mut stored) = (self.stream.table.layout(), Vec::new(), Vec::new());
         row.put_event(1, &mut event).ok()?;
         self.transcoder.transcode(&event, 0, &mut stored).ok()?;
         let (now, then) = (layout.cells(&stored).ok()?, layout.cells(&candidate.content).ok()?);
-        Some(self.places.iter().all(|place| now[*place] == then[*place]))
+        Some((self.places.iter().all(|place| now[*place] == then[*place]), now == then))
     }
 }

@@ -152,14 +152,17 @@ impl Searcher {
             standing::check_after(&self.clickhouse, stream, rows.at, seen),
             self.judge(rows, &found.candidates)
         );
-        let (whole, verdicts) = (whole?, verdicts?);
+        let (whole, (verdicts, has_policies)) = (whole?, verdicts?);
         check_elements(stream, &found.candidates)?;
         let (mut hits, mut dropped) = (Vec::new(), BTreeMap::new());
         for (candidate, verdict) in found.candidates.into_iter().zip(verdicts) {
             match verdict {
                 None => hits.push(Hit::new(stream, candidate)?),
                 Some(reason) => {
-                    *dropped.entry(reason).or_default() += 1;
+                    // A count would say which words a hidden row has.
+                    if !has_policies {
+                        *dropped.entry(reason).or_default() += 1;
+                    }
                     metrics::SEARCH_DROPPED.with_label_values(&[stream.name(), reason.name()]).inc();
                 }
             }
@@ -178,18 +181,19 @@ impl Searcher {
         })
     }
 
-    /// Why each candidate is withheld, if it is. Without the guard, the copy's own expiry is all there is to go by.
-    async fn judge(&self, rows: Rows<'_>, candidates: &[Candidate]) -> Result<Vec<Option<Reason>>> {
+    /// Why each candidate is withheld, if it is, and whether policies had a say. Without the guard, the copy's own
+    /// expiry is all there is to go by.
+    async fn judge(&self, rows: Rows<'_>, candidates: &[Candidate]) -> Result<(Vec<Option<Reason>>, bool)> {
         let search = &rows.scope.stream().search;
         if (candidates.is_empty() && !search.has_policies) || !search.guard {
-            return Ok(candidates
-                .iter()
-                .map(|candidate| candidate.is_expired.then_some(Reason::Expired))
-                .collect());
+            let expired = candidates.iter().map(|candidate| candidate.is_expired.then_some(Reason::Expired));
+            return Ok((expired.collect(), false));
         }
-        let current =
+        let found =
             self.guard.look_up(rows.scope, rows.filters, candidates, rows.allowance.is_large()).await?;
-        Ok(current.into_iter().map(|row| withholds(row, rows.at.is_some())).collect())
+        let withheld =
+            found.current.into_iter().map(|row| withholds(row, rows.at.is_some(), found.has_policies));
+        Ok((withheld.collect(), found.has_policies))
     }
 }
 

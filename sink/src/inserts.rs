@@ -102,7 +102,7 @@ async fn set_aside(
     table.layout().put_tombstone(&mut tombstone, row.key, row.seq, row.offset);
     match send(sink, target, &[tombstone.into()]).await {
         Err(error) if error.kind == ErrorKind::BadData => {
-            reason += " (its tombstone was refused too, so an older version may still show)"
+            reason += " (its tombstone was refused too, so an older version may show until it is dropped or reclaimed)"
         }
         outcome => outcome?,
     }

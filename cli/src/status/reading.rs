@@ -139,6 +139,7 @@ impl Status {
             status.note_obstacle(Problem::new(format!("the {stage} is far behind"), mend));
         }
         status.problems.extend(context.unapplied_edit(survey));
+        status.problems.extend(store.unreadable_own_sequence().await?);
         status.problems.extend(store.abandoned_capture(survey).await?);
         for binding in survey.streams.iter().map(Surveyed::current) {
             let harmless = binding.warnings().into_iter().filter(|warning| !warning.loses_changes);

@@ -69,7 +69,7 @@ fn style(tone: Tone) -> Style {
 
 /// Keys and application names are other people's text, and must not steer the terminal.
 pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, " ")
+    crate::output::printable(&text.replace(char::is_control, " ")).into_owned()
 }
 
 /// Breaks lines between words, and says how many rows there was no room for.

@@ -47,13 +47,9 @@ impl ParkedRecord {
         format!("{}/{}/{}", self.stream, self.partition, self.offset)
     }
 
-    /// A poison record's key can be anything, so it is cut short and kept from steering a terminal.
+    /// A poison record's key can be anything, so it is cut short and kept to one line.
     pub fn shown_key(&self) -> String {
-        self.key
-            .chars()
-            .take(200)
-            .map(|c| if c.is_control() { char::REPLACEMENT_CHARACTER } else { c })
-            .collect()
+        self.key.chars().take(200).map(|c| if c == '\n' { ' ' } else { c }).collect()
     }
 
     /// The key of the row that it stands for, as text.
@@ -114,6 +110,24 @@ impl ClickHouse {
             row
         };
         self.append(PARKED, &records.iter().map(row).collect::<Vec<_>>()).await
+    }
+
+    /// Where a user's constraint has refused a parked row's tombstone too, nothing covers its older versions. This is a
+    /// condition on those, if there are any. `served` must have been read before.
+    pub async fn uncovered_by(
+        &self,
+        table: &Table,
+        records: &[&ParkedRecord],
+        served: Seq,
+    ) -> Result<Option<String>> {
+        let keyed: Vec<_> =
+            records.iter().filter_map(|record| Some((record.stored_key(table)?, record.seq))).collect();
+        let newest =
+            self.newest(table, &keyed.iter().map(|(key, _)| key.clone()).collect::<Vec<_>>()).await?;
+        let uncovered =
+            keyed.into_iter().filter(|(key, seq)| newest.get(key).is_none_or(|row| row.seq < *seq));
+        let keys: Vec<u8> = uncovered.flat_map(|(key, _)| key).collect();
+        Ok((!keys.is_empty()).then(|| format!("_seq <= {served} AND {}", table.queries.key_in(&keys))))
     }
 
     /// The UUIDs of the tables that have a record, in any state.

@@ -232,8 +232,10 @@ impl<'a> Plan<'a> {
         if let Some(lack) = transaction.lack_of_capture().await? {
             return Err(Error::refused(lack.cause, "have a DBA run what `tidemark init --print` shows"));
         }
-        transaction.begin_following_marks().await?;
-        match transaction.capture_state().await?.room {
+        transaction.grant_own_sequences().await?;
+        let state = transaction.capture_state().await?;
+        transaction.begin_following_marks(&state).await?;
+        match state.room {
             Some(room) if room != room.with_limit(self.max_outbox_bytes()) => {
                 transaction.set_room(room.with_limit(self.max_outbox_bytes())).await
             }

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::Serialize;
-use tidemark_connect::clickhouse::{ClickHouse, PARKED, Table};
+use tidemark_connect::clickhouse::{ClickHouse, PARKED, ParkedState, Table};
 use tidemark_connect::kafka::{Kafka, PartitionReader, Reach};
 use tidemark_connect::{Error, Result, failpoint};
 use tidemark_control::{Store, Survey};
@@ -136,6 +136,7 @@ impl<'a> Reclaimer<'a> {
         done.watermark = served;
 
         if self.clickhouse.tables_with_parked().await?.contains(&table.uuid) {
+            self.delete_under_parked(table, done).await?;
             self.clear_parked(table, removable.min(done.pin_floor.unwrap_or(Seq::MAX))).await?;
         }
         Ok(())
@@ -174,6 +175,29 @@ impl<'a> Reclaimer<'a> {
         let spent =
             self.purge.delete(&history, &format!("_deleted AND _seq <= {}", settled.min(removable))).await?;
         Ok((covered + spent, Some(floor)))
+    }
+
+    /// A parked record covers the older versions of its key, as its tombstone would have.
+    async fn delete_under_parked(&self, table: &Table, done: &mut Reclaimed) -> Result<()> {
+        let history = done.pin_floor.map(|floor| (history_table(table.schema()), floor.min(done.watermark)));
+        let tables: Vec<_> =
+            history.into_iter().chain([(rows_table(table.schema()), done.watermark)]).collect();
+        let mut page = Vec::new();
+        loop {
+            page = self
+                .clickhouse
+                .parked(std::slice::from_ref(table), ParkedState::Dropped, page.last())
+                .await?;
+            if page.is_empty() {
+                return Ok(());
+            }
+            for (name, through) in &tables {
+                let records: Vec<_> = page.iter().filter(|record| record.seq <= *through).collect();
+                if let Some(uncovered) = self.clickhouse.uncovered_by(table, &records, *through).await? {
+                    done.versions_removed += self.purge.delete(name, &uncovered).await?;
+                }
+            }
+        }
     }
 
     /// A closed record keeps only its key, until no replay can park it again and no pin lies before its repair.

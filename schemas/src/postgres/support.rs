@@ -37,6 +37,8 @@ pub fn render_with(template: &str, names: &Names, more: &[(&str, &str)]) -> Stri
     let ([lowest, highest], prefix) = (UNKNOWN.map(|end| end.to_string()), literal(CAPTURE_PREFIX));
     let mut values =
         vec![("lowest", &*lowest), ("highest", &highest), ("storage", STORAGE), ("capture_prefix", &prefix)];
+    let schema_text = literal(&schema);
+    values.push(("schema_text", &schema_text));
     values.extend(named.iter().map(|(hole, value)| (hole.as_str(), value.as_str())));
     render(template, &[&values, more].concat())
 }

@@ -48,6 +48,14 @@ async fn capture_ensures_the_rights_that_it_rests_on() {
     }
     sql(&add_partition(100)).await;
 
+    sql("ALTER TABLE items OWNER TO NAME_next; GRANT NAME_next TO NAME_owner; REVOKE NAME_owner FROM NAME_dba").await;
+    assert_mentions(
+        &pipeline.problem("lastval()").await,
+        &["tidemark init", "GRANT SELECT ON SEQUENCE public.items_id_seq"],
+    );
+    pipeline.ok(&["init"]).await;
+    assert_eq!(sql(write).await, "t");
+
     // Capture cannot even leave its mark, and a DBA puts all back before anyone has looked.
     sql("BEGIN; ALTER SEQUENCE {schema}.missed OWNER TO NAME_next; REVOKE ALL ON {schema}.missed FROM PUBLIC;
          REVOKE INSERT ON {schema}.outbox FROM NAME_dba; DELETE FROM items WHERE id = 1;
@@ -63,4 +71,28 @@ async fn a_role_that_may_only_read_cannot_turn_capture_off() {
     let before = pipeline.sql(room).await;
     pipeline.sql("SET ROLE pg_read_all_data; SELECT {schema}.set_outbox_room(0)").await;
     assert_eq!(pipeline.sql(room).await, before);
+}
+
+#[tokio::test]
+async fn hardening_that_capture_cannot_work_under_fails_no_write() {
+    let pipeline = Pipeline::new().await;
+    let sql = async |sql: &str| pipeline.sql(&sql.replace("NAME", &pipeline.name)).await;
+    sql("CREATE ROLE NAME; ALTER DATABASE NAME OWNER TO NAME; SET ROLE NAME; CREATE TABLE items (id serial PRIMARY KEY, v text)").await;
+    pipeline.configure(&streams(&["items"]));
+    sql(&format!("SET ROLE NAME; {}", pipeline.ok(&["init", "--print"]).await)).await;
+    pipeline.ok(&["init"]).await;
+    let mut marks = 0;
+    for (hardening, unqueued) in [
+        ("REVOKE EXECUTE ON FUNCTION pg_total_relation_size FROM PUBLIC", 0),
+        ("ALTER TABLE {schema}.outbox ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY", 200),
+        ("REVOKE EXECUTE ON FUNCTION has_sequence_privilege(oid, text) FROM PUBLIC", 200),
+    ] {
+        let write = "SET ROLE NAME; INSERT INTO items (v) SELECT '' FROM generate_series(1, 200); SELECT lastval() = max(id) FROM items";
+        assert_eq!(sql(&format!("{hardening}; {write}")).await, "t");
+        marks += unqueued;
+        assert_eq!(
+            sql("SELECT coalesce(pg_sequence_last_value('{schema}.missed'), 0)").await,
+            marks.to_string()
+        );
+    }
 }

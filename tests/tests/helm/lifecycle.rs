@@ -96,7 +96,7 @@ impl Story<'_> {
             let has = |part| run.environment.keys().any(|variable| variable.contains(part));
             let stage = role(&run.pod);
             assert_eq!(has("POSTGRES"), stage != "sink", "{stage}");
-            assert_eq!(has("KAFKA"), matches!(stage, "producer" | "sink"), "{stage}");
+            assert_eq!(has("KAFKA"), stage != "search", "{stage}");
             assert_eq!(has("TOKEN"), stage == "search", "{stage}");
         }
         let status = self.release.kubelet.running("upkeep")[0].exec(&["status"]).await;

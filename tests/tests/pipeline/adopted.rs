@@ -99,7 +99,7 @@ async fn one_outbox_serves_several_streams_and_is_trimmed_when_asked() {
     pipeline.sql("UPDATE items SET v = 'b'; INSERT INTO outbox (kind, id, at) VALUES ('Item', 'seven', now()), ('Item', '7', now())").await;
     assert_mentions(
         &pipeline.refused(&["wait", "--timeout", "2m"]).await,
-        &["[\"seven\"]", "is parked", "invalid input syntax"],
+        &["[\"seven\"]", "is parked", "invalid syntax"],
     );
     pipeline.assert_equal("items", "id, v").await;
 }

@@ -85,7 +85,7 @@ async fn row_level_security_has_the_last_word() {
     pipeline.wait().await;
     let client = Client::of(&stage, "notes").await;
     let answer = client.ask("search", json!({"text": "apple"})).await;
-    assert_eq!((ids(&answer), &answer["dropped"]), (vec![1], &json!({"missing": 1})));
+    assert_eq!((ids(&answer), &answer["dropped"]), (vec![1], &json!({})));
     assert_eq!(client.find(json!({"text": "apple", "scope": {"owner": "bob"}})).await, [3]);
     assert_eq!(client.find(json!({"text": "apple", "scope": {"owner": "ann\0"}})).await, NONE);
 
@@ -150,4 +150,26 @@ async fn search_is_refused_until_a_policy_is_applied_or_waived() {
         &pipeline.tidemark(&["check"]).await.stdout,
         &["warn  stream notes: public.notes has row-level security"],
     );
+}
+
+#[tokio::test]
+async fn a_version_that_a_policy_hid_stays_hidden_once_its_row_is_not() {
+    let pipeline = notes("pin_retention = '1h'", "guard_role = 'pg_read_all_data'").await;
+    pipeline
+        .sql(
+            "INSERT INTO notes (owner, id, body, draft) VALUES ('ann', 1, 'apple', true), ('ann', 2, 'apple', false);
+             ALTER TABLE notes ENABLE ROW LEVEL SECURITY; CREATE POLICY published ON notes USING (NOT draft)",
+        )
+        .await;
+    let run = pipeline.run();
+    let pin = pipeline.wait().await;
+    run.stop().await;
+    pipeline.sql("UPDATE notes SET draft = false").await;
+    let server = pipeline.start(&["serve"]);
+    let client = Client::of(&server, "notes").await;
+    assert_eq!(client.find(json!({"text": "apple"})).await, [2]);
+    let _run = pipeline.run();
+    pipeline.wait().await;
+    assert_eq!(client.find(json!({"text": "apple"})).await, [1, 2]);
+    assert_eq!(client.find(json!({"text": "apple", "at": pin})).await, [2]);
 }

@@ -192,10 +192,7 @@ async fn on_a_cluster_every_statement_reaches_all_replicas_and_every_request_kee
         assert_eq!(sql.contains(" ON CLUSTER main"), !is_local, "{sql}");
         if sql.starts_with("CREATE TABLE") {
             assert_mentions(&sql, &["ENGINE = Replicated"]);
-            assert!(
-                sql.contains("replicated_deduplication_window = 0") || sql.contains(" EMPTY AS "),
-                "{sql}"
-            );
+            assert!(sql.contains("replicated_deduplication_window = 0"), "{sql}");
         } else if sql.starts_with("CREATE VIEW") || sql.starts_with("CREATE OR REPLACE VIEW") {
             assert_mentions(&sql, &["SETTINGS select_sequential_consistency = 1"]);
         }
@@ -213,7 +210,6 @@ async fn on_a_cluster_every_statement_reaches_all_replicas_and_every_request_kee
             "ADD CONSTRAINT",
             "MODIFY COMMENT",
             "MODIFY QUERY",
-            "EMPTY AS",
             "SYSTEM SYNC REPLICA",
             "DELETE WHERE",
             "clusterAllReplicas('main', system.processes)",

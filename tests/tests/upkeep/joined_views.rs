@@ -138,3 +138,35 @@ async fn a_view_of_what_no_trigger_can_watch_is_refused() {
         assert_mentions(&pipeline.refused(&["init"]).await, &["reads the current time", "`expiry`"]);
     }
 }
+
+#[tokio::test]
+async fn what_a_functions_text_calls_is_followed_and_what_it_reads_is_refused() {
+    let pipeline = with_view("SELECT id, 'none' AS label FROM items").await;
+    let define = async |body: &str| {
+        pipeline.sql(&format!("CREATE OR REPLACE FUNCTION inner_part(int) RETURNS text {body}")).await
+    };
+    define("LANGUAGE sql AS 'SELECT extract(year FROM make_date($1 + 1, 1, 1))::text'").await;
+    pipeline
+        .sql(
+            "CREATE FUNCTION outer_part(int) RETURNS text LANGUAGE plpgsql AS 'BEGIN RETURN Inner_Part($1); END';
+             CREATE OR REPLACE VIEW shown AS SELECT id, outer_part(owner) AS label FROM items",
+        )
+        .await;
+    pipeline.ok(&["init"]).await;
+    let _run = pipeline.start(&["run"]);
+    pipeline.wait().await;
+    for body in [
+        "LANGUAGE sql AS 'SELECT label FROM users WHERE owner = $1'",
+        "RETURN (SELECT label FROM users WHERE owner = $1)",
+        "LANGUAGE plpgsql AS 'BEGIN RETURN current_date; END'",
+    ] {
+        define(body).await;
+        assert_mentions(
+            &pipeline.refused(&["wait"]).await,
+            &["calls public.inner_part(integer)", "IMMUTABLE"],
+        );
+    }
+    define("LANGUAGE sql AS 'SELECT ($1 * 2)::text'").await;
+    pipeline.wait().await;
+    pipeline.assert_equal("shown", "id, label").await;
+}
