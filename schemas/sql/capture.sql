@@ -7,6 +7,7 @@ DECLARE
     next_seq bigint;
     drawn bigint;
     ignored bigint;
+    target regclass;
     missed regclass;
     restored regclass;
     unknown regclass;
@@ -20,17 +21,17 @@ BEGIN
     BEGIN
         restored := {restored_name}::regclass;
         unknown := {unknown_name}::regclass;
-        IF has_table_privilege({outbox_name}::regclass, 'INSERT') AND has_table_privilege({spare_name}::regclass, 'INSERT')
-            AND NOT (row_security_active({outbox_name}::regclass) OR row_security_active({spare_name}::regclass))
+        room := pg_sequence_last_value({room_name}::regclass);
+        target := CASE room % 2 WHEN 0 THEN {outbox_name}::regclass ELSE {spare_name}::regclass END;
+        IF row_security_active(target) OR NOT (has_table_privilege(target, 'INSERT')
             AND has_sequence_privilege({sequence_name}::regclass, 'USAGE, UPDATE')
-            AND has_sequence_privilege({room_name}::regclass, 'UPDATE')
-            AND has_sequence_privilege(restored, 'UPDATE') AND has_sequence_privilege(unknown, 'UPDATE')
+            AND has_sequence_privilege(restored, 'UPDATE') AND has_sequence_privilege(unknown, 'UPDATE'))
         THEN
-            room := pg_sequence_last_value({room_name}::regclass);
+            room := NULL;
         END IF;
         -- A subscriber that is sent the outbox gets the publisher's seqs, and its own would collide with them.
-        IF current_setting('session_replication_role') = 'replica' AND room <> 0 THEN
-            IF EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = {outbox_name}::regclass) THEN
+        IF current_setting('session_replication_role') = 'replica' THEN
+            IF room <> 0 AND EXISTS (SELECT FROM pg_subscription_rel WHERE srrelid = {outbox_name}::regclass) THEN
                 room := setval({room_name}::regclass, 0);
             END IF;
         END IF;
@@ -67,7 +68,7 @@ BEGIN
             -- Measuring costs more than the insert, so short keys share it.
             IF next_seq % 128 = 0 OR pg_column_size(old_key) > 1024 THEN
                 BEGIN
-                    IF pg_total_relation_size(CASE room % 2 WHEN 0 THEN {outbox_name}::regclass ELSE {spare_name}::regclass END) > room THEN
+                    IF pg_total_relation_size(target) > room THEN
                         ignored := setval({room_name}::regclass, -room);
                     END IF;
                 EXCEPTION WHEN insufficient_privilege THEN

@@ -40,6 +40,7 @@ async fn a_pass_that_would_delete_much_stops_until_it_is_given_the_flag() {
 async fn hidden_rows_or_an_empty_replacement_table_delete_nothing() {
     let (mut pipeline, _run) = serving(100, "").await;
     pipeline.sql("ALTER TABLE items ENABLE ROW LEVEL SECURITY").await;
+    pipeline.wait().await;
     // A role that may read every table, and from which a policy hides every row.
     pipeline.servers.postgres += "?options=-c%20role%3Dpg_read_all_data";
     let report = reconcile(&pipeline, &["--repair", "--allow-deletes"]).await;

@@ -68,7 +68,11 @@ async fn recover(pipeline: &Pipeline, stage: &str, topics: &[String]) {
     let (checked, ()) = tokio::join!(pipeline.refused(&["check"]), stage.logs("kafka-transactions.sh"));
     let log = stage.log();
     let message = log.lines().find(|line| line.contains("kafka-transactions.sh")).unwrap();
-    assert_eq!(commands(&checked), commands(message));
+    // The verdict repeats them once the stage has reported its error.
+    assert_eq!(
+        commands(checked.lines().find(|line| line.contains("kafka-transactions.sh")).unwrap()),
+        commands(message)
+    );
     assert_eq!(abort_as_told(message).await, topics);
     stage.stop().await;
 
