@@ -8,6 +8,7 @@ use std::time::Duration;
 use tidemark_connect::Error;
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_rules::Seq;
+use tidemark_schemas::clickhouse::merged;
 use tidemark_schemas::clickhouse::{ident, is_expired, is_live};
 use tidemark_schemas::codec::CodecError;
 use tidemark_schemas::stream::Column;
@@ -110,6 +111,11 @@ impl Rows<'_> {
                 let versions = self.clickhouse.history(schema).versions_at(&pin, &keys);
                 (format!("({versions})"), "NOT _deleted".to_owned(), is_expired(schema))
             }
+            None if merged::is_unsafe_to_split(schema) => (
+                format!("({})", merged::select_final(schema, "*", queries.table(), &keys)),
+                is_live(schema),
+                None,
+            ),
             // WHERE comes after FINAL, as long as ClickHouse may not move it to PREWHERE, which `bound` sees to.
             None => (format!("{} FINAL", queries.table()), format!("{keys} AND {}", is_live(schema)), None),
         };

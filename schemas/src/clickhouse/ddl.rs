@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cluster::{and_caught_up, everywhere, on_cluster, replicated, view_settings};
 use super::dialect::{Dialect, clamped};
+use super::merged::select_final;
 use super::{
     MARKS, heartbeats, ident, is_live, key_fields, list, literal, of_current_tables, qualified, rows_table,
 };
@@ -241,7 +242,7 @@ pub fn create_view(names: &Names, schema: &StreamSchema) -> String {
         "CREATE OR REPLACE VIEW {}{} AS ({}{})\nCOMMENT {}",
         everywhere(names, &schema.stream),
         security(names),
-        select_named(schema, &format!("SELECT * FROM {table} FINAL WHERE {}", is_live(schema))),
+        select_named(schema, &select_final(schema, "*", &table, &is_live(schema))),
         view_settings(names),
         literal(&view_comment(schema))
     )

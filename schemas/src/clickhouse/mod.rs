@@ -5,6 +5,7 @@ pub mod ddl;
 pub mod dialect;
 pub mod heartbeats;
 pub mod history;
+pub mod merged;
 pub mod profile;
 pub mod rows;
 pub mod versions;

@@ -1,6 +1,7 @@
 //! Queries on a stream's table. Keys are RowBinary, and travel as hexadecimal so that no text needs quoting.
 
 use super::dialect::Dialect;
+use super::merged::select_final;
 use super::{MARKS, ident, is_expired, is_live, key_fields, list, literal, qualified, rows_table};
 use crate::codec::{CodecError, RowLayout};
 use crate::names::Names;
@@ -103,9 +104,13 @@ impl TableQueries {
         slice.0.iter().filter_map(condition).chain(["1".to_owned()]).collect::<Vec<_>>().join(" AND ")
     }
 
+    fn merged(&self, columns: &str, condition: &str) -> String {
+        select_final(self.layout.schema(), columns, &self.table, condition)
+    }
+
     /// The newest version of each key that meets a condition *on the key*, tombstones included.
     pub fn newest(&self, condition: &str) -> String {
-        format!("SELECT {} FROM {} FINAL WHERE {condition}", self.stored_columns(), self.table)
+        self.merged(&self.stored_columns(), condition)
     }
 
     /// The first `limit` of [`Self::newest`] in key order. An expired row is marked as deleted.
@@ -123,14 +128,11 @@ impl TableQueries {
     /// The keys whose newest version has expired. `None` if the stream's rows never do.
     pub fn expired_keys(&self, condition: &str) -> Option<String> {
         let (key, expired) = (self.key(), is_expired(self.layout.schema())?);
-        Some(format!(
-            "SELECT {key} FROM {} FINAL WHERE {condition} AND NOT _deleted AND {expired}",
-            self.table
-        ))
+        Some(self.merged(&key, &format!("{condition} AND NOT _deleted AND {expired}")))
     }
 
     pub fn live_keys(&self, condition: &str) -> String {
-        format!("SELECT {} FROM {} FINAL WHERE {condition} AND NOT _deleted", self.key(), self.table)
+        self.merged(&self.key(), &format!("{condition} AND NOT _deleted"))
     }
 
     /// Keys of about one in `one_in` stored rows, whatever their version.
@@ -143,6 +145,6 @@ impl TableQueries {
     }
 
     pub fn count_live(&self) -> String {
-        format!("SELECT count() FROM {} FINAL WHERE NOT _deleted", self.table)
+        self.merged("count()", "NOT _deleted")
     }
 }

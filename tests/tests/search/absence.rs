@@ -1,9 +1,9 @@
-//! Soft deletes and expiry.
+//! Which rows are absent: soft deletes and expiry, and no others.
 
 use serde_json::json;
 use tidemark_tests::{assert_mentions, eventually};
 
-use crate::support::{Client, ids, notes, notes_file};
+use crate::support::{Client, ids, notes, notes_file, with_token};
 
 const LIVE: &str = "SELECT groupArray(id) FROM (SELECT id FROM {db}.notes ORDER BY id)";
 
@@ -83,4 +83,29 @@ async fn an_expired_row_is_absent_everywhere_until_its_expiry_is_cleared() {
     );
     pipeline.ok(&["replay", "--from", "earliest"]).await;
     assert_eq!(pipeline.clickhouse(LIVE).await, "[2,3,4]");
+}
+
+#[tokio::test]
+async fn a_row_whose_key_has_a_far_date_is_read_from_unmerged_parts() {
+    let pipeline = with_token().await;
+    pipeline
+        .sql(
+            "CREATE TABLE prices (owner text, id int, until date, body text, PRIMARY KEY (owner, id, until))",
+        )
+        .await;
+    let search = "[stream.search]\nscope = ['owner']\ntext = ['body']\nguard = false";
+    pipeline.init(&format!("[[stream]]\nname = 'prices'\ntable = 'prices'\n{search}")).await;
+    pipeline.clickhouse("SYSTEM STOP MERGES {db}.prices__rows").await;
+    let stage = pipeline.run();
+    // One part spans the others, so ClickHouse would cut the table for its threads at one of their keys.
+    pipeline.sql("INSERT INTO prices SELECT 'ann', unnest('{1,6}'::int[]), '2020-01-01', 'apple'").await;
+    pipeline.wait().await;
+    for id in 2..6 {
+        pipeline.sql(&format!("INSERT INTO prices VALUES ('ann', {id}, 'infinity', 'apple')")).await;
+        pipeline.wait().await;
+    }
+    assert_eq!(pipeline.clickhouse("SELECT sum(id) FROM {db}.prices SETTINGS max_threads = 2").await, "21");
+    let found = Client::of(&stage, "prices").await.find(json!({"text": "apple"})).await;
+    assert_eq!(found, [1, 2, 3, 4, 5, 6]);
+    pipeline.ok(&["reconcile", "--once"]).await;
 }
