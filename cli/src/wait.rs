@@ -113,6 +113,8 @@ async fn why_not_served(context: &Context, seen: &Assessment) -> Problem {
     };
     let hold = tokio::time::timeout(LAST_LOOK, Box::pin(hold)).await.ok().flatten();
     // A stage's error is the hold, and is not said twice.
+    let stall = seen.findings.iter().find(|finding| finding.reason == Reason::Stalled);
+    let hold = hold.or_else(|| stall.map(|finding| finding.problem.clone()));
     let Some(first) = seen.findings.iter().find(|finding| finding.reason != Reason::Stalled) else {
         return Problem::new("the copy is behind", "see `tidemark status`");
     };

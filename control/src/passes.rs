@@ -11,7 +11,7 @@ use tidemark_connect::postgres::Param;
 use tidemark_rules::Seq;
 use tidemark_schemas::binding::Problem;
 
-use crate::store::Store;
+use crate::store::{Store, from_json};
 
 pub const REPAIR: &str = "run `tidemark reconcile --once --repair`";
 
@@ -71,6 +71,26 @@ impl Store {
         let is_braked = leftover.is_some_and(|left| left.is_braked);
         let params: [&dyn Param; 5] = [&stream, &cause, &mend, &is_braked, &verified];
         self.query(&sql, &params).await.map(drop)
+    }
+
+    /// Why the service's last pass failed, if a server refused it.
+    pub async fn note_refusal(&self, stream: &str, refusal: Option<&Problem>) -> Result<()> {
+        let sql = format!(
+            "UPDATE {}.streams SET passes = passes || jsonb_build_object('refusal', $2) \
+             WHERE name = $1 AND coalesce(passes -> 'refusal', 'null') <> $2",
+            self.schema
+        );
+        self.query(&sql, &[&stream, &json!(refusal)]).await.map(drop)
+    }
+
+    /// By stream, while the service runs.
+    pub async fn refusals(&self) -> Result<BTreeMap<String, Problem>> {
+        let sql = format!(
+            "SELECT name, passes -> 'refusal' FROM {0}.streams, {0}.pipeline \
+             WHERE passes -> 'refusal' <> 'null' AND reconciler_until > clock_timestamp()",
+            self.schema
+        );
+        self.query(&sql, &[]).await?.iter().map(|row| Ok((row.get(0), from_json(row.get(1))?))).collect()
     }
 
     pub async fn note_reclaimed(&self, stream: &str) -> Result<()> {

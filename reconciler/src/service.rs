@@ -10,6 +10,7 @@ use tidemark_connect::{ErrorKind, Result, metrics};
 use tidemark_control::StreamState;
 use tidemark_control::passes::Leftover;
 use tidemark_rules::comparison::Difference;
+use tidemark_schemas::binding::Problem;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Depth, Options, Reconciler, StreamReport};
@@ -103,7 +104,8 @@ impl Reconciler {
                 let schedule = schedules.entry(name.to_owned()).or_default();
                 schedule.wants_full |= self.config.reconciler.repair && leftovers.contains_key(name);
                 if let Some(depth) = self.due(stream, schedule, &owed, is_sliced) {
-                    self.run_due(name, depth, schedule, owed, health).await;
+                    let refusal = self.run_due(name, depth, schedule, owed, health).await;
+                    store.note_refusal(name, refusal.as_ref()).await?;
                     holes = self.open_holes().await?;
                 }
             }
@@ -142,6 +144,7 @@ impl Reconciler {
         }
     }
 
+    /// Returns what a server has refused, which no retry will cure.
     async fn run_due(
         &self,
         stream: &str,
@@ -149,7 +152,7 @@ impl Reconciler {
         schedule: &mut Schedule,
         owed: Owed,
         health: &StageHealth,
-    ) {
+    ) -> Option<Problem> {
         let config = &self.config.reconciler;
         let options = Options {
             depth,
@@ -171,7 +174,9 @@ impl Reconciler {
             health.failed(&error);
             schedule.rests =
                 Some((now + RETRY_FAILED_AFTER.max(Duration::from_secs_f64(report.seconds)), owed));
-            return;
+            let is_refusal =
+                error.code.is_some() && matches!(error.kind, ErrorKind::Refused | ErrorKind::BadData);
+            return is_refusal.then(|| error.during("the reconciler fails").problem);
         }
         log(&report);
         (schedule.summarised, schedule.wants_full) =
@@ -187,6 +192,7 @@ impl Reconciler {
                 ));
             }
         }
+        None
     }
 }
 

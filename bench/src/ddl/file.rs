@@ -24,19 +24,26 @@ partitions = 1
 #[derive(Clone, PartialEq)]
 pub struct Entry {
     pub stream: Stream,
-    /// By which the table is found after a rename.
-    table: u32,
+    /// The name and the oid that its table was last seen with, by which it is found after a rename.
+    seen: (String, u32),
 }
 
 impl Entry {
     /// `None` if its table or view does not exist.
     pub async fn new(postgres: &Client, stream: Stream) -> Result<Option<Self>> {
-        Self { stream, table: 0 }.corrected(postgres, &Names::default()).await
+        Self { seen: (stream.table.clone(), 0), stream }.corrected(postgres, &Names::default()).await
+    }
+
+    async fn table(&self, postgres: &Client) -> Result<Option<Relation>> {
+        match Relation::find(postgres, &self.stream.table, 0).await? {
+            None => Relation::find(postgres, &self.seen.0, self.seen.1).await,
+            named => Ok(named),
+        }
     }
 
     /// The table, and the relation that the stream reads.
     pub async fn relations(&self, postgres: &Client) -> Result<Option<(Relation, Relation)>> {
-        let table = Relation::find(postgres, &self.stream.table, self.table).await?;
+        let table = self.table(postgres).await?;
         let read = match &self.stream.view {
             Some(view) => Relation::find(postgres, view, 0).await?,
             None => table.clone(),
@@ -44,14 +51,22 @@ impl Entry {
         Ok(table.zip(read))
     }
 
+    /// Before a migration: a table that has replaced the entry's own may be renamed in turn.
+    pub async fn note_table(&mut self, postgres: &Client) -> Result<()> {
+        if let Some(table) = self.table(postgres).await? {
+            self.seen = (table.name, table.oid);
+        }
+        Ok(())
+    }
+
     /// With the names that its table and its markers have now.
     pub async fn corrected(&self, postgres: &Client, names: &Names) -> Result<Option<Self>> {
         let Some((table, read)) = self.relations(postgres).await? else { return Ok(None) };
-        let mut stream = Stream { table: table.name, ..self.stream.clone() };
+        let mut stream = Stream { table: table.name.clone(), ..self.stream.clone() };
         for marker in [&mut stream.soft_delete, &mut stream.expiry] {
             *marker = marker.take().and_then(|name| names.find(&read, &name)).map(|it| it.name.clone());
         }
-        Ok(Some(Self { stream, table: table.oid }))
+        Ok(Some(Self { stream, seen: (table.name, table.oid) }))
     }
 }
 

@@ -19,6 +19,11 @@ impl Mend {
         matches!(self, Self::Command(arguments) if arguments.contains("--allow-deletes"))
     }
 
+    /// A key's type may need it, and each role finds that out when it first reads the table.
+    pub fn is_documented_grant(&self) -> bool {
+        matches!(self, Self::Sql(sql) if sql.starts_with("GRANT USAGE ON SCHEMA "))
+    }
+
     /// The running reconciler should do the same by itself.
     pub fn is_a_pass(&self) -> bool {
         matches!(self, Self::Command(it) if it.starts_with("reconcile")) && !self.releases_the_brake()

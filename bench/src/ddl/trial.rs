@@ -133,6 +133,9 @@ impl Trial<'_> {
     async fn execute(&mut self, actor: Actor, sql: &str, disruptive: bool) -> Result<bool> {
         if disruptive {
             self.operator.names.note(&self.operator.pipeline.postgres).await?;
+            for entry in &mut self.operator.entries {
+                entry.note_table(&self.operator.pipeline.postgres).await?;
+            }
         }
         self.played.statements += 1;
         let (captured, twin) =

@@ -119,7 +119,7 @@ impl Check<'_, '_> {
             return Ok(Next::Follow(mend));
         }
         match first(|mend| !mend.is_a_pass()) {
-            Some(mend) if self.disrupted => return Ok(Next::Follow(mend)),
+            Some(mend) if self.disrupted || mend.is_documented_grant() => return Ok(Next::Follow(mend)),
             // While `wait` is content to wait, the pipeline may yet do without it.
             Some(_) if is_late || !verdict.timed_out => bail!(Fault::NeedlessCommand.with(verdict.words)),
             _ => {}

@@ -138,6 +138,9 @@ impl Status {
             let mend = "check that it is running, and read its log";
             status.note_obstacle(Problem::new(format!("the {stage} is far behind"), mend));
         }
+        let refusals: Vec<_> =
+            store.refusals().await?.into_values().filter(|it| !status.problems.contains(it)).collect();
+        status.problems.extend(refusals);
         status.problems.extend(context.unapplied_edit(survey));
         status.problems.extend(store.unreadable_own_sequence().await?);
         status.problems.extend(store.abandoned_capture(survey).await?);

@@ -143,7 +143,8 @@ impl ClickHouse {
     async fn recognise(&self, all: &[Listed]) -> Result<Vec<Table>> {
         let server = self.abilities().await?.dialect();
         let mut tables = Vec::new();
-        for listed in all {
+        // One that is being dropped has no engine any more.
+        for listed in all.iter().filter(|listed| !listed.engine_full.is_empty()) {
             let Ok(comment) = serde_json::from_str::<TableComment>(&listed.comment) else { continue };
             if comment.tidemark > CLICKHOUSE_FORMAT {
                 let cause = format!(

@@ -32,7 +32,7 @@ pub struct Finding {
 }
 
 impl Finding {
-    fn new(reason: Reason, stream: &str, problem: Problem) -> Self {
+    pub(super) fn new(reason: Reason, stream: &str, problem: Problem) -> Self {
         Self { reason, stream: Some(stream.to_owned()), problem }
     }
 

@@ -1,5 +1,7 @@
 //! PostgreSQL's half of an observation. The leader's heartbeats carry the same to ClickHouse's readers.
 
+use std::collections::BTreeMap;
+
 use tidemark_connect::Result;
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::Beat;
@@ -62,7 +64,14 @@ impl SourceObserver {
         let (head, pipeline) = (committed.max(store.loaded_through().await?), store.pipeline().await?);
         let said =
             |stream| [of_capture.clone(), findings::of_source(stream, &loads, &resyncs, &leftovers)].concat();
-        let streams = self.survey.streams.iter().map(said).collect();
+        let mut streams: Vec<Vec<_>> = self.survey.streams.iter().map(said).collect();
+        let mut refusals = if resyncs.is_empty() { BTreeMap::new() } else { store.refusals().await? };
+        for (stream, said) in self.survey.streams.iter().zip(&mut streams) {
+            let name = stream.binding().name();
+            let refusal =
+                refusals.remove(name).filter(|_| resyncs.iter().any(|resync| resync.stream == name));
+            said.extend(refusal.map(|problem| Finding::new(Reason::Stalled, name, problem)));
+        }
         Ok(SourceView { observed, committed, head, pipeline, loads, resyncs, streams })
     }
 

@@ -37,7 +37,13 @@ async fn assert_never_waits_while_holding(pipeline: &Pipeline, table: &str) {
     };
     let before = rollbacks().await;
     eventually("it has tried several times", async || {
-        assert_eq!(watcher.sql(&waits).await, "0");
+        // Often enough to meet a wait of 150 ms.
+        for _ in 0..50 {
+            assert_eq!(
+                watcher.sql(&format!("DO $$ BEGIN PERFORM pg_sleep(0.01); END $$; {waits}")).await,
+                "0"
+            );
+        }
         rollbacks().await > before + 3
     })
     .await;

@@ -153,3 +153,26 @@ async fn capture_that_a_renamed_pipeline_left_behind_is_named() {
     assert_clean(&new).await;
     new.ok(&["uninstall", "--drop-data"]).await;
 }
+
+#[tokio::test]
+async fn a_resync_that_the_reconciler_is_refused_names_the_refusal() {
+    let (mut pipeline, _run) = serving(3, "").await;
+    let role = format!("{}_reconcile", pipeline.name);
+    pipeline
+        .sql(&format!(
+            "CREATE ROLE {role}; GRANT USAGE ON SCHEMA {{schema}} TO {role}; GRANT ALL ON ALL TABLES IN SCHEMA {{schema}} TO {role};
+             GRANT USAGE ON {{schema}}.outbox_seq_seq TO {role}; TRUNCATE items"
+        ))
+        .await;
+    pipeline.servers.postgres += &format!("?options=-c%20role%3D{role}");
+    let _reconciler = pipeline.start(&["reconcile"]);
+    pipeline.servers = pipeline.direct.clone();
+    assert_mentions(&pipeline.problem("the reconciler fails").await, &["permission denied for table items"]);
+    assert_eq!(pipeline.status().await["verdict"], "not_whole");
+    assert_mentions(
+        &pipeline.refused(&["wait", "--timeout", "0s"]).await,
+        &["permission denied for table items"],
+    );
+    pipeline.sql(&format!("GRANT SELECT ON items TO {role}")).await;
+    pipeline.assert_items_arrive().await;
+}
