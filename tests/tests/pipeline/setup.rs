@@ -125,10 +125,9 @@ async fn a_first_load_runs_beside_writes_shows_progress_and_resumes_after_a_kill
     pipeline.start_failing(&["produce"], "after_load_chunk=2*off->return(SIGKILL)").exited().await;
     let done: usize = pipeline.sql("SELECT scanned FROM {schema}.loads").await.parse().unwrap();
     assert!(0 < done && done < 3000);
-    assert_mentions(
-        &pipeline.refused(&["wait", "--timeout", "3s"]).await,
-        &["items (first load): ", &format!("with {done} rows scanned")],
-    );
+    let refusal = pipeline.refused(&["wait", "--timeout", "0s"]).await;
+    assert_mentions(&refusal, &[&format!("with {done} rows scanned")]);
+    pipeline.start(&["wait"]).logs("items (first load): ").await;
 
     pipeline.sql("UPDATE items SET v = 'new' WHERE id IN (1, 2999); DELETE FROM items WHERE id = 2; INSERT INTO items VALUES (0, 'behind the cursor')").await;
     let stage = pipeline.run();
