@@ -61,6 +61,9 @@ pub enum Command {
     Search(Box<Search>),
     /// Return once all that has been committed is served, and print that watermark
     Wait {
+        /// [default: every stream]
+        #[arg(value_name = "STREAM")]
+        streams: Vec<String>,
         /// How long to wait
         #[arg(long, default_value = "30s", value_parser = duration)]
         timeout: Duration,
@@ -68,13 +71,11 @@ pub enum Command {
     /// Show watermarks, lag, and whatever holds the pipeline up or is missing from the copy
     Status(Status),
     /// Have the producer publish rows again
-    Backfill {
-        /// [default: every stream]
-        stream: Option<String>,
-        /// Only the rows that meet this SQL condition
-        #[arg(long = "where", value_name = "CONDITION")]
-        predicate: Option<String>,
-    },
+    Backfill(Backfill),
+    /// Stop publishing a stream's changes, and keep them for `resume`
+    Pause { stream: String },
+    /// Publish what a paused stream has missed, and go on
+    Resume { stream: String },
     /// Store what Kafka holds again, beside any running sinks
     Replay(Replay),
     /// Remove deleted, overwritten and expired values, and old history, from ClickHouse now
@@ -128,7 +129,7 @@ pub struct Init {
     /// Change nothing, and print the SQL for a DBA to run
     #[arg(long, value_name = "DATABASE", num_args = 0..=1, default_missing_value = "postgres")]
     pub print: Option<Database>,
-    /// Start this stream over with a new ClickHouse table, after a change that it cannot follow
+    /// Load this stream into a new ClickHouse table, which takes the old one's place once it is verified
     #[arg(long, value_name = "STREAM")]
     pub rebuild: Vec<String>,
     /// Rebuild a stream only the first time that --rebuild names it, until a run with --once leaves it out
@@ -187,6 +188,24 @@ pub struct Reconcile {
     /// Print one JSON object
     #[arg(long, requires = "once")]
     pub json: bool,
+}
+
+#[derive(Debug, Args)]
+pub struct Backfill {
+    /// [default: every stream]
+    pub stream: Option<String>,
+    /// Only the rows that meet this SQL condition
+    #[arg(long = "where", value_name = "CONDITION")]
+    pub predicate: Option<String>,
+    /// Show the loads that are pending, running or have failed
+    #[arg(long, conflicts_with = "predicate")]
+    pub list: bool,
+    /// Print one JSON array
+    #[arg(long, requires = "list")]
+    pub json: bool,
+    /// Give up the backfill that --list shows under this ID
+    #[arg(long, value_name = "ID", conflicts_with_all = ["stream", "predicate", "list"])]
+    pub cancel: Option<i64>,
 }
 
 #[derive(Debug, Args)]

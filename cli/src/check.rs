@@ -84,7 +84,7 @@ pub async fn run(context: &Context) -> Result<ExitCode> {
 /// Returns the schemas that the streams would get.
 async fn before_init(list: &mut Checklist, context: &Context, store: &Store) -> Vec<StreamSchema> {
     let request = Request { timeout: Duration::from_secs(5), ..Request::default() };
-    let plan = Box::pin(Plan::new(context, store, &request, drop)).await;
+    let plan = Box::pin(Plan::new(context, store, &request, &[], drop)).await;
     let plan = list.record("the tables can be read and have usable keys", plan);
     list.record("the pipeline's schema can be created", probes::may_install(store).await);
     let bindings = || plan.iter().flat_map(Plan::bindings);

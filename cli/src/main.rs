@@ -2,19 +2,21 @@
 
 mod allocator;
 mod arguments;
+mod backfill;
 mod check;
 mod http;
 mod output;
 mod parked;
+mod pause;
 mod progress;
 mod reclaim;
 mod reconcile;
+mod replay;
 mod search;
 mod setup;
 mod signals;
 mod stages;
 mod status;
-mod upkeep;
 mod wait;
 
 use std::process::ExitCode;
@@ -74,12 +76,12 @@ async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
         Command::Sink => stages::run(context, &[Stage::Sink]).await,
         Command::Reconcile(options) if options.once => reconcile::once(context, &options).await,
         Command::Reconcile(_) => stages::run(context, &[Stage::Reconciler]).await,
-        Command::Wait { timeout } => Box::pin(wait::run(context, timeout)).await,
+        Command::Wait { streams, timeout } => Box::pin(wait::run(context, &streams, timeout)).await,
         Command::Status(options) => Box::pin(status::run(context, &options)).await,
-        Command::Backfill { stream, predicate } => {
-            upkeep::backfill(context, stream.as_deref(), predicate.as_deref()).await.map(done)
-        }
-        Command::Replay(options) => upkeep::replay(context, options).await,
+        Command::Backfill(options) => Box::pin(backfill::run(context, &options)).await.map(done),
+        Command::Pause { stream } => Box::pin(pause::pause(context, &stream)).await.map(done),
+        Command::Resume { stream } => Box::pin(pause::resume(context, &stream)).await.map(done),
+        Command::Replay(options) => replay::run(context, options).await,
         Command::Reclaim(options) => Box::pin(reclaim::run(context, &options)).await.map(done),
         Command::Parked(command) => parked::run(context, command).await,
         Command::Completions { .. } => unreachable!("it needs no configuration, and was handled above"),

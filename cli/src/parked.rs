@@ -155,7 +155,9 @@ async fn retry(
         }
     }
     let Some(&(_, last)) = retried.last() else { return Ok(()) };
-    tokio::time::timeout(timeout, until_served(clickhouse, survey, last)).await.map_err(|_| {
+    let mut streams = survey.schemas();
+    streams.retain(|schema| retried.iter().any(|(record, _)| record.stream == schema.stream));
+    tokio::time::timeout(timeout, until_served(clickhouse, &streams, last)).await.map_err(|_| {
         Error::refused(
             "the keys are queued, but were not served in time",
             "see `tidemark status`, and then `tidemark parked list`",

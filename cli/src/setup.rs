@@ -41,7 +41,7 @@ pub async fn init(context: &Context, options: &Init) -> Result<()> {
         return Ok(());
     };
     let store = context.store().await?;
-    let plan = Plan::new(context, &store, &request, print).await?;
+    let plan = Plan::new(context, &store, &request, &[], print).await?;
     if database == Database::Clickhouse {
         let dialect = match ClickHouse::if_configured(&store.names)? {
             Some(clickhouse) => clickhouse.abilities().await?.dialect(),

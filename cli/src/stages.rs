@@ -106,8 +106,11 @@ pub async fn run(context: &Context, stages: &[Stage]) -> Result<ExitCode> {
 }
 
 async fn until_published_is_served(context: &Context) -> Result<()> {
-    let survey = context.store().await?.survey().await?;
-    until_served(&context.clickhouse()?, &survey, survey.pipeline.published).await
+    let store = context.store().await?;
+    let survey = store.survey().await?;
+    let (suspended, mut flowing) = (store.suspensions().await?.recorded, survey.schemas());
+    flowing.retain(|schema| !suspended.contains_key(&schema.stream));
+    until_served(&context.clickhouse()?, &flowing, survey.pipeline.published).await
 }
 
 /// Keeps a clone's sink out of the original's consumer group.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_control::Context;
-use tidemark_control::assess::{Assessment, Assessor, gap_problem, producer_problem};
+use tidemark_control::assess::{Assessment, Assessor, Finding, gap_problem, producer_problem};
 use tidemark_rules::Seq;
 use tidemark_rules::verdict::{Reason, State};
 use tidemark_schemas::binding::Problem;
@@ -22,6 +22,8 @@ const LAST_LOOK: Duration = Duration::from_secs(5);
 
 struct Waiter<'a> {
     context: &'a Context,
+    /// Empty means all.
+    streams: &'a [String],
     assessor: Option<Assessor>,
     /// The outbox's head at the call, or when PostgreSQL could first be reached.
     head: Option<Seq>,
@@ -35,10 +37,10 @@ fn may_pass(error: &Error) -> bool {
         || matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Busy | ErrorKind::Outdated)
 }
 
-pub async fn run(context: &Context, timeout: Duration) -> Result<ExitCode> {
+pub async fn run(context: &Context, streams: &[String], timeout: Duration) -> Result<ExitCode> {
     context.clickhouse()?;
     let mut waiter =
-        Waiter { context, assessor: None, head: None, troubled_at: None, bars: LoadBars::default() };
+        Waiter { context, streams, assessor: None, head: None, troubled_at: None, bars: LoadBars::default() };
     let deadline = Instant::now() + timeout;
     let (mut limit, mut last) = (deadline.max(Instant::now() + FIRST_LOOK), None);
     while let Ok(look) = tokio::time::timeout_at(limit, Box::pin(waiter.look())).await {
@@ -86,16 +88,17 @@ impl Waiter<'_> {
     async fn look(&mut self) -> Result<Assessment> {
         let assessor = match &mut self.assessor {
             Some(assessor) => assessor,
-            none => none.insert(Assessor::new(self.context).await?),
+            none => none.insert(Assessor::new(self.context).await?.only(self.streams)?),
         };
         assessor.head = self.head;
         let mut seen = assessor.assess(None).await?;
         self.head = assessor.head;
         seen.failure.take().map_or(Ok(()), Err)?;
-        if seen.source.streams.iter().any(|said| !said.is_empty()) {
+        if seen.streams.iter().any(|stream| stream.is_troubled) {
             self.troubled_at = Some(seen.source.observed.observed_at);
         }
         let streams = assessor.survey().streams.iter().map(|stream| &stream.state);
+        let streams = streams.filter(|state| assessor.concerns(state.binding.name()));
         self.bars.show(assessor.store(), streams, &seen.source.loads).await?;
         Ok(seen)
     }
@@ -112,11 +115,12 @@ async fn why_not_served(context: &Context, seen: &Assessment) -> Problem {
         }
     };
     let hold = tokio::time::timeout(LAST_LOOK, Box::pin(hold)).await.ok().flatten();
-    // A stage's error is the hold, and is not said twice.
-    let stall = seen.findings.iter().find(|finding| finding.reason == Reason::Stalled);
+    // A stage's error or a lock is the hold, and is not said twice.
+    let is_hold = |finding: &&Finding| matches!(finding.reason, Reason::Stalled | Reason::Locked);
+    let stall = seen.findings.iter().find(is_hold);
     let hold = hold.or_else(|| stall.map(|finding| finding.problem.clone()));
-    let Some(first) = seen.findings.iter().find(|finding| finding.reason != Reason::Stalled) else {
-        return Problem::new("the copy is behind", "see `tidemark status`");
+    let Some(first) = seen.findings.iter().find(|finding| !is_hold(finding)) else {
+        return hold.unwrap_or_else(|| Problem::new("the copy is behind", "see `tidemark status`"));
     };
     let Problem { cause, mend, .. } = first.problem.clone();
     match hold {

@@ -66,10 +66,18 @@ pub struct Error {
     pub server: Option<Server>,
     /// The server's own: a SQLSTATE, or a ClickHouse error's number.
     pub code: Option<Box<str>>,
-    pub stream: Option<Box<str>>,
-    pub column: Option<Box<str>>,
+    pub named: Box<Named>,
     /// What also went wrong while cleaning up after this.
     pub cleanup: Option<Box<Error>>,
+}
+
+/// What an error is about, as far as that is known.
+#[derive(Clone, Debug, Default)]
+pub struct Named {
+    pub stream: Option<String>,
+    pub column: Option<String>,
+    /// A user's constraint or view that has refused a row.
+    pub blocker: Option<String>,
 }
 
 const START_OVER: &str = "a running stage starts over by itself, and a command can be repeated";
@@ -107,8 +115,22 @@ impl Error {
         self
     }
 
-    pub fn of_stream(self, stream: &str) -> Self {
-        Self { stream: Some(stream.into()), ..self.during(format_args!("stream {stream}")) }
+    pub fn of_stream(mut self, stream: &str) -> Self {
+        self.named.stream = Some(stream.to_owned());
+        self.during(format_args!("stream {stream}"))
+    }
+
+    /// PostgreSQL has ended the statement, at its timeout or on request. The connection is fine.
+    pub fn is_cancelled(&self) -> bool {
+        self.server == Some(Server::Postgres) && self.code.as_deref() == Some("57014")
+    }
+
+    /// Whether a request about one table failed over something that the other tables share.
+    pub fn is_servers(&self) -> bool {
+        // Time or memory ran out, the table is read-only, or it has too many parts or mutations.
+        let may_be_tables = self.server == Some(Server::ClickHouse)
+            && matches!(self.code.as_deref(), Some("159" | "241" | "242" | "252" | "692"));
+        self.kind == ErrorKind::Unavailable && !may_be_tables && !self.is_cancelled()
     }
 
     /// Keeps this as the error, whatever became of the clean-up.
@@ -142,8 +164,7 @@ impl From<Problem> for Error {
             problem,
             server: None,
             code: None,
-            stream: None,
-            column: None,
+            named: Box::default(),
             cleanup: None,
         }
     }

@@ -94,8 +94,8 @@ impl StageHealth {
             {
                 state.logged = Some(Instant::now());
                 let server = error.server.map(Server::label);
-                let [code, stream, column] =
-                    [&error.code, &error.stream, &error.column].map(Option::as_deref);
+                let [stream, column] = [&error.named.stream, &error.named.column].map(Option::as_deref);
+                let code = error.code.as_deref();
                 if error.kind.is_stale() && error.cleanup.is_none() {
                     tracing::info!(stage, stream, "{}", error.problem.cause)
                 } else if error.kind.is_stale()

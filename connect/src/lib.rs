@@ -7,8 +7,9 @@ pub mod health;
 pub mod kafka;
 pub mod metrics;
 pub mod postgres;
+pub mod suspension;
 
-pub use error::{Error, ErrorKind, Result, Server, with_sources};
+pub use error::{Error, ErrorKind, Named, Result, Server, with_sources};
 
 /// A named place at which a test can have the process signal itself, as with
 /// `FAILPOINTS=after_intent=return(SIGKILL)`. It compiles to nothing without the binary's `failpoints` feature.

@@ -1,4 +1,5 @@
-//! Every metric, in one place. Labels are stage names, stream names and fixed words, so they are bounded.
+//! Every metric, in one place. Labels are stage names, stream names and fixed words, so they are bounded. A
+//! suspension's blocker is the exception, and has one series for each suspended stream.
 //!
 //! What must keep ageing when its process is dead is a timestamp, which Prometheus subtracts from its own clock.
 //! docs/monitoring.md says how to combine the series of several processes.
@@ -70,6 +71,7 @@ metrics! {
     FAILING: IntGaugeVec["stage", "cause"] = "tidemark_stage_failing", "1 while the stage's last attempt has failed, by the server that it failed at.";
     RETRIES: IntCounterVec["stage", "cause"] = "tidemark_retries_total", "Failures after which a stage tried again.";
     CAUGHT_UP: GaugeVec["stage"] = "tidemark_caught_up_timestamp_seconds", "The stage has passed on all that had reached it by this time.";
+    SUSPENDED: GaugeVec["stream", "stage", "cause", "blocker"] = "tidemark_suspended_since_timestamp_seconds", "When the stream stepped aside. There is a series only while it is suspended.";
     BUILD: IntGaugeVec["version"] = "tidemark_build_info", "Always 1. Its label is the release.";
 
     LEADER: IntGauge = "tidemark_producer_leader", "1 in the producer that holds the lease.";

@@ -1,9 +1,11 @@
 -- Changes whenever DDL touches the columns of the relations in $1, the members in $2, the types in $3 or the functions
--- in $4, or a stream is edited. It is far cheaper than describing them, and says nothing of what changed. It must
+-- in $4, or the relations named in $5, or a stream is edited.
+-- It is far cheaper than describing them, and says nothing of what changed. It must
 -- cover all that describe.sql reads, or a change is seen by `wait` and never by the producer.
 SELECT concat(count(*), '/', sum(version::text::int8))
 FROM (
     SELECT xmin FROM pg_class WHERE oid = ANY ($2)
+    UNION ALL SELECT xmin FROM pg_class WHERE oid = ANY (ARRAY(SELECT to_regclass(name) FROM unnest($5) name))
     UNION ALL SELECT xmin FROM pg_attribute WHERE attnum > 0
         AND attrelid = ANY ($1 || ARRAY(SELECT typrelid FROM pg_type WHERE oid = ANY ($3)))
     UNION ALL SELECT xmin FROM pg_attrdef WHERE adrelid = ANY ($1)

@@ -108,19 +108,30 @@ impl Lease {
     /// That flushes all that the transaction read, including rows that were committed asynchronously. Without it
     /// a crash could take those back and hand their seqs out again, below the watermark.
     pub async fn commit_intent(&self, transaction: Transaction<'_>, through: Seq) -> Result<()> {
+        failpoint("before_intent");
+        self.commit_through(transaction, through).await?;
+        failpoint("after_intent");
+        Ok(())
+    }
+
+    /// Commits durably, unless another producer leads by now.
+    pub async fn commit_as_leader(&self, transaction: Transaction<'_>) -> Result<()> {
+        self.commit_through(transaction, self.intent.load(Ordering::SeqCst)).await
+    }
+
+    async fn commit_through(&self, transaction: Transaction<'_>, through: Seq) -> Result<()> {
+        // Dividing by zero keeps a deposed leader's COMMIT, which is in the same message, from being run.
         let statement = format!(
-            "UPDATE {}.pipeline SET intent_epoch = {}, intent = {through}, led_at = now() WHERE {} RETURNING true",
+            "WITH led AS (UPDATE {}.pipeline SET intent_epoch = {}, intent = {through}, led_at = now() WHERE {} RETURNING true) \
+             SELECT 1 / count(*) FROM led",
             transaction.schema,
             self.epoch,
             self.is_ours()
         );
-        failpoint("before_intent");
-        if !transaction.0.commit_with(&statement).await? {
-            return Err(deposed());
-        }
+        let committed = transaction.0.commit_with(&statement).await;
+        committed.map_err(|error| if error.kind == ErrorKind::BadData { deposed() } else { error })?;
         self.intent.store(through, Ordering::SeqCst);
         self.has_intended.store(true, Ordering::SeqCst);
-        failpoint("after_intent");
         Ok(())
     }
 

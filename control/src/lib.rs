@@ -4,8 +4,10 @@
 pub mod assess;
 pub mod capture;
 mod context;
+mod key_lists;
 pub mod lease;
 pub mod loads;
+mod lockers;
 pub mod migrations;
 mod outbox;
 pub mod ownership;
@@ -16,9 +18,12 @@ pub mod setup;
 mod store;
 mod streams;
 mod survey;
+pub mod suspensions;
 pub mod tables;
 
 pub use context::Context;
+pub use key_lists::{KeyList, Requeued};
+pub use lockers::Lockers;
 pub use outbox::{Blocker, Gap, Guard};
 pub use pipeline::PipelineState;
 pub use resyncs::Resync;

@@ -4,12 +4,13 @@ use std::fmt;
 
 use serde_json::Value as Json;
 use tidemark_connect::Result;
-use tidemark_connect::postgres::{KeyBound, Param};
+use tidemark_connect::postgres::{KeyBound, KeyText, Param};
 use tidemark_rules::Seq;
 use tidemark_rules::loads::{Event, Phase, Scope, replaces};
 use tidemark_schemas::binding::Binding;
-use tidemark_schemas::postgres::rows::RowQueries;
+use tidemark_schemas::postgres::rows::{Bounds, RowQueries};
 
+use crate::key_lists::KeyList;
 use crate::lease::Lease;
 use crate::store::{Store, Transaction};
 
@@ -20,6 +21,10 @@ pub struct Load {
     pub stream: String,
     pub reason: String,
     pub is_first: bool,
+    /// Without it the copy is not whole. Any other was only asked for.
+    pub is_needed: bool,
+    /// All the keys that meet its predicate are in its list.
+    pub is_listed: bool,
     pub scope: Scope,
     pub after_key: KeyBound,
     pub scanned: i64,
@@ -37,7 +42,12 @@ pub enum Origin<'a> {
 /// An [`Event`], with what is stored of it.
 #[derive(Clone, Copy, Debug)]
 pub enum Step<'a> {
-    Advanced { to: &'a KeyBound, rows: usize },
+    Advanced {
+        to: &'a KeyBound,
+        rows: usize,
+    },
+    /// The last of the keys that meet its predicate are in its list.
+    Listed,
     Failed(&'a str),
     Finished,
     Cancelled,
@@ -56,6 +66,10 @@ impl Load {
         self.phase() == Phase::Failed
     }
 
+    pub fn list<'a>(&self, binding: &'a Binding) -> KeyList<'a> {
+        KeyList { binding, id: self.id }
+    }
+
     /// The condition on its rows, if it is for one partition's. `None` if that has left the table.
     pub fn partition(&self, binding: &Binding) -> Option<Option<String>> {
         match self.scope.partition {
@@ -68,9 +82,9 @@ impl Load {
 
 impl fmt::Display for Load {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { stream, reason, scanned, .. } = self;
+        let Self { id, stream, reason, scanned, .. } = self;
         match &self.error {
-            Some(error) => write!(f, "the load of stream {stream} ({reason}) has failed: {error}"),
+            Some(error) => write!(f, "load {id} of stream {stream} ({reason}) has failed: {error}"),
             None => write!(f, "stream {stream} is loading ({reason}), with {scanned} rows scanned"),
         }
     }
@@ -79,7 +93,8 @@ impl fmt::Display for Load {
 impl Store {
     pub async fn loads(&self) -> Result<Vec<Load>> {
         let sql = format!(
-            "SELECT id, stream, reason, is_first, partition_oid, predicate, after_key, scanned, error FROM {}.loads ORDER BY id",
+            "SELECT id, stream, reason, is_first, partition_oid, predicate, after_key, scanned, error, is_needed, is_listed \
+             FROM {}.loads WHERE list IS NULL ORDER BY id",
             self.schema
         );
         let load = |row: tokio_postgres::Row| Load {
@@ -88,29 +103,40 @@ impl Store {
             reason: row.get(2),
             is_first: row.get(3),
             scope: Scope { partition: row.get(4), predicate: row.get(5) },
-            after_key: row.get(6),
+            after_key: row.get::<_, Option<_>>(6).map(KeyText::owned),
             scanned: row.get(7),
             error: row.get(8),
+            is_needed: row.get(9),
+            is_listed: row.get(10),
         };
-        Ok(self.query(&sql, &[]).await?.into_iter().map(load).collect())
+        Ok(self.with_keys().query(&sql, &[]).await?.into_iter().map(load).collect())
     }
 
     pub async fn step_load(&self, load: &Load, step: Step<'_>) -> Result<()> {
         let (event, to, rows, error) = match step {
             Step::Advanced { to, rows } => (Event::Advanced, to, rows as i64, None),
+            Step::Listed => (Event::Advanced, &None, 0, None),
             Step::Failed(error) => (Event::Failed, &None, 0, Some(error)),
             Step::Finished => (Event::Finished, &None, 0, None),
             Step::Cancelled => (Event::Cancelled, &None, 0, None),
         };
         if load.phase().after(event).is_none_or(Phase::has_ended) {
-            let sql = format!("DELETE FROM {}.loads WHERE id = $1", self.schema);
-            return self.query(&sql, &[&load.id]).await.map(drop);
+            // One after the other, since whoever holds the load's row may be adding to its list.
+            for column in ["id", "list"] {
+                self.query(&format!("DELETE FROM {}.loads WHERE {column} = $1", self.schema), &[&load.id])
+                    .await?;
+            }
+            return Ok(());
         }
         let sql = format!(
-            "UPDATE {}.loads SET after_key = coalesce($2, after_key), scanned = scanned + $3, error = $4 WHERE id = $1",
+            "UPDATE {}.loads SET after_key = coalesce($2, after_key), scanned = scanned + $3, error = $4, \
+             is_listed = is_listed OR $5 WHERE id = $1",
             self.schema
         );
-        self.query(&sql, &[&load.id, to, &rows, &error]).await.map(drop)
+        self.with_keys()
+            .query(&sql, &[&load.id, to, &rows, &error, &matches!(step, Step::Listed)])
+            .await
+            .map(drop)
     }
 
     /// Moves a load past a chunk that Kafka has up to `through`, with no outbox row. `false` means that the load,
@@ -134,7 +160,7 @@ impl Store {
             lease.is_ours()
         );
         let params: [&dyn Param; 7] = [&through, &load.stream, &revision, &load.id, from, to, &(rows as i64)];
-        Ok(self.optional(&sql, &params).await?.is_some())
+        Ok(self.with_keys().optional(&sql, &params).await?.is_some())
     }
 
     /// The highest seq that any load has drawn.
@@ -146,21 +172,26 @@ impl Store {
     /// The planner's guess at a stream's rows, which costs no scan.
     pub async fn estimate_rows(&self, binding: &Binding, partition: Option<&str>) -> Result<u64> {
         let queries = RowQueries::new(binding).within(partition);
+        // In a transaction, a table that is locked is not tried again.
+        let transaction = self.begin().await?;
         let plan: Json =
-            self.under(&queries.needs().prelude()).one(&queries.explain_count(), &[]).await?.get(0);
+            transaction.under(&queries.needs().prelude()).one(&queries.explain_count(), &[]).await?.get(0);
         Ok(plan[0]["Plan"]["Plan Rows"].as_f64().unwrap_or(0.0) as u64)
     }
 }
 
 impl Transaction<'_> {
-    pub async fn add_load(&self, stream: &str, origin: Origin<'_>, scope: Scope) -> Result<()> {
+    /// Returns its id.
+    pub async fn add_load(&self, stream: &str, origin: Origin<'_>, scope: Scope) -> Result<i64> {
         let (reason, is_first, is_backfill) = match origin {
             Origin::First => ("first load", true, false),
             Origin::Change(reason) => (reason, false, false),
             Origin::Backfill => ("backfill", false, true),
         };
+        let mut is_needed = !is_backfill;
         for old in self.loads().await?.iter().filter(|old| old.stream == stream) {
             if replaces(&scope, is_backfill, &old.scope, old.phase(), old.is_first) {
+                is_needed |= old.is_needed;
                 self.step_load(old, Step::Cancelled).await?;
             }
         }
@@ -168,12 +199,13 @@ impl Transaction<'_> {
             tracing::info!(stream, reason, "rows will be queued again");
         }
         let sql = format!(
-            "INSERT INTO {}.loads (stream, reason, is_first, partition_oid, predicate) VALUES ($1, $2, $3, $4, $5)",
+            "INSERT INTO {}.loads (stream, reason, is_first, partition_oid, predicate, is_needed) \
+             VALUES ($1, $2, $3, $4, $5, $6) RETURNING id",
             self.schema
         );
-        let params: [&dyn Param; 5] =
-            [&stream, &reason, &is_first, &scope.partition, &scope.predicate.as_deref()];
-        self.query(&sql, &params).await.map(drop)
+        let params: [&dyn Param; 6] =
+            [&stream, &reason, &is_first, &scope.partition, &scope.predicate.as_deref(), &is_needed];
+        Ok(self.one(&sql, &params).await?.get(0))
     }
 
     /// Locks the load and returns its cursor, or `None` if the load or its stream has changed.
@@ -183,7 +215,22 @@ impl Transaction<'_> {
              WHERE l.id = $1 AND s.revision = $2 FOR UPDATE OF l",
             self.schema
         );
-        Ok(self.optional(&sql, &[&load.id, &revision]).await?.map(|row| row.get(0)))
+        let row = self.with_keys().optional(&sql, &[&load.id, &revision]).await?;
+        Ok(row.map(|row| row.get::<_, Option<_>>(0).map(KeyText::owned)))
+    }
+
+    /// Adds to the load's list those keys of a range that meet its predicate. PostgreSQL chooses how to find them.
+    pub async fn list_matches(
+        &self,
+        load: &Load,
+        binding: &Binding,
+        (lower, upper): (&KeyBound, &KeyBound),
+    ) -> Result<()> {
+        let (queries, bounds) =
+            (RowQueries::new(binding), Bounds { lower: lower.is_some(), upper: upper.is_some() });
+        let keys = queries.keys_to_queue(bounds, load.scope.predicate.as_deref());
+        let postgres = self.under(&queries.predicate_prelude());
+        self.list_keys(&postgres, load.list(binding), &keys, &[lower, upper]).await.map(drop)
     }
 
     /// Records a chunk whose keys this transaction has queued, up to `seq`.

@@ -24,7 +24,7 @@ type TableMigration = fn(&Names, &Table) -> Vec<String>;
 /// For a stream's table: the format that each makes. Format 1's constraint refuses the tombstones of a table with a
 /// NOT NULL date.
 const CLICKHOUSE: [(u32, TableMigration); 1] = [(CLICKHOUSE_FORMAT, |names, table| {
-    ddl::migrate(names, Some(table.schema()), table.schema(), table.layout().dialect())
+    ddl::migrate(names, Some(table.schema()), table.schema(), table.layout().dialect(), true)
 })];
 
 fn too_new(format: i32) -> Error {

@@ -12,7 +12,6 @@ use tidemark_rules::frontier::Holder;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::rows::RowQueries;
-use tidemark_schemas::postgres::settings::BRIEF_WAIT;
 use tidemark_schemas::spec::OutboxSpec;
 
 use crate::store::Store;
@@ -252,8 +251,6 @@ impl Store {
         let columns =
             transpose(keys.iter().map(|key| key.iter().map(AsRef::as_ref)), binding.schema.key.len());
         let params: Vec<&dyn Param> = columns.iter().map(|column| column as &dyn Param).collect();
-        // It reads none of the application's tables, so it can afford to wait for the outbox.
-        let prelude = format!("{}; {BRIEF_WAIT}", outbox.queue_prelude(binding, false));
-        Ok(self.under(&prelude).one(&sql, &params).await?.get(1))
+        Ok(self.under(&outbox.brief_queue_prelude(binding)).one(&sql, &params).await?.get(1))
     }
 }

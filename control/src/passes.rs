@@ -1,6 +1,6 @@
 //! What PostgreSQL remembers of the reconciler's passes, and of its reclaiming.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -10,6 +10,7 @@ use tidemark_connect::Result;
 use tidemark_connect::postgres::Param;
 use tidemark_rules::Seq;
 use tidemark_schemas::binding::Problem;
+use tidemark_schemas::stream::StreamSchema;
 
 use crate::store::{Store, from_json};
 
@@ -57,20 +58,39 @@ impl Store {
     /// `verified` is the watermark at which the pass found the copy equal, if it did.
     pub async fn conclude_pass(
         &self,
-        stream: &str,
+        schema: &StreamSchema,
         leftover: Option<&Leftover>,
         verified: Option<Seq>,
     ) -> Result<()> {
         let sql = format!(
             "UPDATE {}.streams SET finding = $2, finding_mend = $3, is_braked = $4, verified = coalesce($5, verified), \
-             verified_at = CASE WHEN $5 IS NULL THEN verified_at ELSE now() END WHERE name = $1",
+             verified_at = CASE WHEN $5 IS NULL THEN verified_at ELSE now() END, is_unverified = is_unverified AND $2 IS NOT NULL \
+             WHERE name = $1 AND (binding #>> '{{schema,generation}}')::int8 = $6",
             self.schema
         );
         let (cause, mend) =
             leftover.map(|left| (left.problem.cause.as_str(), left.problem.mend.as_str())).unzip();
         let is_braked = leftover.is_some_and(|left| left.is_braked);
-        let params: [&dyn Param; 5] = [&stream, &cause, &mend, &is_braked, &verified];
+        let params: [&dyn Param; 6] =
+            [&schema.stream, &cause, &mend, &is_braked, &verified, &i64::from(schema.generation)];
         self.query(&sql, &params).await.map(drop)
+    }
+
+    /// The streams whose new generation awaits a full pass.
+    pub async fn unverified(&self) -> Result<BTreeSet<String>> {
+        let sql = format!("SELECT name FROM {}.streams WHERE is_unverified", self.schema);
+        Ok(self.query(&sql, &[]).await?.iter().map(|row| row.get(0)).collect())
+    }
+
+    /// Where no reconciler runs, a generation that is loaded has only the sinks' records to vouch for it.
+    pub async fn waive_verification(&self) -> Result<()> {
+        let sql = format!(
+            "UPDATE {0}.streams SET is_unverified = false FROM {0}.pipeline WHERE is_unverified \
+             AND reconciler_until < now() - interval '10 seconds' \
+             AND NOT EXISTS (SELECT FROM {0}.loads WHERE stream = name AND list IS NULL)",
+            self.schema
+        );
+        self.query(&sql, &[]).await.map(drop)
     }
 
     /// Why the service's last pass failed, if a server refused it.

@@ -125,6 +125,6 @@ impl Transaction<'_> {
         let note =
             format!("{PATIENT} UPDATE {}.pipeline SET trimmed = greatest(trimmed, {through})", self.schema);
         // The note locks the lease's row, so it goes in one message with the commit.
-        self.0.commit_with(&note).await.map(drop)
+        self.0.commit_with(&note).await
     }
 }

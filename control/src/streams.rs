@@ -2,10 +2,12 @@
 
 use serde_json::json;
 use tidemark_connect::Result;
+use tidemark_connect::postgres::Param;
 use tidemark_rules::Seq;
 use tidemark_rules::loads::Scope;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::evolve::{Evolution, Owed};
+use tidemark_schemas::postgres::outbox::Outbox;
 
 use crate::loads::Origin;
 use crate::store::{Store, Transaction, from_json};
@@ -36,31 +38,44 @@ impl Store {
         self.query(&sql, &[]).await?.into_iter().map(state).collect()
     }
 
-    /// Its loads and resyncs go with it. Returns its revision, if it was there.
-    pub(crate) async fn forget_stream(&self, name: &str) -> Result<Option<i64>> {
+    /// Its loads and resyncs go with it.
+    pub(crate) async fn forget_stream(&self, name: &str) -> Result<()> {
         // The foreign keys do not cascade under `session_replication_role = replica`.
+        self.forget_work(name).await?;
+        self.query(&format!("DELETE FROM {}.streams WHERE name = $1", self.schema), &[&name]).await.map(drop)
+    }
+
+    async fn forget_work(&self, name: &str) -> Result<()> {
         let sql = format!(
-            "WITH loads AS (DELETE FROM {0}.loads WHERE stream = $1), resyncs AS (DELETE FROM {0}.resyncs WHERE stream = $1) \
-             DELETE FROM {0}.streams WHERE name = $1 RETURNING revision",
+            "WITH loads AS (DELETE FROM {0}.loads WHERE stream = $1) DELETE FROM {0}.resyncs WHERE stream = $1",
             self.schema
         );
-        Ok(self.optional(&sql, &[&name]).await?.map(|row| row.get(0)))
+        self.query(&sql, &[&name]).await.map(drop)
     }
 }
 
 impl Transaction<'_> {
-    /// Starts a stream, or a new generation of it, with its first load.
+    /// Starts a stream, or a new generation of it, with its first load. A pause stays.
     pub async fn start_stream(&self, binding: &Binding) -> Result<()> {
-        let name = binding.name();
-        let revision = self.forget_stream(name).await?.unwrap_or(0) + 1;
-        let insert =
-            format!("INSERT INTO {}.streams (name, revision, binding) VALUES ($1, $2, $3)", self.schema);
-        self.query(&insert, &[&name, &revision, &json!(binding)]).await?;
-        self.add_load(name, Origin::First, Scope::default()).await
+        let (name, schema) = (binding.name(), &self.schema);
+        let params: [&dyn Param; 3] = [&name, &json!(binding), &(binding.schema.generation > 1)];
+        // The stages may update a stream, and not insert one.
+        let restart = format!(
+            "UPDATE {schema}.streams SET revision = revision + 1, binding = $2, is_unverified = $3, suspension = NULL, \
+             passes = DEFAULT, finding = NULL, finding_mend = NULL, is_braked = false, verified = NULL, verified_at = NULL \
+             WHERE name = $1 RETURNING true"
+        );
+        if self.optional(&restart, &params).await?.is_none() {
+            let insert =
+                format!("INSERT INTO {schema}.streams (name, binding, is_unverified) VALUES ($1, $2, $3)");
+            self.query(&insert, &params).await?;
+        }
+        self.forget_work(name).await?;
+        self.add_load(name, Origin::First, Scope::default()).await.map(drop)
     }
 
     /// Stores a changed binding with the work that it owes, unless someone else has changed it first.
-    pub async fn save(&self, revision: i64, evolution: &Evolution) -> Result<bool> {
+    pub async fn save(&self, revision: i64, evolution: &Evolution, outbox: &Outbox) -> Result<bool> {
         let name = evolution.binding.name();
         let sql = format!(
             "UPDATE {}.streams SET binding = $3, revision = revision + 1 WHERE name = $1 AND revision = $2 RETURNING true",
@@ -68,7 +83,8 @@ impl Transaction<'_> {
         );
         // DDL waits for any batch that has read the table to record its intent, and no later one passes the stamp.
         let published = format!("SELECT greatest(intent, unmet, published) FROM {}.pipeline", self.schema);
-        let binding = evolution.binding_after(self.one(&published, &[]).await?.get(0));
+        let published = self.one(&published, &[]).await?.get(0);
+        let mut binding = evolution.binding_after(published);
         if self.optional(&sql, &[&name, &revision, &json!(binding)]).await?.is_none() {
             return Ok(false);
         }
@@ -76,12 +92,17 @@ impl Transaction<'_> {
             match owed {
                 Owed::Load { partition, reason } => self.load_partition(&binding, *partition, reason).await?,
                 Owed::Fill { reason, .. } => {
-                    self.add_load(name, Origin::Change(reason), Scope::default()).await?
+                    _ = self.add_load(name, Origin::Change(reason), Scope::default()).await?
                 }
                 Owed::Recheck { slice, reason } => {
                     self.add_resync_of(name, reason, true, Some(slice)).await?
                 }
                 Owed::Resync { reason, explained } => self.add_resync(name, reason, *explained).await?,
+                Owed::Rebuild { reason } => {
+                    tracing::warn!(stream = name, reason, "the stream is rebuilt");
+                    binding.schema.since = self.head(outbox).await?.max(published).max(binding.schema.since);
+                    self.start_stream(&binding).await?
+                }
             }
         }
         Ok(true)
@@ -90,12 +111,14 @@ impl Transaction<'_> {
     /// A load reads through the table, so a partition whose bounds do not tell its rows takes a load of them all.
     async fn load_partition(&self, binding: &Binding, partition: u32, reason: &str) -> Result<()> {
         let has_slice = binding.slice(partition).is_some();
-        let is_empty = "SELECT coalesce(pg_relation_size($1), 0) = 0";
+        // Measuring it would wait for a lock.
+        let is_empty = "SELECT CASE WHEN EXISTS (SELECT FROM pg_locks WHERE relation = $1 AND mode = 'AccessExclusiveLock') \
+             THEN false ELSE coalesce(pg_relation_size($1), 0) = 0 END";
         if !has_slice && self.one(is_empty, &[&partition]).await?.get(0) {
             return Ok(());
         }
         let scope = Scope { partition: has_slice.then_some(partition), predicate: None };
-        self.add_load(binding.name(), Origin::Change(reason), scope).await
+        self.add_load(binding.name(), Origin::Change(reason), scope).await.map(drop)
     }
 
     /// Does for a change of the file what DDL does by its lock on the table: a batch that has passed the stamp, which

@@ -8,6 +8,7 @@ use tidemark_schemas::evolve::{Evolution, rebuild_mend};
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::{ddl, render};
 use tidemark_schemas::source::{Relation, Source};
+use tidemark_schemas::stream::StreamSchema;
 
 use crate::migrations::check_format;
 use crate::pipeline::PipelineState;
@@ -59,6 +60,8 @@ struct Watched {
     members: Vec<u32>,
     types: Vec<u32>,
     functions: Vec<u32>,
+    /// The names of the streams that lack a table or a view, which has no catalog rows to stamp.
+    absent: Vec<String>,
 }
 
 impl Watched {
@@ -73,8 +76,13 @@ impl Watched {
             members: all(|it| it.members.keys().copied().collect()),
             types: all(|it| it.types.clone()),
             functions: all(|it| it.functions.clone()),
+            absent: Vec::new(),
         }
     }
+}
+
+fn names_of(source: &Source) -> [String; 2] {
+    [source.table.sql_name(), source.relation().sql_name()]
 }
 
 /// Gives all the streams that need a rebuild the one command that makes it.
@@ -96,6 +104,11 @@ impl Survey {
                 format!("choose among: {}", known.join(", ")),
             )
         })
+    }
+
+    /// As they are stored.
+    pub fn schemas(&self) -> Vec<&StreamSchema> {
+        self.streams.iter().map(|stream| &stream.binding().schema).collect()
     }
 
     /// The stream of that name, or all of them.
@@ -128,6 +141,8 @@ impl Store {
             let mut found = Watched::over(&relations.chain(adopted).collect::<Vec<_>>());
             // Of Tidemark's own outbox only the columns, so that giving its space back is no change.
             found.relations.push(outbox.relation.oid);
+            let absent = states.iter().zip(&sources).filter(|(_, source)| source.is_err());
+            found.absent = absent.flat_map(|(state, _)| names_of(&state.binding.source)).collect();
             if found != watched {
                 watched = found;
                 continue;
@@ -150,8 +165,7 @@ impl Store {
         let functions =
             states.iter().map(|state| ddl::capture_function(&self.names, state.binding.name())).collect();
         let functions = self.oids("to_regproc", functions).await?;
-        let names =
-            sources().flat_map(|source| [source.table.sql_name(), source.relation().sql_name()]).collect();
+        let names = sources().flat_map(names_of).collect();
         let relations = self.oids("to_regclass", names).await?;
         let wanted =
             sources().zip(relations.chunks(2)).zip(functions).flat_map(|((source, oids), function)| {
@@ -181,8 +195,8 @@ impl Store {
 
     async fn stamp(&self, watched: &Watched) -> Result<String> {
         let sql = render(STAMP, &[("schema", &self.schema)]);
-        let Watched { relations, members, types, functions } = watched;
-        Ok(self.one(&sql, &[relations, members, types, functions]).await?.get(0))
+        let Watched { relations, members, types, functions, absent } = watched;
+        Ok(self.one(&sql, &[relations, members, types, functions, absent]).await?.get(0))
     }
 
     /// Whether nothing that the survey saw has changed since.
@@ -197,7 +211,7 @@ impl Store {
             for stream in &survey.streams {
                 if let Ok(Some(evolution)) = &stream.change {
                     let transaction = self.begin().await?;
-                    transaction.save(stream.state.revision, evolution).await?;
+                    transaction.save(stream.state.revision, evolution, &survey.outbox).await?;
                     transaction.commit().await?;
                 }
             }

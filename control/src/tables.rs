@@ -1,7 +1,10 @@
 //! The streams' ClickHouse tables, as the state says they should be.
 
+use std::time::Duration;
+
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::{ClickHouse, Table};
+use tidemark_rules::verdict::Reason;
 use tidemark_schemas::stream::StreamSchema;
 
 use crate::migrations::migrate_clickhouse;
@@ -19,10 +22,18 @@ pub async fn current(clickhouse: &ClickHouse, survey: &Survey) -> Result<Vec<Tab
 }
 
 /// Makes or migrates the table of each schema, and marks the others as not fed. `maker` is a [`ClickHouse::maker`], and
-/// `listed` what it has just listed.
-pub async fn ensure(maker: &ClickHouse, listed: &[Table], schemas: &[&StreamSchema]) -> Result<Vec<Table>> {
+/// `listed` what it has just listed. [`ClickHouse::ensure_tables`] has the rest.
+pub async fn ensure(
+    maker: &ClickHouse,
+    listed: &[Table],
+    schemas: &[&StreamSchema],
+    patience: Duration,
+) -> Result<Vec<Result<Table>>> {
     migrate_clickhouse(maker, listed).await?;
-    let tables = maker.ensure_tables(schemas).await?;
-    maker.mark_not_fed(listed.iter().filter(|old| tables.iter().all(|table| table.uuid != old.uuid))).await?;
-    Ok(tables)
+    let schema_of = |table: &Table| schemas.iter().find(|schema| schema.stream == table.stream());
+    let is_earlier =
+        |table: &&Table| schema_of(table).is_some_and(|it| it.generation > table.schema().generation);
+    maker.mark_unfed(listed.iter().filter(|table| schema_of(table).is_none()), Reason::NotFed).await?;
+    maker.mark_unfed(listed.iter().filter(is_earlier), Reason::Rebuild).await?;
+    maker.ensure_tables(schemas, patience).await
 }

@@ -25,6 +25,8 @@ pub struct Batch {
     pub queued_at: i64,
     /// In the plan's order.
     pub streams: Vec<Events>,
+    /// In the same order, where each suspended stream's own watermark stays.
+    pub held: Vec<Option<Seq>>,
 }
 
 /// One stream's events in any order, with their bytes in one buffer.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use tidemark_connect::postgres::Postgres;
+use tidemark_connect::postgres::{KeyText, Postgres};
 use tidemark_connect::{Result, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_rules::versions::keep_last_of_each_key;
@@ -103,8 +103,14 @@ impl Queued {
 }
 
 impl Page {
-    /// At most `limit` rows above `watermark`.
-    pub async fn read(postgres: &Postgres, plan: &Plan, watermark: Seq, limit: usize) -> Result<Self> {
+    /// At most `limit` rows above `watermark`. Unless it is `with_keys`, each row's key counts as unreadable.
+    pub async fn read(
+        postgres: &Postgres,
+        plan: &Plan,
+        watermark: Seq,
+        limit: usize,
+        with_keys: bool,
+    ) -> Result<Self> {
         let mut page = Self {
             seqs: Vec::new(),
             limit,
@@ -131,7 +137,11 @@ impl Page {
         };
         postgres
             .under(&plan.page.prelude)
-            .for_each(&plan.page.sql, &[&watermark, &(limit as i64)], each)
+            .for_each(
+                if with_keys { &plan.page.sql } else { &plan.page.without_keys },
+                &[&watermark, &(limit as i64)],
+                each,
+            )
             .await?;
         Ok(page)
     }
@@ -159,11 +169,11 @@ impl Page {
             if seq <= stream.binding().schema.since {
                 continue;
             }
-            stream.blocked.clone().map_or(Ok(()), Err)?;
-            let parts: Vec<Option<&str>> = row.try_get(4).unwrap_or_default();
+            let texts: Vec<Option<KeyText<'_>>> = row.try_get(4).unwrap_or_default();
+            let parts = texts.iter().map(|text| text.as_ref().map(|text| &*text.0));
             let key: Option<Vec<&str>> = match &plan.page.key_places[index] {
-                Some(places) => places.iter().map(|place| parts[*place]).collect(),
-                None => parts.into_iter().collect(),
+                Some(places) => places.iter().map(|place| parts.clone().nth(*place).flatten()).collect(),
+                None => parts.collect(),
             };
             let deleted = is_delete(plan, seq, row.get(2))?;
             match key.filter(|key| key.len() == stream.binding().schema.key.len()) {

@@ -37,16 +37,22 @@ pub async fn run(term: &Term<'_>, heartbeats: mpsc::Sender<Heartbeat>) -> Result
 
 async fn observe(term: &Term<'_>, observer: &mut SourceObserver) -> Result<Heartbeat> {
     let seen = observer.observe(None).await?;
+    if seen.streams.iter().flatten().any(|finding| finding.reason == Reason::Rebuild) {
+        observer.store.waive_verification().await?;
+    }
     let plan = term.plan.borrow().clone();
     let mut reasons = BTreeMap::new();
     // The sinks take it for the streams and schemas of this term, which the stored ones may have left behind.
-    for schema in plan.streams.iter().map(|stream| &stream.binding().schema) {
+    for planned in &plan.streams {
+        let schema = &planned.binding().schema;
         let mut streams = observer.survey.streams.iter().zip(&seen.streams);
-        let found = match streams.find(|(stream, _)| stream.binding().name() == schema.stream) {
+        let mut found = match streams.find(|(stream, _)| stream.binding().name() == schema.stream) {
             Some((stream, said)) if stream.binding().schema == *schema => seen.of(said).reasons,
             Some(_) => BTreeSet::from([Reason::SchemaChange]),
             None => BTreeSet::from([Reason::NotFed]),
         };
+        // The sinks have an earlier schema of it, for which nothing may vouch.
+        found.extend(planned.unregistered.as_ref().map(|_| Reason::Stalled));
         reasons.extend((!found.is_empty()).then(|| (schema.stream.clone(), found)));
     }
     Ok(Heartbeat {

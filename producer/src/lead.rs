@@ -11,7 +11,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use crate::reader::Reader;
 use crate::stage::Producer;
 use crate::term::Term;
-use crate::{heartbeat, loader, recovery, space, trim};
+use crate::{announce, filtered, heartbeat, loader, recovery, space, trim};
 
 /// `Ok` means shutdown, or a change that needs a new term at once. `last_term` is the epoch in which this process last
 /// led, and the run of PostgreSQL under which it did.
@@ -40,7 +40,7 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
     let store = producer.connect().await?;
     let opening =
         producer.shutdown.run_until_cancelled(recovery::open(producer, lease, &store, *last_term)).await;
-    let Some((plan, publisher)) = opening.transpose()?.flatten() else { return Ok(()) };
+    let Some((plan, aside, publisher)) = opening.transpose()?.flatten() else { return Ok(()) };
     *last_term = Some((lease.epoch, store.now().await?.server));
     let watermark = *lease.published.borrow();
     tracing::info!(epoch = lease.epoch, watermark, "leading");
@@ -49,23 +49,31 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
     let (batches, pending) = mpsc::channel(1);
     let (heartbeats, unsent) = mpsc::channel(1);
     let mut publishing = tokio::task::spawn_blocking(move || publisher.run(pending, unsent));
+    let plan = Arc::new(plan);
+    let suspended = plan.streams.iter().enumerate().filter(|(place, _)| aside.is_suspended(*place));
     let term = Term {
         producer,
         lease,
-        plan: watch::Sender::new(Arc::new(plan)),
+        plan: watch::Sender::new(plan.clone()),
+        suspended: watch::Sender::new(
+            suspended.map(|(_, stream)| stream.binding().name().to_owned()).collect(),
+        ),
         read_through: watch::Sender::new(watermark),
         page_rows: AtomicUsize::new(1),
         queued: Notify::new(),
         news: Notify::new(),
+        filtered: Notify::new(),
         scan: Mutex::default(),
     };
     let joined = |result: Result<Result<()>, _>| {
         result.unwrap_or_else(|_| Err(Error::superseded("the publisher's thread ended")))
     };
     tokio::select! {
-        read = Reader::new(&term, batches).run(store) => read?,
+        read = Box::pin(Reader::new(&term, aside, batches).run(store)) => read?,
+        registered = Box::pin(announce::until_registered(producer, &plan)) => registered?,
         published = &mut publishing => return joined(published),
         Err(error) = loader::run(&term) => return Err(error),
+        Err(error) = Box::pin(filtered::run(&term)) => return Err(error),
         Err(error) = Box::pin(heartbeat::run(&term, heartbeats)) => return Err(error),
         Err(error) = trim::run(&term, &of_outbox) => return Err(error),
         Err(error) = Box::pin(space::run(&term, &of_outbox)) => return Err(error),

@@ -5,8 +5,10 @@
 //! uncertain outcome is ever built upon.
 
 mod announce;
+mod aside;
 mod batch;
 mod changes;
+mod filtered;
 mod heartbeat;
 mod lead;
 mod loader;

@@ -5,6 +5,7 @@
 //! load resumes where it stopped. The next chunk waits for the pipeline to take the last, so a live change never
 //! finds much of a load ahead of it.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, PoisonError};
@@ -23,11 +24,11 @@ use crate::plan::Plan;
 use crate::scan::Scan;
 use crate::term::Term;
 
-const IDLE_POLL: Duration = Duration::from_millis(500);
+pub const IDLE_POLL: Duration = Duration::from_millis(500);
 const RETRY_FAILED_AFTER: Duration = Duration::from_secs(5);
 const MIN_CHUNK: usize = 64;
 /// For loads into a pipeline that is already serving.
-const GENTLE_CHUNK: usize = 4_000;
+pub const GENTLE_CHUNK: usize = 4_000;
 
 /// A chunk that the reader has taken from its range, and that the load's cursor has yet to pass.
 struct Scanned {
@@ -49,25 +50,20 @@ struct Loader<'a> {
 pub async fn run(term: &Term<'_>) -> Result<Infallible> {
     let store = term.producer.connect().await?;
     let mut loader = Loader { term, store, pacer: Pacer::new(term.producer), last_seq: 0, scanned: None };
-    let mut failed_at: Option<Instant> = None;
+    let mut failures = Failures::default();
     loop {
-        let retry = failed_at.is_none_or(|at| at.elapsed() > RETRY_FAILED_AFTER);
+        let (filtered, loads): (Vec<_>, Vec<_>) =
+            loader.store.loads().await?.into_iter().partition(|load| load.scope.predicate.is_some());
+        if !filtered.is_empty() {
+            term.filtered.notify_one();
+        }
         let mut worked = false;
         // A chunk of each in turn, so that a small table is not kept waiting by a large one.
-        for load in loader.store.loads().await?.into_iter().filter(|load| !load.has_failed() || retry) {
+        for load in failures.due(loads) {
             term.news.notify_one();
-            let plan = term.plan.borrow().clone();
-            match loader.chunk(&plan, &load).await {
-                Ok(queued) => worked |= queued,
-                Err(error) if error.kind == ErrorKind::Busy => {}
-                Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
-                // The table has changed under the plan, which the reader is about to follow.
-                Err(_) if !loader.store.is_current(&plan.survey).await? => {}
-                Err(error) => {
-                    failed_at = Some(Instant::now());
-                    loader.record_failure(&load, &error.problem.cause).await?;
-                }
-            }
+            let (plan, began) = (term.plan.borrow().clone(), Instant::now());
+            let outcome = loader.chunk(&plan, &load).await;
+            worked |= failures.settle(&loader.store, &plan, &load, began, outcome).await?;
         }
         if !worked {
             tokio::time::sleep(IDLE_POLL).await;
@@ -75,7 +71,45 @@ pub async fn run(term: &Term<'_>) -> Result<Infallible> {
     }
 }
 
-fn note_loaded(load: &Load, rows: u64) {
+/// When each load that has failed is tried again.
+#[derive(Default)]
+pub struct Failures(HashMap<i64, Instant>);
+
+impl Failures {
+    pub fn due(&mut self, mut loads: Vec<Load>) -> Vec<Load> {
+        self.0.retain(|_, retry_at| Instant::now() < *retry_at);
+        loads.retain(|load| !self.0.contains_key(&load.id));
+        loads
+    }
+
+    /// Takes in the outcome of a load's turn, and says whether that did anything. A load fails alone.
+    pub async fn settle(
+        &mut self,
+        store: &Store,
+        plan: &Plan,
+        load: &Load,
+        began: Instant,
+        outcome: Result<bool>,
+    ) -> Result<bool> {
+        let error = match outcome {
+            Err(error) if error.kind == ErrorKind::Busy => return Ok(false),
+            Err(error) if !error.is_servers() => error.problem.cause,
+            outcome => return outcome,
+        };
+        // Otherwise the table has changed under the plan, which the reader is about to follow.
+        if store.is_current(&plan.survey).await? {
+            // One that takes long to fail must leave the others their turns.
+            self.0.insert(load.id, Instant::now() + RETRY_FAILED_AFTER.max(began.elapsed() * 10));
+            if load.error.as_ref() != Some(&error) {
+                tracing::error!(stream = load.stream, reason = load.reason, "rows cannot be queued: {error}");
+                store.step_load(load, Step::Failed(&error)).await?;
+            }
+        }
+        Ok(false)
+    }
+}
+
+pub fn note_loaded(load: &Load, rows: u64) {
     failpoint("after_load_chunk");
     metrics::LOADED_ROWS.with_label_values(&[&load.stream]).inc_by(rows);
 }
@@ -83,15 +117,8 @@ fn note_loaded(load: &Load, rows: u64) {
 impl Loader<'_> {
     /// Says whether it did anything.
     async fn chunk(&mut self, plan: &Arc<Plan>, load: &Load) -> Result<bool> {
-        let Some(index) = plan.streams.iter().position(|stream| stream.binding().name() == load.stream)
-        else {
-            return Ok(false);
-        };
-        let (stream, schema) = (&plan.streams[index], &plan.streams[index].binding().schema);
-        // Seqs up to `since` are passed over, so their transactions must have ended before the table is read.
-        if stream.blocked.is_some() || *self.term.read_through.borrow() < schema.since {
-            return Ok(false);
-        }
+        let Some(index) = self.term.loadable(plan, &load.stream) else { return Ok(false) };
+        let schema = &plan.streams[index].binding().schema;
         let gentle = !load.is_first || schema.since > 0;
         let rate = self.term.producer.config.producer.load_rows_per_second.map(usize::from);
         let limits = [gentle.then_some(GENTLE_CHUNK), rate.map(|rate| rate.div_ceil(4))];
@@ -141,7 +168,7 @@ impl Loader<'_> {
         // A scan yields no tombstone for a hidden row, and cannot tell that a view repeats a key. The sequence of
         // an adopted outbox is not ours to draw from.
         let is_plain = source.view.is_none() && serving.soft_delete.is_none() && serving.expiry.is_none();
-        let is_scanned = is_plain && plan.survey.outbox.mapping.is_none() && load.scope.predicate.is_none();
+        let is_scanned = is_plain && plan.survey.outbox.mapping.is_none();
         let Some(partition) = load.partition(stream.binding()).filter(|_| is_scanned) else {
             return Ok(None);
         };
@@ -202,9 +229,8 @@ impl Loader<'_> {
             return Ok(None);
         }
         let bounds = Bounds { lower: lower.is_some(), upper: upper.is_some() };
-        let keys =
-            stream.rows.queries().within(partition).keys_to_queue(bounds, load.scope.predicate.as_deref());
-        let prelude = plan.survey.outbox.queue_prelude(stream.binding(), load.scope.predicate.is_some());
+        let keys = stream.rows.queries().within(partition).keys_to_queue(bounds, None);
+        let prelude = plan.survey.outbox.queue_prelude(stream.binding());
         let row = transaction
             .under(&prelude)
             .one(&plan.survey.outbox.queue(stream.binding(), &keys)?, &[&lower, &upper])
@@ -217,13 +243,5 @@ impl Loader<'_> {
             tracing::info!(stream = load.stream, reason = load.reason, "all rows are queued");
         }
         Ok(Some((queued, seq)))
-    }
-
-    async fn record_failure(&self, load: &Load, error: &str) -> Result<()> {
-        if load.error.as_deref() != Some(error) {
-            tracing::error!(stream = load.stream, reason = load.reason, "rows cannot be queued: {error}");
-            self.store.step_load(load, Step::Failed(error)).await?;
-        }
-        Ok(())
     }
 }

@@ -9,7 +9,6 @@ use tidemark_connect::postgres::RowReader;
 use tidemark_control::Survey;
 use tidemark_schemas::binding::{Binding, Problem};
 use tidemark_schemas::postgres::outbox::PageQuery;
-use tidemark_schemas::stream::StreamSchema;
 
 use crate::stage::Producer;
 
@@ -33,11 +32,13 @@ impl Topics {
 
 pub struct StreamPlan {
     pub rows: RowReader,
-    /// The bytes before each event.
+    /// The bytes before each event. Empty if the stream is unregistered.
     pub frame: Vec<u8>,
     pub partitions: usize,
     pub topic_max_bytes: usize,
     pub blocked: Option<Problem>,
+    /// Why the registry has not given its schema a frame.
+    pub unregistered: Option<Problem>,
 }
 
 impl StreamPlan {
@@ -57,13 +58,14 @@ pub struct Plan {
     every_stream: Vec<usize>,
 }
 
-pub fn schemas(survey: &Survey) -> Vec<&StreamSchema> {
-    survey.streams.iter().map(|stream| &stream.binding().schema).collect()
-}
-
 impl Plan {
     /// `frames` are in the survey's order.
-    pub fn new(producer: &Producer, survey: Survey, topics: Topics, frames: Vec<Vec<u8>>) -> Result<Self> {
+    pub fn new(
+        producer: &Producer,
+        survey: Survey,
+        topics: Topics,
+        frames: Vec<Result<Vec<u8>, Problem>>,
+    ) -> Result<Self> {
         let bindings: Vec<_> = survey.streams.iter().map(|stream| stream.binding()).collect();
         let mut by_outbox_value = HashMap::<_, Vec<_>>::default();
         for (index, binding) in bindings.iter().enumerate() {
@@ -74,7 +76,8 @@ impl Plan {
             let topic = producer.kafka.names().topic(stream.binding().name());
             StreamPlan {
                 rows: RowReader::new(stream.binding().clone(), max_row_bytes),
-                frame,
+                unregistered: frame.as_ref().err().cloned(),
+                frame: frame.unwrap_or_default(),
                 partitions: topics.info[&topic].partitions,
                 topic_max_bytes: topics.max_bytes[&topic],
                 blocked: stream.blocked().cloned(),
@@ -92,12 +95,13 @@ impl Plan {
 
     /// The same plan over a newer survey, or `None` if the events would look different.
     pub fn refreshed(&self, producer: &Producer, survey: Survey) -> Result<Option<Self>> {
-        if schemas(&survey) != schemas(&self.survey)
+        if survey.schemas() != self.survey.schemas()
             || survey.outbox.sequence_oid != self.survey.outbox.sequence_oid
         {
             return Ok(None);
         }
-        let frames = self.streams.iter().map(|stream| stream.frame.clone()).collect();
+        let frame = |stream: &StreamPlan| stream.unregistered.clone().map_or(Ok(stream.frame.clone()), Err);
+        let frames = self.streams.iter().map(frame).collect();
         Self::new(producer, survey, self.topics.clone(), frames).map(Some)
     }
 

@@ -188,10 +188,13 @@ impl Publisher {
         let Self { transactions, manifest, streams, .. } = self;
         (manifest.watermark, manifest.queued_at) = (batch.through, batch.queued_at);
         transactions.transact(|| {
-            for (stream, events) in streams.iter().zip(&batch.streams) {
-                let progress =
-                    manifest.streams.get_mut(stream).expect("the manifest lists the plan's streams");
-                transactions.send_events(stream, events, &mut progress.lasts)?;
+            for (place, stream) in streams.iter().enumerate() {
+                // Only one whose first schema is unregistered is not listed, and that has no events.
+                let Some(progress) = manifest.streams.get_mut(stream) else { continue };
+                progress.mark.follow(batch.held[place], batch.through);
+                if let Some(events) = batch.streams.get(place) {
+                    transactions.send_events(stream, events, &mut progress.lasts)?;
+                }
             }
             transactions.send_manifest(manifest)
         })?;

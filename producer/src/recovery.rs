@@ -14,12 +14,13 @@ use tidemark_rules::ownership::ServerRun;
 use tidemark_rules::recovery::{Mark, Resume, resume};
 use tidemark_schemas::evolve::Evolution;
 use tidemark_schemas::postgres::outbox::Outbox;
-use tidemark_schemas::records::{Manifest, SchemaRecord, StreamProgress};
+use tidemark_schemas::records::{Manifest, StreamProgress};
 
 use crate::announce::announce;
+use crate::aside::Aside;
 use crate::batch::Batch;
 use crate::changes::Page;
-use crate::plan::{Plan, Topics, schemas};
+use crate::plan::{Plan, Topics};
 use crate::publisher::{Publisher, Transactions};
 use crate::stage::Producer;
 
@@ -33,7 +34,7 @@ pub async fn open(
     lease: &Lease,
     store: &Store,
     last_term: Option<(i64, ServerRun)>,
-) -> Result<Option<(Plan, Publisher)>> {
+) -> Result<Option<(Plan, Aside, Publisher)>> {
     let survey = store.follow().await?;
     store.guard(&survey.outbox, survey.pipeline.intent.watermark).await?;
     let topics = Topics::read(
@@ -58,8 +59,8 @@ pub async fn open(
         return Ok(None);
     }
 
-    let (records, control_records) = announce(producer, store, &survey, &control).await?;
-    let plan = Plan::new(producer, survey, topics, records.iter().map(SchemaRecord::frame).collect())?;
+    let (frames, control_records) = announce(producer, store, &survey, &control).await?;
+    let plan = Plan::new(producer, survey, topics, frames)?;
     let decision = resume(state.intent, state.published, last.as_ref().map(Manifest::mark));
     let last = last.unwrap_or_default();
     let watermark = match decision {
@@ -100,8 +101,8 @@ pub async fn open(
         // A clone that is listening must not take a new term for silence.
         heartbeat: last.heartbeat.clone(),
     };
-    let mut streams = Vec::new();
-    for schema in schemas(&plan.survey) {
+    for stream in &plan.streams {
+        let schema = &stream.binding().schema;
         let topic = producer.kafka.names().topic(&schema.stream);
         let info = &plan.topics.info[&topic];
         let earlier = last.streams.get(&schema.stream);
@@ -126,14 +127,17 @@ pub async fn open(
             // Any partition may have held an event this high. Claiming so makes the sinks record the holes.
             lasts.fill(watermark);
         }
-        let progress = StreamProgress {
-            generation: schema.generation,
-            version: schema.version,
-            topic_id: info.id.clone(),
-            lasts,
+        // An unregistered stream stays as it was announced. Leaving it out would reset its partitions' chains.
+        let announced = earlier.map(|earlier| (earlier.generation, earlier.version));
+        let Some((generation, version)) =
+            stream.unregistered.as_ref().map_or(Some(schema.rank()), |_| announced)
+        else {
+            continue;
         };
+        let mark =
+            earlier.filter(|it| it.generation == generation).map(|it| it.mark.clone()).unwrap_or_default();
+        let progress = StreamProgress { generation, version, topic_id: info.id.clone(), lasts, mark };
         manifest.streams.insert(schema.stream.clone(), progress);
-        streams.push(schema.stream.clone());
     }
     if let Resume::KafkaWentBack(_) = decision {
         record_incident(
@@ -147,6 +151,9 @@ pub async fn open(
     }
 
     lease.commit_first_intent(store, watermark).await?;
+    let aside = Aside::new(&plan, store.suspensions().await?, watermark);
+    let streams = plan.streams.iter().map(|stream| stream.binding().name().to_owned()).collect();
+    let held = aside.held(watermark);
     let mut publisher = Publisher { transactions, manifest, streams, published: lease.published.clone() };
     let publisher = producer.kafka.blocking(move |_| {
         publisher.transactions.publish_control(&control_records)?;
@@ -155,10 +162,11 @@ pub async fn open(
             through: watermark,
             queued_at: unix_millis(SystemTime::now()),
             streams: Vec::new(),
+            held,
         })?;
         Ok(publisher)
     });
-    Ok(Some((plan, publisher.await?)))
+    Ok(Some((plan, aside, publisher.await?)))
 }
 
 /// Comes before fencing, or a producer on the wrong database would keep interrupting the right one.
@@ -199,18 +207,15 @@ async fn restore_schemas(store: &Store, survey: &Survey, control: &ControlRecord
             binding.schema.version = known.version + 1;
             let restated = Evolution { binding, owed: Vec::new() };
             let transaction = store.begin().await?;
-            transaction.save(stream.state.revision, &restated).await?;
+            transaction.save(stream.state.revision, &restated, &survey.outbox).await?;
             transaction.commit().await?;
             continue;
         }
-        (binding.schema.generation, binding.schema.version) = (known.generation + 1, 1);
-        binding.schema.since = store.head(&survey.outbox).await?.max(known.since);
-        let (transaction, restart) = (store.begin().await?, Evolution { binding, owed: Vec::new() });
-        if transaction.save(stream.state.revision, &restart).await? {
-            transaction.start_stream(&restart.binding).await?;
-        }
+        (binding.schema.generation, binding.schema.since) = (known.generation, known.since);
         let what =
             format!("PostgreSQL went back past a change to stream {}, which is loaded anew", ours.stream);
+        let transaction = store.begin().await?;
+        transaction.save(stream.state.revision, &binding.rebuilt(what.clone()), &survey.outbox).await?;
         record_incident(&transaction, &what).await?;
         transaction.commit().await?;
     }
@@ -280,7 +285,7 @@ async fn move_sequence_past(store: &Store, outbox: &Outbox, watermark: Seq) -> R
 /// Says whether every row in the range could be queued again.
 async fn requeue(store: &Store, plan: &Plan, mut after: Seq, through: Seq) -> Result<bool> {
     loop {
-        let page = Page::read(store, plan, after, REQUEUE_ROWS).await?;
+        let page = Page::read(store, plan, after, REQUEUE_ROWS, true).await?;
         let in_range = page.seqs.partition_point(|seq| *seq <= through);
         let Some(last) = page.seqs[..in_range].last() else { return Ok(true) };
         after = *last;

@@ -1,5 +1,6 @@
 //! What the tasks of one term of leadership share.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
@@ -17,12 +18,26 @@ pub struct Term<'a> {
     pub plan: watch::Sender<Arc<Plan>>,
     /// The reader has taken every seq up to this.
     pub read_through: watch::Sender<Seq>,
+    /// The streams whose loads have to wait.
+    pub suspended: watch::Sender<BTreeSet<String>>,
     /// How many rows fit a batch at present.
     pub page_rows: AtomicUsize,
     /// The loader has queued rows, so the reader need not wait out its interval.
     pub queued: Notify,
     /// A load or a table's change has come up, so the next heartbeat need not wait for its time.
     pub news: Notify,
+    /// There is a load with a predicate.
+    pub filtered: Notify,
     /// The chunk that the loader would like published from its range.
     pub scan: Mutex<Option<Scan>>,
+}
+
+impl Term<'_> {
+    /// The place of a stream whose rows can be loaded now.
+    pub fn loadable(&self, plan: &Plan, stream: &str) -> Option<usize> {
+        let place = plan.streams.iter().position(|planned| planned.binding().name() == stream)?;
+        // Seqs up to `since` are passed over, so their transactions must have ended before the table is read.
+        let has_begun = *self.read_through.borrow() >= plan.streams[place].binding().schema.since;
+        (has_begun && !self.suspended.borrow().contains(stream)).then_some(place)
+    }
 }

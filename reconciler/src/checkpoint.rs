@@ -38,7 +38,7 @@ impl Subject<'_> {
         self.store.save_checkpoint(self.binding().name(), runner, checkpoint).await
     }
 
-    /// Records a full pass that reached its end or the brake. One that left nothing unmended closes the holes and
+    /// Records a full pass that reached its end. One that left nothing unmended closes the holes and
     /// the resyncs that it began with.
     pub async fn conclude(
         &self,
@@ -56,7 +56,7 @@ impl Subject<'_> {
         }
         let verified = (leftover.is_none() && report.parked == 0).then(|| report.watermark.unwrap_or(0));
         let transaction = self.store.begin().await?;
-        transaction.conclude_pass(self.binding().name(), leftover.as_ref(), verified).await?;
+        transaction.conclude_pass(&self.binding().schema, leftover.as_ref(), verified).await?;
         if leftover.is_none() {
             transaction.settle_resyncs(premise.resyncs.clone()).await?;
         }

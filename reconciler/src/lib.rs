@@ -8,8 +8,10 @@ mod checkpoint;
 mod confirm;
 mod holes;
 mod pass;
+mod patience;
 pub mod reclaim;
 mod report;
+mod schedule;
 mod service;
 mod subject;
 mod walk;
@@ -24,6 +26,7 @@ use tidemark_connect::{ErrorKind, Result};
 use tidemark_control::Store;
 
 use crate::pass::Pass;
+use crate::patience::Patience;
 pub use crate::report::{Depth, Outcome, Report, StreamReport};
 use crate::subject::Subject;
 
@@ -52,6 +55,7 @@ pub struct Reconciler {
     clickhouse: ClickHouse,
     /// Only read, for the events of a hole that it still holds, and for which tombstones may go.
     kafka: Option<KafkaEndpoint>,
+    patience: Patience,
 }
 
 impl Reconciler {
@@ -60,6 +64,7 @@ impl Reconciler {
         Ok(Self {
             config: config.clone(),
             postgres,
+            patience: Patience::new(config.reconciler.patience),
             kafka: KafkaEndpoint::if_configured(config)?,
             clickhouse: ClickHouse::from_environment(&config.names())?,
         })

@@ -90,7 +90,7 @@ impl<'a> Pass<'a> {
         // Only the half of the sample that came from the copy can need deleting.
         self.brake_rows = Some(keys.len() as u64 / 2);
         self.settle(keys).await?;
-        if self.report.braked.is_none() {
+        if !self.applies_brake().await? {
             let held = std::mem::take(&mut self.held);
             self.repair(&held).await?;
         }
@@ -153,7 +153,7 @@ impl<'a> Pass<'a> {
 
         failpoint("before_walk");
         self.walk(position, Some(&premise), estimate).await?;
-        if self.options.repair && self.deletions == Deletions::Hold && self.report.braked.is_none() {
+        if self.options.repair && self.deletions == Deletions::Hold && !self.applies_brake().await? {
             let held = std::mem::take(&mut self.held);
             if held.len() as u64 == self.report.deletions() {
                 self.repair(&held).await?;
@@ -164,7 +164,7 @@ impl<'a> Pass<'a> {
         }
         // A TRUNCATE in the middle of a walk yields no suspect, and must not pass for a clean result.
         subject.check_unchanged().await?;
-        if self.options.repair && !resyncs.is_empty() && self.report.braked.is_none() {
+        if self.options.repair && !resyncs.is_empty() {
             subject.retry_parked().await?;
         }
         self.count_parked().await?;
@@ -179,7 +179,7 @@ impl<'a> Pass<'a> {
         let mut page = PageSize::new(max_rows, CHUNK_BYTES);
         let (mut suspects, mut gathered) = (HashSet::new(), KeyBudget::default());
         let (mut settled_at, mut moved_at) = (Instant::now(), Instant::now());
-        while position != Position::End && self.report.braked.is_none() {
+        while position != Position::End {
             let began = Instant::now();
             let chunk = match subject.chunk(&position, page.rows()).await {
                 Ok(chunk) => chunk,
@@ -219,9 +219,7 @@ impl<'a> Pass<'a> {
                 || position == Position::End
             {
                 self.settle(suspects.drain().collect()).await?;
-                if let Some(premise) =
-                    premise.filter(|_| position != Position::End && self.report.braked.is_none())
-                {
+                if let Some(premise) = premise.filter(|_| position != Position::End) {
                     let checkpoint = Checkpoint {
                         premise: premise.clone(),
                         position: position.clone(),
@@ -265,9 +263,7 @@ impl<'a> Pass<'a> {
             if self.deletions == Deletions::AtOnce {
                 repairs.extend(deletions);
             } else if self.options.repair && !deletions.is_empty() {
-                if self.applies_brake().await? {
-                    return Ok(());
-                }
+                self.brake_rows().await?;
                 let fitting = deletions.into_iter().take(MAX_HELD - self.held.len());
                 self.held.extend(fitting.filter(|finding| self.held_keys.admits(&finding.key)));
             }
@@ -276,19 +272,28 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    async fn applies_brake(&mut self) -> Result<bool> {
+    /// The copy's rows, counted before the pass has added many.
+    async fn brake_rows(&mut self) -> Result<u64> {
         let subject = self.subject;
-        let rows = match self.brake_rows {
+        Ok(match self.brake_rows {
             Some(rows) => rows,
             None => {
                 *self.brake_rows.insert(subject.clickhouse.count(&subject.table.queries.count_live()).await?)
             }
-        };
-        let (deletions, share) = (self.report.deletions(), subject.config.max_delete_share);
+        })
+    }
+
+    /// Whether the deletions that were found have to wait. All else has been repaired by now.
+    async fn applies_brake(&mut self) -> Result<bool> {
+        let (deletions, share) = (self.report.deletions(), self.subject.config.max_delete_share);
+        if deletions == 0 || !self.options.repair || self.deletions != Deletions::Hold {
+            return Ok(false);
+        }
+        let rows = self.brake_rows().await?;
         if brakes(deletions, rows, share) {
             let brake = Problem::new(
                 format!(
-                    "the pass stopped with nothing deleted, because at least {deletions} of {rows} rows are not in PostgreSQL, \
+                    "the pass ended with nothing deleted, because {deletions} of {rows} rows are not in PostgreSQL, \
                      which is above `max_delete_share` ({share})"
                 ),
                 format!(

@@ -51,7 +51,7 @@ pub struct StreamReport {
     pub parked: u64,
     /// Rows that are absent because an operator dropped their parked records. They are no difference.
     pub dropped: u64,
-    /// Why the brake stopped the pass.
+    /// Why the brake held the deletions back.
     pub braked: Option<String>,
     /// Why the pass did not finish.
     pub error: Option<String>,

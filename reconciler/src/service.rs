@@ -1,42 +1,38 @@
-//! The reconciler as a service: which pass each stream is due, and when.
+//! The reconciler as a service: one pass at a time, and the most pressing first.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::time::{Duration, Instant, SystemTime};
 
 use tidemark_connect::clickhouse::Hole;
 use tidemark_connect::health::StageHealth;
-use tidemark_connect::{ErrorKind, Result, metrics};
-use tidemark_control::StreamState;
+use tidemark_connect::{Error, ErrorKind, Result, metrics};
 use tidemark_control::passes::Leftover;
+use tidemark_control::{Store, StreamState};
 use tidemark_rules::comparison::Difference;
 use tidemark_schemas::binding::Problem;
 use tokio_util::sync::CancellationToken;
 
+use crate::schedule::{Due, Owed, Schedule};
 use crate::{Depth, Options, Reconciler, StreamReport};
 
 const TICK: Duration = Duration::from_secs(1);
 /// Holes are asked for less often than resyncs, because ClickHouse's queries cost more.
-const TICKS_PER_HOLE_CHECK: u64 = 3;
+const HOLE_CHECK_INTERVAL: Duration = Duration::from_secs(3);
 const HEARTBEAT: Duration = Duration::from_secs(3);
 /// Unless the file says otherwise, so that a pass in the background never takes all that the servers have.
 const DEFAULT_ROWS_PER_SECOND: usize = 100_000;
-const RETRY_FAILED_AFTER: Duration = Duration::from_secs(5);
+/// A routine pass that has had to give way is then left alone for this long, in which it reaches a checkpoint.
+const ROUTINE_TURN: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
-struct Schedule {
-    summarised: Option<Instant>,
-    /// When this process last took a full pass to its end, clean or not.
-    passed: Option<Instant>,
-    /// A summary found something, or a pass left it.
-    wants_full: bool,
-    /// A pass failed or left something unmended, and would do so again at once. What was owed then is kept, so
-    /// that a new resync or hole does not have to wait.
-    rests: Option<(Instant, Owed)>,
-    failure: Option<String>,
+type Schedules = HashMap<String, Schedule>;
+
+/// The passes that could start now, most pressing first.
+struct Agenda {
+    due: Vec<Due>,
+    /// The streams that are suspended or locked, for which a pass would only wait.
+    held_up: BTreeSet<String>,
 }
-
-type Owed = (Vec<i64>, usize);
 
 impl Reconciler {
     /// Runs until shutdown. A pass that is cut short carries on from its checkpoint next time.
@@ -72,46 +68,104 @@ impl Reconciler {
         }
     }
 
-    async fn work(
-        &self,
-        health: &StageHealth,
-        schedules: &mut HashMap<String, Schedule>,
-    ) -> Result<Infallible> {
+    async fn work(&self, health: &StageHealth, schedules: &mut Schedules) -> Result<Infallible> {
         let store = self.connect().await?;
         store.require_installed().await?;
-        let mut holes = Vec::new();
-        for tick in 0_u64.. {
-            if tick % TICKS_PER_HOLE_CHECK == 0 {
-                holes = self.open_holes().await?;
-            }
-            if schedules.values().all(|schedule| schedule.failure.is_none()) {
+        let (mut holes, mut routine_is_owed) = (None, false);
+        let mut last_routine = Instant::now();
+        loop {
+            if schedules.values().all(|schedule| !schedule.has_failed) {
                 health.ready();
             }
-            let streams = store.streams().await?;
-            schedules.retain(|name, _| streams.iter().any(|stream| stream.binding.name() == name));
-            let (loads, resyncs, leftovers) =
-                (store.loads().await?, store.resyncs().await?, store.leftovers().await?);
-            for stream in streams.iter().filter(|stream| {
-                !loads.iter().any(|load| load.stream == stream.binding.name() && !load.has_failed())
-            }) {
-                let name = stream.binding.name();
-                let resyncs = || resyncs.iter().filter(|resync| resync.stream == name);
-                let is_sliced = resyncs().all(|resync| resync.slice.is_some());
-                let owed = (
-                    resyncs().map(|resync| resync.id).collect(),
-                    holes.iter().filter(|hole| hole.stream == name).count(),
-                );
-                let schedule = schedules.entry(name.to_owned()).or_default();
-                schedule.wants_full |= self.config.reconciler.repair && leftovers.contains_key(name);
-                if let Some(depth) = self.due(stream, schedule, &owed, is_sliced) {
-                    let refusal = self.run_due(name, depth, schedule, owed, health).await;
-                    store.note_refusal(name, refusal.as_ref()).await?;
-                    holes = self.open_holes().await?;
+            let mut due = self.agenda(&store, schedules, &mut holes).await?.due;
+            // Resyncs can be owed without end, as for a view over a busy table.
+            let is_starved = last_routine.elapsed() > ROUTINE_TURN * 6;
+            let routine = due.iter().position(|due| !due.is_urgent());
+            let Some(place) = routine.filter(|_| is_starved).or((!due.is_empty()).then_some(0)) else {
+                last_routine = Instant::now();
+                tokio::time::sleep(TICK.min(self.config.reconciler.summary_interval)).await;
+                continue;
+            };
+            let (due, began) = (due.swap_remove(place), Instant::now());
+            let protection = if is_starved || routine_is_owed { ROUTINE_TURN } else { Duration::ZERO };
+            let give_way = async {
+                let mut was_held_up = false;
+                loop {
+                    tokio::time::sleep(TICK).await;
+                    let agenda = self.agenda(&store, schedules, &mut holes).await?;
+                    let is_outranked = !due.is_urgent() && agenda.due.iter().any(Due::is_urgent);
+                    let is_held_up = agenda.held_up.contains(&due.stream);
+                    if (is_outranked && began.elapsed() > protection) || (is_held_up && was_held_up) {
+                        return Ok::<_, Error>(());
+                    }
+                    was_held_up = is_held_up;
                 }
+            };
+            // A pass that is dropped carries on from its checkpoint.
+            let report = tokio::select! {
+                report = Box::pin(self.run_due(&due, health)) => Some(report),
+                given_way = Box::pin(give_way) => given_way.map(|()| None)?,
+            };
+            if !due.is_urgent() || routine.is_none() {
+                last_routine = Instant::now();
             }
-            tokio::time::sleep(TICK.min(self.config.reconciler.summary_interval)).await;
+            if !due.is_urgent() {
+                routine_is_owed = report.is_none();
+            }
+            if let Some(report) = report {
+                store.note_refusal(&due.stream, refusal(&report).as_ref()).await?;
+                schedules.entry(due.stream.clone()).or_default().note(&self.config.reconciler, due, &report);
+                holes.take_if(|(_, holes)| !holes.is_empty());
+            }
         }
-        unreachable!("the ticks never run out")
+    }
+
+    /// `holes` has the last that were read, and when.
+    async fn agenda(
+        &self,
+        store: &Store,
+        schedules: &mut Schedules,
+        holes: &mut Option<(Instant, Vec<Hole>)>,
+    ) -> Result<Agenda> {
+        if holes.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() > HOLE_CHECK_INTERVAL) {
+            *holes = Some((Instant::now(), self.open_holes().await?));
+        }
+        let (config, streams) = (&self.config.reconciler, store.streams().await?);
+        schedules.retain(|name, _| streams.iter().any(|stream| stream.binding.name() == name));
+        let (loads, resyncs) = (store.loads().await?, store.resyncs().await?);
+        let (leftovers, unverified) = (store.leftovers().await?, store.unverified().await?);
+        let mut due = Vec::new();
+        for stream in &streams {
+            let name = stream.binding.name();
+            let resyncs = || resyncs.iter().filter(|resync| resync.stream == name);
+            let owed = Owed {
+                resyncs: resyncs().map(|resync| resync.id).collect(),
+                is_whole_table: resyncs().any(|resync| resync.slice.is_none()),
+                holes: holes.iter().flat_map(|(_, holes)| holes).filter(|hole| hole.stream == name).count(),
+                unverified: unverified.contains(name).then_some(stream.binding.schema.generation),
+            };
+            let schedule = schedules.entry(name.to_owned()).or_default();
+            schedule.wants_full |= config.repair && leftovers.contains_key(name);
+            let is_loading = loads.iter().any(|load| load.stream == name && !load.has_failed());
+            due.extend(schedule.due(config, stream, owed).filter(|_| !is_loading));
+        }
+        let mut held_up = BTreeSet::new();
+        if !due.is_empty() {
+            let bindings: Vec<_> = streams.iter().map(|stream| &stream.binding).collect();
+            let (lockers, of_producer) = (store.lockers(bindings.clone()).await?, store.suspensions().await?);
+            held_up
+                .extend(bindings.iter().filter(|it| lockers.of(it).is_some()).map(|it| it.name().to_owned()));
+            held_up.extend(of_producer.paused.into_keys().chain(of_producer.recorded.into_keys()));
+            held_up.extend(self.clickhouse.suspensions().await?.into_keys());
+        }
+        // Its suspension says what is wrong with it, and it must not keep this stage from being ready.
+        schedules
+            .iter_mut()
+            .filter(|(name, _)| held_up.contains(*name))
+            .for_each(|(_, it)| it.has_failed = false);
+        due.retain(|due| !held_up.contains(&due.stream));
+        due.sort_by_key(|due| (!due.is_urgent(), schedules[&due.stream].tried));
+        Ok(Agenda { due, held_up })
     }
 
     /// Listing the tables costs several times as much as finding that there is no hole at all.
@@ -123,77 +177,44 @@ impl Reconciler {
         }
     }
 
-    fn due(&self, stream: &StreamState, schedule: &Schedule, owed: &Owed, is_sliced: bool) -> Option<Depth> {
-        let config = &self.config.reconciler;
-        if schedule.rests.as_ref().is_some_and(|(until, then)| Instant::now() < *until && then == owed) {
-            return None;
-        }
-        let is_older = |at: Option<Instant>, interval| at.is_none_or(|at| at.elapsed() >= interval);
-        let unverified =
-            stream.verified_seconds_ago.is_none_or(|age| age >= config.full_interval.as_secs_f64());
-        let (resyncs, holes) = owed;
-        if is_sliced && !resyncs.is_empty() && *holes == 0 && !schedule.wants_full {
-            Some(Depth::Partitions)
-        } else if *owed != Owed::default()
-            || schedule.wants_full
-            || (unverified && is_older(schedule.passed, config.full_interval))
-        {
-            Some(Depth::Full)
-        } else {
-            is_older(schedule.summarised, config.summary_interval).then_some(Depth::Summary)
-        }
-    }
-
-    /// Returns what a server has refused, which no retry will cure.
-    async fn run_due(
-        &self,
-        stream: &str,
-        depth: Depth,
-        schedule: &mut Schedule,
-        owed: Owed,
-        health: &StageHealth,
-    ) -> Option<Problem> {
+    async fn run_due(&self, Due { stream, depth, .. }: &Due, health: &StageHealth) -> StreamReport {
         let config = &self.config.reconciler;
         let options = Options {
-            depth,
+            depth: *depth,
             // What a summary finds is left to the full pass that follows it, whose brake sees the whole table.
-            repair: config.repair && depth != Depth::Summary,
+            repair: config.repair && *depth != Depth::Summary,
             allow_deletes: false,
             resume: true,
             rows_per_second: Some(config.rows_per_second.map_or(DEFAULT_ROWS_PER_SECOND, usize::from)),
             runner: "service",
         };
+        self.patience.forgive();
         let report = self.pass(stream, options, &|_, _, _| {}).await;
-        let now = Instant::now();
-        (schedule.failure, schedule.rests) = (report.error.clone(), None);
-        if let Some(error) = report.failure.clone() {
-            let mut error = error.during("it could not be compared").of_stream(stream);
+        if let Some(mut error) = failure(&report) {
             if error.kind.is_stale() {
                 error.kind = ErrorKind::Unavailable;
             }
             health.failed(&error);
-            schedule.rests =
-                Some((now + RETRY_FAILED_AFTER.max(Duration::from_secs_f64(report.seconds)), owed));
-            let is_refusal =
-                error.code.is_some() && matches!(error.kind, ErrorKind::Refused | ErrorKind::BadData);
-            return is_refusal.then(|| error.during("the reconciler fails").problem);
+            return report;
         }
         log(&report);
-        (schedule.summarised, schedule.wants_full) =
-            (Some(now), depth != Depth::Full && report.unmended() > 0);
-        if depth == Depth::Full {
-            schedule.passed = Some(now);
+        if *depth == Depth::Full {
             metrics::UNCHECKED.with_label_values(&[stream]).set(report.unchecked as i64);
             metrics::BRAKED.with_label_values(&[stream]).set(report.braked.is_some().into());
-            if report.unmended() > 0 {
-                schedule.rests = Some((
-                    now + config.summary_interval.max(Duration::from_secs_f64(report.seconds * 10.0)),
-                    owed,
-                ));
-            }
         }
-        None
+        report
     }
+}
+
+fn failure(report: &StreamReport) -> Option<Error> {
+    Some(report.failure.clone()?.during("it could not be compared").of_stream(&report.stream))
+}
+
+/// What a server has refused, which no retry will cure.
+fn refusal(report: &StreamReport) -> Option<Problem> {
+    let is_refusal =
+        |error: &Error| error.code.is_some() && matches!(error.kind, ErrorKind::Refused | ErrorKind::BadData);
+    Some(failure(report).filter(is_refusal)?.during("the reconciler fails").problem)
 }
 
 /// What PostgreSQL remembers of the passes, whichever process made them.

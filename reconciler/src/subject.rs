@@ -1,7 +1,6 @@
 //! One stream under comparison: its two sides, read so that their rows can be told equal or not.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
 
 use serde_json::Value as Json;
 use tidemark_connect::clickhouse::{ClickHouse, Table};
@@ -11,13 +10,14 @@ use tidemark_connect::postgres::{RowReader, SourceRow};
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_control::{Store, Survey};
 use tidemark_rules::Seq;
-use tidemark_rules::backoff::Backoff;
 use tidemark_rules::comparison::Digest;
+use tidemark_rules::suspension::Cause;
+use tidemark_rules::verdict::State;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::codec::Transcoder;
-use tidemark_schemas::stream::StreamSchema;
 
 use crate::Reconciler;
+use crate::patience::Patience;
 
 /// A key as ClickHouse stores it.
 pub type Key = Vec<u8>;
@@ -30,6 +30,7 @@ pub struct Subject<'a> {
     pub clickhouse: &'a ClickHouse,
     pub kafka: Option<&'a KafkaEndpoint>,
     pub config: &'a ReconcilerConfig,
+    patience: &'a Patience,
     pub survey: Survey,
     pub rows: RowReader,
     pub table: Table,
@@ -68,46 +69,6 @@ impl Digester<'_> {
     }
 }
 
-/// Polls until `look` says that it is done, for as long as the progress that it reports keeps changing.
-async fn until<P: PartialEq, F: Future<Output = Result<(bool, P)>>>(
-    patience: Duration,
-    what: &str,
-    look: impl Fn() -> F,
-) -> Result<P> {
-    let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(200));
-    let (mut last, mut moved) = (None, Instant::now());
-    loop {
-        let (done, progress) = look().await?;
-        if done {
-            return Ok(progress);
-        }
-        if last.as_ref() != Some(&progress) {
-            (last, moved) = (Some(progress), Instant::now());
-        } else if moved.elapsed() > patience {
-            let mend = "start the producer and the sink, or see what holds them with `tidemark status`";
-            return Err(Error::new(
-                ErrorKind::Unavailable,
-                format!("{what} has stood still for {patience:?}"),
-                mend,
-            ));
-        }
-        tokio::time::sleep(backoff.next_delay()).await;
-    }
-}
-
-pub async fn await_served(
-    clickhouse: &ClickHouse,
-    schema: &StreamSchema,
-    seq: Seq,
-    patience: Duration,
-) -> Result<Seq> {
-    let look = || async {
-        let served = clickhouse.ledger().await?.served(schema);
-        Ok((served >= Some(seq), served))
-    };
-    Ok(until(patience, "the served watermark", look).await?.unwrap_or(seq))
-}
-
 impl<'a> Subject<'a> {
     /// Waits until the stream's loads are done and all that has committed is served, since until then most
     /// differences would only be rows on their way.
@@ -118,6 +79,14 @@ impl<'a> Subject<'a> {
         let surveyed = survey.stream(stream)?;
         if let Some(problem) = surveyed.blocked() {
             return Err(problem.clone().into());
+        }
+        // A lock or a migration may be over in a moment. Any other suspension would only be waited for in vain.
+        let (of_producer, of_sinks) = (store.suspensions().await?, clickhouse.suspensions().await?);
+        let trouble = of_producer.trouble(stream).or(of_sinks.get(stream));
+        if let Some(trouble) =
+            trouble.filter(|it| it.cause != Cause::Blocked && it.cause.reason().state() == State::NotWhole)
+        {
+            return Err(trouble.in_words(stream).into());
         }
         let rows = RowReader::new(
             surveyed.binding().clone(),
@@ -131,9 +100,11 @@ impl<'a> Subject<'a> {
             let scanned: Vec<_> = loads.map(|load| (load.id, load.scanned)).collect();
             Ok((scanned.is_empty(), scanned))
         };
-        until(config.patience, "a load", loading).await?;
-        let schema = &surveyed.binding().schema;
-        await_served(clickhouse, schema, store.head(&survey.outbox).await?, config.patience).await?;
+        let (patience, schema) = (&reconciler.patience, &surveyed.binding().schema);
+        // First, so that a pipeline that is stuck is known by the one thing that all of its streams wait for.
+        patience.served(clickhouse, schema, store.head(&survey.outbox).await?).await?;
+        patience.until("a load", loading).await?;
+        patience.served(clickhouse, schema, store.head(&survey.outbox).await?).await?;
 
         let table = clickhouse.tables().await?.into_iter().find(|table| **table.schema() == *schema);
         let table = table.ok_or_else(|| Error::changed("the stream's table in ClickHouse has changed"))?;
@@ -144,6 +115,7 @@ impl<'a> Subject<'a> {
             clickhouse,
             kafka: reconciler.kafka.as_ref(),
             config,
+            patience,
             survey,
             rows,
             table,
@@ -165,7 +137,7 @@ impl<'a> Subject<'a> {
 
     /// Returns the served watermark once it has reached `seq`.
     pub async fn served(&self, seq: Seq) -> Result<Seq> {
-        let served = await_served(self.clickhouse, self.table.schema(), seq, self.config.patience).await?;
+        let served = self.patience.served(self.clickhouse, self.table.schema(), seq).await?;
         if served > self.store.pipeline().await?.intent.watermark {
             return Err(Error::changed(
                 "the copy is ahead of PostgreSQL, which has gone back in time or is the wrong database",
@@ -181,7 +153,7 @@ impl<'a> Subject<'a> {
             let left = self.store.holders(&self.survey.outbox).await?.intersection(&open).count();
             Ok((left == 0, left))
         };
-        until(self.config.patience, "an open transaction", look).await.map(drop)
+        self.patience.until("an open transaction", look).await.map(drop)
     }
 
     /// Fails if a table has changed since the pass began, which would make its comparisons meaningless.
@@ -206,15 +178,30 @@ impl<'a> Subject<'a> {
 
     /// The digests of those of `keys` that have a row in PostgreSQL, and the bytes of those rows.
     pub async fn source_rows(&self, keys: &[Key]) -> Result<(HashMap<Key, Digest>, usize)> {
-        let mut texts = self.texts(keys)?;
-        // PostgreSQL's text cannot hold NUL, so only damage can have put such a key into the copy.
-        texts.retain(|key| key.iter().all(|part| !part.contains('\0')));
+        let mut texts: Vec<_> = keys.iter().zip(self.texts(keys)?).collect();
+        // PostgreSQL's text cannot hold NUL, so the copy has no row under such a key unless it is damaged.
+        texts.retain(|(_, key)| key.iter().all(|part| !part.contains('\0')));
+        let (keys, texts): (Vec<_>, Vec<_>) = texts.into_iter().unzip();
         let (mut digester, mut found) = (self.digester(), HashMap::with_capacity(keys.len()));
-        let each = |row: SourceRow<'_>| {
-            found.extend(digester.row(&row));
-            Ok(())
-        };
-        self.rows.by_keys(&self.store, &self.rows.columns_of(&texts), &[], each).await?;
+        let mut pending = Vec::from_iter(Some(0..keys.len()));
+        while let Some(part) = pending.pop() {
+            let each = |row: SourceRow<'_>| {
+                found.extend(digester.row(&row));
+                Ok(())
+            };
+            match self.rows.by_keys(&self.store, &self.rows.columns_of(&texts[part.clone()]), &[], each).await
+            {
+                // PostgreSQL fails over one of the rows, which is found by halving. The producer parks it.
+                Err(error) if error.kind == ErrorKind::BadData && part.len() > 1 => {
+                    let middle = part.start.midpoint(part.end);
+                    pending.extend([part.start..middle, middle..part.end]);
+                }
+                Err(error) if error.kind == ErrorKind::BadData && part.len() == 1 => {
+                    found.insert(keys[part.start].clone(), UNCARRIED);
+                }
+                outcome => outcome?,
+            }
+        }
         Ok((found, digester.bytes))
     }
 }

@@ -175,7 +175,20 @@ impl Subject<'_> {
             self.source_range((lower, &upper), true, rows, each),
             self.copy_page(after.as_ref(), through.as_ref(), 2 * rows + 1000)
         );
-        let (source_rows, page) = (source_rows?, page?);
+        let source_rows = match source_rows {
+            // PostgreSQL fails over some row's values, so the keys are read first.
+            Err(error) if error.kind == ErrorKind::BadData => {
+                let mut keys = Vec::new();
+                *budget = KeyBudget::default();
+                let each =
+                    |row: &SourceRow<'_>| keys.extend(digester.key(row).filter(|key| budget.admits(key)));
+                let seen = self.source_range((lower, &upper), false, rows, each).await?;
+                source = self.source_rows(&keys).await?.0.into_iter().collect();
+                seen
+            }
+            seen => seen?,
+        };
+        let page = page?;
         let copy_rows = page.live.len();
         let (mut unseen, mut suspects) = unmatched(source, page.live);
         if page.more_after.is_some() {

@@ -3,10 +3,12 @@
 //! Offsets prove nothing: commit markers look like holes, and a new topic reuses them. Each event names
 //! the previous seq of its partition instead, and each manifest names every partition's last.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Seq;
 
 /// The seqs of one partition in `(after, through]`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Span {
     pub after: Seq,
     pub through: Seq,

@@ -18,6 +18,7 @@ pub mod recovery;
 pub mod replicas;
 pub mod reservation;
 pub mod space;
+pub mod suspension;
 pub mod verdict;
 pub mod versions;
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::Seq;
+use crate::suspension::Cause;
 
 /// Changes that have waited this long are overdue, and a heartbeat of this age no longer vouches for the copy.
 pub const STALE_AFTER: Duration = Duration::from_secs(30);
@@ -67,6 +68,7 @@ reasons! {
     NotFed = "not_fed", NotWhole;
     /// The table has changed in a way that the stream cannot follow.
     Blocked = "blocked", NotWhole;
+    Paused = "paused", NotWhole;
     Uncaptured = "uncaptured", NotWhole;
     /// Capture could not queue changes, and no resync is recorded for them yet.
     Unqueued = "unqueued", NotWhole;
@@ -80,10 +82,14 @@ reasons! {
     Stalled = "stalled", NotWhole;
     Hole = "hole", NotWhole;
     Parked = "parked", NotWhole;
-    /// The table has changed, and the producer has yet to follow.
+    /// Another transaction has the table, and the stream has stepped aside.
+    Locked = "locked", Behind;
+    /// The table has changed, and a stage has yet to follow.
     SchemaChange = "schema_change", Behind;
     Load = "load", Behind;
     Resync = "resync", Behind;
+    /// An earlier generation serves, until the new one is loaded and verified.
+    Rebuild = "rebuild", Behind;
     Lag = "lag", Behind;
 }
 
@@ -103,6 +109,10 @@ pub struct Copy {
     pub holes: u64,
     pub parked: u64,
     pub is_damaged: bool,
+    /// The view reads an earlier generation.
+    pub awaits_swap: bool,
+    /// Why a sink has suspended the stream.
+    pub suspension: Option<Cause>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -129,9 +139,10 @@ impl Verdict {
     /// The reason for which waiting is of no use, if there is one.
     pub fn needs_operator(&self, has_reconciler: bool) -> Option<Reason> {
         // A change that is on its way may be the one that closes a parked record.
-        let is_settled = self.reasons.iter().all(|reason| reason.state() != State::Behind);
+        // A swap is not on its way while one is open.
+        let is_settled = self.reasons.iter().all(|it| it.state() != State::Behind || *it == Reason::Rebuild);
         self.reasons.iter().copied().find(|reason| match reason {
-            Reason::NotFed | Reason::Blocked | Reason::Uncaptured | Reason::Braked => true,
+            Reason::NotFed | Reason::Blocked | Reason::Paused | Reason::Uncaptured | Reason::Braked => true,
             Reason::Parked => is_settled,
             Reason::Hole | Reason::Differences => is_settled && !has_reconciler,
             _ => false,
@@ -146,7 +157,7 @@ impl<'a> FromIterator<&'a Verdict> for Verdict {
     }
 }
 
-/// `_tidemark_served` restates the part about holes and parked records in SQL, since those close between heartbeats.
+/// `_tidemark_served` restates the copy's part in SQL, since that changes between heartbeats.
 pub fn judge(Observation { source, copy, intent, has_failing_stage }: &Observation) -> Verdict {
     let mut reasons = source.reasons.clone();
     let Some(copy) = copy else {
@@ -160,8 +171,10 @@ pub fn judge(Observation { source, copy, intent, has_failing_stage }: &Observati
         (Reason::Stalled, lags && *has_failing_stage),
         (Reason::Hole, copy.holes > 0),
         (Reason::Parked, copy.parked > 0),
+        (Reason::Rebuild, copy.awaits_swap),
         (Reason::Lag, lags),
     ];
+    reasons.extend(copy.suspension.map(Cause::reason));
     reasons.extend(found.into_iter().filter_map(|(reason, holds)| holds.then_some(reason)));
     Verdict { reasons }
 }
@@ -178,8 +191,10 @@ mod tests {
         let rarely = || proptest::bool::weighted(0.15);
         let reasons = (rarely(), proptest::sample::subsequence(Reason::ALL, 1..3))
             .prop_map(|(has_any, reasons)| reasons.into_iter().filter(|_| has_any).collect());
-        let copy = (proptest::option::weighted(0.9, 0..4_i64), rarely(), rarely(), rarely()).prop_map(
-            |(served, hole, parked, is_damaged)| Copy {
+        let copy = (proptest::option::weighted(0.9, 0..4_i64), [(); 5].map(|()| rarely())).prop_map(
+            |(served, [hole, parked, is_damaged, awaits_swap, is_refused])| Copy {
+                awaits_swap,
+                suspension: is_refused.then_some(Cause::Refused),
                 served,
                 holes: hole.into(),
                 parked: parked.into(),
@@ -211,6 +226,8 @@ mod tests {
             of_copy(|copy| copy.holes += 1),
             of_copy(|copy| copy.parked += 1),
             of_copy(|copy| copy.is_damaged = true),
+            of_copy(|copy| copy.awaits_swap = true),
+            of_copy(|copy| copy.suspension = Some(Cause::Refused)),
         ];
         all.extend(Reason::ALL.iter().map(|reason| with(&|seen| _ = seen.source.reasons.insert(*reason))));
         all
@@ -224,6 +241,7 @@ mod tests {
             let has_evidence = seen.source.reasons.is_empty() && seen.copy.is_some_and(|copy| {
                 copy.served.is_some_and(|served| (seen.source.head..=seen.intent).contains(&served))
                     && (copy.holes, copy.parked, copy.is_damaged) == (0, 0, false)
+                    && (copy.awaits_swap, copy.suspension) == (false, None)
             });
             prop_assert_eq!(judge(&seen).state() == State::Whole, has_evidence);
         }
@@ -243,7 +261,7 @@ mod tests {
                 prop_assert_eq!(verdict.needs_operator(false), None);
                 seen.intent = seen.intent.max(seen.source.head);
                 seen.source.reasons.clear();
-                seen.copy.iter_mut().for_each(|copy| copy.served = Some(seen.intent));
+                seen.copy.iter_mut().for_each(|copy| (copy.served, copy.awaits_swap) = (Some(seen.intent), false));
                 prop_assert_eq!(judge(&seen).state(), State::Whole);
             }
         }

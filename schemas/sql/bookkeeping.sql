@@ -54,6 +54,20 @@ CREATE TABLE IF NOT EXISTS {database}._tidemark_heartbeats{on_cluster} (
 ) ENGINE = {replicated}ReplacingMergeTree(version) ORDER BY (table_uuid, is_served)
 SETTINGS {durable}, old_parts_lifetime = 30 COMMENT '{comment}';
 
+CREATE TABLE IF NOT EXISTS {database}._tidemark_suspensions{on_cluster} (
+    stream String,
+    -- Each sink notes its own. An empty cause takes the note back.
+    sink String,
+    cause String,
+    reason String,
+    problem String,
+    mend String,
+    blocker Nullable(String),
+    since Int64,
+    noted_at DateTime64(6, 'UTC') MATERIALIZED now64(6)
+) ENGINE = {replicated}ReplacingMergeTree(noted_at) ORDER BY (stream, sink)
+SETTINGS {durable}, old_parts_lifetime = 30 COMMENT '{comment}';
+
 CREATE TABLE IF NOT EXISTS {database}._tidemark_owner{on_cluster} (
     owner String,
     changed_at DateTime64(6, 'UTC') MATERIALIZED now64(6)
@@ -64,19 +78,33 @@ CREATE OR REPLACE VIEW {database}._tidemark_served{on_cluster}{security} AS (
 SELECT stream, watermark, empty(reasons) AS whole,
        multiIf(empty(reasons), 'whole', hasAll({behind}, reasons), 'behind', 'not_whole') AS verdict, reasons, as_of
 FROM (
-    SELECT stream, watermark, fromUnixTimestamp64Milli(nullIf(served_at, 0), 'UTC') AS as_of, arrayConcat(
-        said,
+    SELECT stream, watermark, fromUnixTimestamp64Milli(nullIf(serving_at, 0), 'UTC') AS as_of, arrayDistinct(arrayConcat(
+        newest_said,
+        if(stream IN (SELECT stream FROM {suspended} AND reason = 'stalled'), ['stalled'], []),
         if(newest IN (SELECT table_uuid FROM {database}._tidemark_holes FINAL WHERE mended_at = 0), ['hole'], []),
         if(newest IN (SELECT table_uuid FROM {database}._tidemark_parked FINAL WHERE state = 0), ['parked'], []),
-        if(is_fresh{and_caught_up}, [], ['lag'])
-    ) AS reasons
+        if(stream IN (SELECT stream FROM {suspended} AND reason = 'schema_change'), ['schema_change'], []),
+        if(awaits_swap, ['rebuild'], []),
+        if(newest_is_fresh{and_caught_up}, [], ['lag'])
+    )) AS reasons
     FROM (
-        SELECT stream, argMax(through, (generation, through)) AS watermark, argMax(table_uuid, generation) AS newest
-        FROM {database}._tidemark_ledger WHERE partition = -1 AND {current} GROUP BY stream
-    ) AS ledger
-    LEFT JOIN (
-        SELECT table_uuid AS newest, {said} AS said, {as_of} AS served_at, {is_fresh} AS is_fresh
-        FROM {database}._tidemark_heartbeats GROUP BY table_uuid
-    ) AS heartbeats USING newest
+        -- The watermark is that of the generation which the stream's view reads, and the reasons are the newest one's.
+        SELECT stream, argMax(served, (made = viewed, made)) AS watermark, argMax(served_at, (made = viewed, made)) AS serving_at,
+               argMax(table_uuid, made) AS newest, argMax(said, made) AS newest_said, argMax(is_fresh, made) AS newest_is_fresh,
+               max(viewed) BETWEEN 1 AND max(made) - 1 AS awaits_swap
+        FROM (
+            SELECT stream, table_uuid, served, made, said, served_at, is_fresh
+            FROM (
+                SELECT stream, table_uuid, max(through) AS served, max(generation) AS made
+                FROM {database}._tidemark_ledger WHERE partition = -1 AND {current} GROUP BY stream, table_uuid
+            ) AS ledger
+            LEFT JOIN (
+                SELECT table_uuid, {said} AS said, {as_of} AS served_at, {is_fresh} AS is_fresh
+                FROM {database}._tidemark_heartbeats GROUP BY table_uuid
+            ) AS heartbeats USING table_uuid
+        ) AS generations
+        LEFT JOIN ({viewed}) AS views ON name = stream
+        GROUP BY stream
+    )
 ){view_settings})
 COMMENT '{comment}';

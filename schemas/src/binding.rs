@@ -246,8 +246,7 @@ impl Binding {
             let column = self.schema.new_column(attribute, attribute.value_type(), false);
             self.schema.values.push(column);
             if attribute.is_array {
-                let shape = self.schema.new_column(attribute, ColumnType::Nullable(Kind::Text), true);
-                self.schema.values.push(shape);
+                self.schema.add_shape(attribute);
             }
         }
         new
@@ -362,6 +361,10 @@ fn view_name(attribute: &Attribute, is_shape: bool, taken: impl Fn(&str) -> bool
 }
 
 impl StreamSchema {
+    pub(crate) fn add_shape(&mut self, array: &Attribute) {
+        self.values.push(self.new_column(array, ColumnType::Nullable(Kind::Text), true));
+    }
+
     fn new_column(&self, attribute: &Attribute, column_type: ColumnType, is_shape: bool) -> Column {
         let name = view_name(attribute, is_shape, |name| self.columns().any(|column| column.name == name));
         Column {

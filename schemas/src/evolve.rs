@@ -4,10 +4,12 @@ use tidemark_rules::Seq;
 
 use crate::binding::{Binding, Problem, check_key, check_not_hypertable, exclusions, requested_key};
 use crate::partitions::Slice;
+use crate::postgres::ddl::capture_settings;
 use crate::serving::Serving;
 use crate::source::{Attribute, ColumnChange, Source};
 use crate::spec::StreamSpec;
 use crate::stream::StreamSchema;
+use crate::types::ColumnType;
 
 /// Work that a change leaves behind, because it fired no trigger.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +26,8 @@ pub enum Owed {
         /// The change explains any number of vanished rows, so the brake does not apply.
         explained: bool,
     },
+    /// The binding starts a generation, whose first load covers all else. Its `since` has yet to be set.
+    Rebuild { reason: String },
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +39,10 @@ pub struct Evolution {
 impl Evolution {
     pub fn owes_fill(&self) -> bool {
         self.owed.iter().any(|owed| matches!(owed, Owed::Fill { .. }))
+    }
+
+    pub fn is_rebuild(&self) -> bool {
+        matches!(self.owed[..], [Owed::Rebuild { .. }])
     }
 
     /// The binding to store, given that no event of the earlier schemas has a seq above `published`.
@@ -68,6 +76,13 @@ impl Binding {
         self.evolve(spec, now, true)
     }
 
+    /// The next generation, with the same columns under the same names.
+    pub fn rebuilt(mut self, reason: String) -> Evolution {
+        (self.schema.generation, self.schema.version) = (self.schema.generation + 1, 1);
+        self.schema.values.iter_mut().for_each(|column| column.filled_after = None);
+        Evolution { binding: self, owed: vec![Owed::Rebuild { reason }] }
+    }
+
     fn cannot_follow(&self, cause: String) -> Problem {
         Problem { needs_rebuild: true, ..Problem::new(cause, rebuild_mend(&[self.name()])) }
     }
@@ -80,7 +95,7 @@ impl Binding {
         let mut owed = self.owed_to_storage(&next.source);
         // A volatile default leaves no trace but the rewrite.
         let is_rewritten = owed.iter().any(|owed| !matches!(owed, Owed::Load { .. }));
-        self.follow_columns(&mut next, &mut owed)?;
+        let retyped = self.follow_columns(&mut next, &mut owed)?;
         next.check_key_is_carried()?;
 
         let before = self.source.relation();
@@ -111,6 +126,14 @@ impl Binding {
             reason => owed.extend(reason.map(|reason| Owed::Resync { reason, explained: false })),
         }
         next.schema.serving = Serving::resolve(&next)?;
+        if let Some(cause) = retyped {
+            // A key that prints under other settings needs another trigger function, which only `init` makes.
+            let keeps_capture = self.captured.is_empty() || capture_settings(self) == capture_settings(&next);
+            return match adopt_names || keeps_capture {
+                true => Ok(next.rebuilt(cause)),
+                false => Err(self.cannot_follow(format!("{cause}, which the copy cannot follow"))),
+            };
+        }
         let (before, after) = (&self.schema.serving, &next.schema.serving);
         if !next.has_absence_of(self) {
             let reason = "`soft_delete` or `expiry` was changed".to_owned();
@@ -167,16 +190,18 @@ impl Binding {
         Ok(key)
     }
 
-    fn follow_columns(&self, next: &mut Self, owed: &mut Vec<Owed>) -> Result<(), Problem> {
+    /// Returns the first change of type that the stream's table cannot take.
+    fn follow_columns(&self, next: &mut Self, owed: &mut Vec<Owed>) -> Result<Option<String>, Problem> {
         let now = next.source.relation();
         let successor = |before: &Attribute| now.successor(self.source.relation(), before);
-        let retyped = |before: &Attribute, after: &Attribute| {
+        let mut retyped = None;
+        let mut retype = |before: &Attribute, after: &Attribute| {
             let (name, from, to) = (&after.name, &before.declared, &after.declared);
             let how = match from == to {
                 true => format!("is of type {to}, whose labels or fields changed"),
                 false => format!("changed from {from} to {to}"),
             };
-            self.cannot_follow(format!("column {name:?} of {now} {how}, which the copy cannot follow"))
+            retyped.get_or_insert(format!("column {name:?} of {now} {how}"));
         };
         let has_same_oids = now.is_same(self.source.relation());
         let mut schema = self.schema.clone();
@@ -186,28 +211,36 @@ impl Binding {
             let after = successor(before).ok_or_else(gone)?;
             let change = ColumnChange { before, after, has_same_oids };
             if !change.keeps_keys() {
-                return Err(retyped(before, after));
+                retype(before, after);
+                column.column_type = ColumnType::Required(after.key_kind());
             }
             // Any number of rows may now be under other keys.
             owed.extend(owed_to_values(change, true));
             column.attribute = after.number;
         }
+        let mut new_arrays = Vec::new();
         for mut column in std::mem::take(&mut schema.values) {
             let before = self.attribute(&column);
-            let Some(after) = successor(before).filter(|after| !next.is_excluded(after.number)) else {
+            let is_carried =
+                |after: &&Attribute| !next.is_excluded(after.number) && (after.is_array || !column.is_shape);
+            let Some(after) = successor(before).filter(is_carried) else {
                 schema.retired.push(column.field);
                 continue;
             };
             if !column.is_shape {
-                column.column_type =
-                    column.column_type.widened(after.value_type()).ok_or_else(|| retyped(before, after))?;
+                column.column_type = column.column_type.widened(after.value_type()).unwrap_or_else(|| {
+                    retype(before, after);
+                    after.value_type()
+                });
+                new_arrays.extend((after.is_array && !before.is_array).then_some(after));
                 owed.extend(owed_to_values(ColumnChange { before, after, has_same_oids }, false));
             }
             column.attribute = after.number;
             schema.values.push(column);
         }
+        new_arrays.into_iter().for_each(|array| schema.add_shape(array));
         next.schema = schema;
-        Ok(())
+        Ok(retyped)
     }
 
     fn owed_to_storage(&self, now: &Source) -> Vec<Owed> {

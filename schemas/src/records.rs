@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::{Beat, ServerRun};
 use tidemark_rules::recovery::Mark;
+use tidemark_rules::suspension::StreamMark;
 use tidemark_rules::verdict::Reason;
 
 use crate::stream::StreamSchema;
@@ -69,6 +70,8 @@ pub struct StreamProgress {
     pub topic_id: String,
     /// The last seq of each partition.
     pub lasts: Vec<Seq>,
+    #[serde(flatten)]
+    pub mark: StreamMark,
 }
 
 impl Manifest {

@@ -9,6 +9,7 @@ from .queries import (
     PIPELINE,
     SERVED,
     STUCK,
+    SUSPENDED,
     WHOLE,
     highest,
     quantile,
@@ -47,6 +48,17 @@ AT_A_GLANCE = [
     ),
 ]
 
+SUSPENSIONS = graph(
+    "Suspended streams",
+    "For how long each has stepped aside, with the cause and the blocker. The other streams go on.",
+    "s",
+    {
+        "{{pipeline}}.{{stream}}: {{cause}} {{blocker}}": (
+            f"time() - min by ({PIPELINE}, stream, cause, blocker) ({SUSPENDED})"
+        )
+    },
+)
+
 
 def total(name: str) -> str:
     return f"sum by ({PIPELINE}) ({highest(name, f'{PIPELINE}, stream')})"
@@ -71,6 +83,7 @@ OVERVIEW = {
         ),
     ],
     "Trouble": [
+        SUSPENSIONS,
         graph(
             "Known to be missing",
             "Holes are ranges of events that Kafka no longer held. Parked records could not be stored.",
@@ -110,6 +123,7 @@ DETAIL = {
             {"head": highest("outbox_head"), "published": highest("published_watermark"), "served": SERVED},
             from_zero=False,
         ),
+        SUSPENSIONS,
         graph(
             "Waiting in the outbox",
             "Seqs above the published watermark, rolled-back ones included.",

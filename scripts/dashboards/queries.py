@@ -99,6 +99,8 @@ def _failing(cause: str) -> str:
     return f"{failing} > 0 unless on ({PIPELINE}, stage) {stage_lag()} < {STUCK_SECONDS}"
 
 
+SUSPENDED = series("suspended_since_timestamp_seconds")
+
 STUCK = [
     Answer("Nothing is running", "red", f"{KNOWN} unless on ({PIPELINE}) {series('build_info')}"),
     Answer("No producer", "red", _without("producer")),
@@ -109,6 +111,7 @@ STUCK = [
     Answer("The schema registry", "red", _failing("registry")),
     Answer("An error: see status", "red", _failing("other")),
     Answer("An open transaction", "orange", f"{series('gap_age_seconds')} > {STUCK_SECONDS}"),
+    Answer("A stream is suspended", "orange", SUSPENDED),
     Answer("The producer is behind", "orange", stage_lag('stage="producer"') + f" > {BEHIND_SECONDS}"),
     Answer("The sink is behind", "orange", stage_lag('stage="sink"') + f" > {BEHIND_SECONDS}"),
     Answer("Not stuck", "green", LAG),

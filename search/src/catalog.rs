@@ -80,9 +80,14 @@ impl Catalog {
         if self.listing().stamp == stamp {
             return Ok(());
         }
-        // Later generations come later, and replace the earlier ones.
-        let tables: BTreeMap<_, _> =
-            clickhouse.tables().await?.into_iter().map(|table| (table.stream().to_owned(), table)).collect();
+        // Later generations come later, and replace the earlier ones once they have the view.
+        let tables: BTreeMap<_, _> = clickhouse
+            .tables()
+            .await?
+            .into_iter()
+            .filter(|table| !table.awaits_swap())
+            .map(|table| (table.stream().to_owned(), table))
+            .collect();
         let streams =
             tables.into_iter().filter_map(|(name, table)| Some((name, Arc::new(Stream::new(table)?))));
         *self.listing() = Listing { stamp, streams: streams.collect() };

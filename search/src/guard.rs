@@ -11,10 +11,10 @@ use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_control::Store;
 use tidemark_rules::backoff::Backoff;
 use tidemark_rules::guard::Current;
-use tidemark_schemas::codec::Transcoder;
 use tidemark_schemas::names::Names;
 
 use crate::allowance::SMALL_BYTES;
+use crate::comparison::Comparison;
 use crate::filter::Filter;
 use crate::query::Candidate;
 use crate::{Code, Failure, Scope, Stream};
@@ -230,39 +230,4 @@ fn settings(scope: &Scope, reader: &RowReader) -> Result<(Vec<String>, Vec<Strin
         settings.push((setting.clone(), value.to_text(column.kind()).replace('\0', "")));
     }
     Ok(settings.into_iter().unzip())
-}
-
-/// Takes a row through the pipeline's own codecs, so that it is equal to a candidate exactly if the copy would be.
-struct Comparison<'a> {
-    stream: &'a Stream,
-    transcoder: Transcoder,
-    /// The version column, or else those that a candidate is chosen by.
-    places: Vec<usize>,
-}
-
-impl<'a> Comparison<'a> {
-    fn new(stream: &'a Stream, reader: &RowReader, filters: &[Filter]) -> Result<Self> {
-        let (schema, search) = (&reader.binding.schema, &stream.search);
-        let transcoder = Transcoder::new(schema, stream.table.layout())
-            .filter(|_| schema.generation == stream.schema().generation)
-            .ok_or_else(|| Error::changed("the copy has yet to follow a change to the table"))?;
-        let fields: Vec<&String> = match &search.version {
-            Some(version) => vec![version],
-            None => (search.text.iter().map(|text| &text.field))
-                .chain(&search.vector)
-                .chain(filters.iter().map(|filter| &filter.column.field))
-                .collect(),
-        };
-        let places = fields.into_iter().map(|field| Ok(stream.field(field)?.0)).collect::<Result<_>>()?;
-        Ok(Self { stream, transcoder, places })
-    }
-
-    /// Whether the row is the same at those places, and at all. `None` for a row that can no longer be carried.
-    fn of(&self, row: &SourceRow<'_>, candidate: &Candidate) -> Option<(bool, bool)> {
-        let (layout, mut event, mut stored) = (self.stream.table.layout(), Vec::new(), Vec::new());
-        row.put_event(1, &mut event).ok()?;
-        self.transcoder.transcode(&event, 0, &mut stored).ok()?;
-        let (now, then) = (layout.cells(&stored).ok()?, layout.cells(&candidate.content).ok()?);
-        Some((self.places.iter().all(|place| now[*place] == then[*place]), now == then))
-    }
 }

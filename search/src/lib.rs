@@ -6,6 +6,7 @@
 mod allowance;
 mod answer;
 mod catalog;
+mod comparison;
 mod cursor;
 mod error;
 mod filter;

@@ -9,7 +9,7 @@ use tidemark_rules::Seq;
 use tidemark_rules::backoff::Backoff;
 use tidemark_rules::pins::{self, Unpinnable};
 use tidemark_schemas::clickhouse::history::Standing;
-use tidemark_schemas::clickhouse::{heartbeats, literal};
+use tidemark_schemas::clickhouse::{heartbeats, literal, rows_table};
 use tokio::time::Instant;
 
 use crate::{Code, Failure, Result, Stream};
@@ -89,7 +89,7 @@ pub async fn check_after(
     let sql = format!(
         "SELECT name, uuid, total_rows, {} AS lowest, toUInt8({}) AS is_vouched_for FROM system.tables WHERE database = {}",
         if pin.is_some() { expressions(clickhouse, stream, 0).floor } else { "NULL".to_owned() },
-        heartbeats::vouch_for(&clickhouse.names, &stream.table.uuid),
+        heartbeats::vouch_for(&clickhouse.names, stream.name(), &stream.table.uuid),
         literal(clickhouse.names.pipeline()),
     );
     let tables = clickhouse.rows::<Listed>(&sql).await?;
@@ -99,6 +99,9 @@ pub async fn check_after(
     if !uuids.all(|uuid| tables.iter().any(|table| table.uuid == *uuid)) {
         return Err(Error::changed("the stream's table was replaced during the request").into());
     }
+    let (generations, ours) = (format!("{}__rows", stream.name()), rows_table(stream.schema()));
+    let is_rebuilt = tables.iter().any(|table| table.name.starts_with(&generations) && table.name != ours);
+    let is_outdated = is_rebuilt && has_successor(clickhouse, stream).await?;
     // Most pipelines have never had a gap, which saves a query. A replica's own counts may lag.
     let is_empty = |name| tables.iter().any(|table| table.name == name && table.total_rows == Some(0));
     let has_none = is_empty("_tidemark_holes")
@@ -109,7 +112,16 @@ pub async fn check_after(
         pins::check(pin, seen.served, tables[0].lowest, is_in_gap)
             .map_err(|reason| refusal(stream, pin, reason))?;
     }
-    Ok(!is_in_gap && tables[0].is_vouched_for != 0)
+    Ok(!is_in_gap && !is_outdated && tables[0].is_vouched_for != 0)
+}
+
+/// Whether a later generation is being filled. Fails once that has the view, so that search and SQL change over together.
+async fn has_successor(clickhouse: &ClickHouse, stream: &Stream) -> Result<bool> {
+    let tables = clickhouse.tables().await?;
+    if tables.iter().any(|table| table.uuid == stream.table.uuid && table.is_replaced()) {
+        return Err(Error::changed("the stream's table was replaced during the request").into());
+    }
+    Ok(tables.iter().any(|table| table.stream() == stream.name() && table.awaits_swap()))
 }
 
 async fn is_in_gap(clickhouse: &ClickHouse, stream: &Stream, watermark: Seq, seen: Sighting) -> Result<bool> {
@@ -155,7 +167,7 @@ fn refusal(stream: &Stream, pin: Seq, reason: Unpinnable) -> Failure {
         ),
         Unpinnable::InGap => (
             Code::Unpinnable,
-            format!("an event up to pin {pin} was lost or parked"),
+            format!("an event up to pin {pin} was held back, lost or parked"),
             "mend what `tidemark status` shows, and take a new pin",
         ),
     };

@@ -1,9 +1,10 @@
 //! What one flush writes.
 
 use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 
 use bytes::Bytes;
-use tidemark_connect::clickhouse::{Hole, ParkedRecord};
+use tidemark_connect::clickhouse::{Hole, ParkedRecord, Table};
 use tidemark_rules::Seq;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -20,6 +21,13 @@ pub struct Rows {
     open: Vec<u8>,
     /// The partition that each row came from, which is needed if ClickHouse refuses the row.
     partitions: Vec<i32>,
+    /// The [`key_digest`] of each row.
+    pub keys: Vec<u64>,
+}
+
+/// Of a key as the table stores it.
+pub fn key_digest(key: &[u8]) -> u64 {
+    foldhash::quality::FixedState::default().hash_one(key)
 }
 
 impl Rows {
@@ -58,13 +66,24 @@ pub struct Batch {
     /// The records read, and the bytes held for them.
     pub records: usize,
     pub bytes: usize,
+    /// How often each stream had been refused when its records were read. Most never were, and are not listed.
+    pub refusals: BTreeMap<usize, u64>,
     /// Keeps the next batch from being handed over until this one's rows are inserted.
-    pub turn: Option<OwnedSemaphorePermit>,
+    pub _turn: Option<OwnedSemaphorePermit>,
 }
 
 impl Batch {
     pub fn is_empty(&self) -> bool {
         self.records == 0 && self.holes.is_empty() && self.positions.is_empty()
+    }
+
+    /// Takes out all of one stream, which is read again from Kafka.
+    pub fn leave_out(&mut self, stream: usize, table: &Table) {
+        self.rows.remove(&stream);
+        self.positions.retain(|lane, _| lane.stream != stream);
+        self.holes.retain(|hole| hole.table_uuid != table.uuid);
+        self.parked.retain(|(record, _)| record.table_uuid != table.uuid);
+        self.gone.retain(|record| record.table_uuid != table.uuid);
     }
 }
 

@@ -1,119 +1,103 @@
-//! Inserts a batch's rows, and sets aside those that ClickHouse refuses.
+//! Inserts a batch's rows. A stream that ClickHouse refuses is left out, and the others go on.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use tidemark_connect::clickhouse::{Hole, ParkedRecord};
 use tidemark_connect::kafka::PartitionReader;
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
-use tidemark_schemas::codec::{StoredRow, key_text};
 
 use crate::Sink;
 use crate::batch::{Batch, Position, Rows};
+use crate::refusals::Refused;
 use crate::targets::{Lane, Target, Targets};
 
 const CONCURRENT_INSERTS: usize = 4;
 
-/// What is left of a batch once its rows are in their tables.
+/// What is left of a batch once its rows are in their tables. Streams are given by their place among the targets.
 #[derive(Default)]
 pub struct Inserted {
-    /// Those that had rows, by their place among the targets.
-    pub streams: Vec<usize>,
+    /// The digests of the rows' keys.
+    pub keys: BTreeMap<usize, Vec<u64>>,
     pub holes: Vec<Hole>,
     pub parked: Vec<(ParkedRecord, Bytes)>,
     pub gone: Vec<ParkedRecord>,
     pub positions: BTreeMap<Lane, Position>,
+    /// The streams that were left out, with the time that it took to learn why.
+    pub refused: Vec<(usize, Error, Duration)>,
 }
 
-pub async fn insert_batch(sink: &Sink, targets: &Arc<Targets>, batch: Batch) -> Result<Inserted> {
+pub async fn insert_batch(sink: &Sink, targets: &Arc<Targets>, mut batch: Batch) -> Result<Inserted> {
     if !batch.parked.is_empty() {
         // A setting that accepts these records, such as `clamp_dates`, may have been published just before them.
         let known = targets.clone();
         sink.kafka.blocking(move |kafka| known.check_no_new_schema(&PartitionReader::new(kafka)?)).await?;
     }
-    let Batch { rows, holes, mut parked, gone, positions, records, turn: _turn, .. } = batch;
-    let streams = rows.keys().copied().collect();
-    if !rows.is_empty() {
+    let (mut keys, mut refused) = (BTreeMap::new(), Vec::new());
+    if !batch.rows.is_empty() {
         failpoint("before_insert");
-        let inserts: Vec<_> =
-            rows.into_iter().map(|(stream, rows)| insert(sink, &targets.streams[stream], rows)).collect();
-        parked.extend(stream::iter(inserts).buffer_unordered(CONCURRENT_INSERTS).try_concat().await?);
-        metrics::BATCH_ROWS.with_label_values(&["sink"]).observe(records as f64);
+        let insert = async |(stream, mut rows): (usize, Rows)| {
+            let (keys, began) = (std::mem::take(&mut rows.keys), Instant::now());
+            (stream, keys, insert(sink, &targets.streams[stream], rows).await, began.elapsed())
+        };
+        let inserts: Vec<_> = std::mem::take(&mut batch.rows).into_iter().map(insert).collect();
+        let outcomes: Vec<_> = stream::iter(inserts).buffer_unordered(CONCURRENT_INSERTS).collect().await;
+        for (stream, written, outcome, cost) in outcomes {
+            let target = &targets.streams[stream];
+            match outcome {
+                Ok(parked) => {
+                    batch.parked.extend(parked);
+                    keys.insert(stream, written);
+                }
+                Err(error)
+                    if error.is_servers() || error.kind.is_stale() && has_changed(sink, target).await? =>
+                {
+                    return Err(error);
+                }
+                Err(error) => {
+                    batch.leave_out(stream, &target.table);
+                    refused.push((stream, error, cost));
+                }
+            }
+        }
+        metrics::BATCH_ROWS.with_label_values(&["sink"]).observe(batch.records as f64);
         failpoint("after_insert");
     }
-    Ok(Inserted { streams, holes, parked, gone, positions })
+    let Batch { holes, parked, gone, positions, .. } = batch;
+    Ok(Inserted { keys, holes, parked, gone, positions, refused })
 }
 
-async fn send(sink: &Sink, target: &Target, rows: &[Bytes]) -> Result<()> {
+/// Whether a new session would find something to put right. Otherwise what is missing is a user's, such as the target
+/// of a view.
+async fn has_changed(sink: &Sink, target: &Target) -> Result<bool> {
+    let (was, tables) = (&target.table, sink.patiently(|| sink.clickhouse.tables()).await?);
+    Ok(!tables.iter().any(|now| {
+        (&now.uuid, now.schema(), &now.history) == (&was.uuid, was.schema(), &was.history)
+            && now.check_intact().is_ok()
+    }))
+}
+
+pub async fn send(sink: &Sink, target: &Target, rows: &[Bytes]) -> Result<()> {
     let (statement, header) = (target.table.queries.insert(), Bytes::from(target.table.layout().header()));
-    sink.patiently(|| sink.clickhouse.insert(&statement, [&header].into_iter().chain(rows).cloned())).await
+    let insert = || sink.clickhouse.insert(&statement, [&header].into_iter().chain(rows).cloned());
+    sink.repeating(Error::is_servers, insert).await
 }
 
-/// Returns the rows that ClickHouse refused, which are found by halving the insert.
+/// Returns the rows that ClickHouse refused.
 async fn insert(sink: &Sink, target: &Target, rows: Rows) -> Result<Vec<(ParkedRecord, Bytes)>> {
-    let (table, (chunks, partitions)) = (&target.table, rows.into_parts());
-    let mut refused = Vec::new();
-    match send(sink, target, &chunks).await {
+    let (stream, (chunks, partitions)) = ([target.table.stream()], rows.into_parts());
+    let refused = match send(sink, target, &chunks).await {
         Err(error) if error.kind == ErrorKind::BadData => {
-            let (bytes, mut starts) = (Bytes::from(chunks.concat()), vec![0]);
-            for place in 0..partitions.len() {
-                starts.push(starts[place] + table.layout().read(&bytes[starts[place]..])?.bytes.len());
-            }
-            let mut pending = vec![(0..partitions.len(), error)];
-            while let Some((Range { start, end }, error)) = pending.pop() {
-                if end - start == 1 {
-                    let row = table.layout().read(&bytes[starts[start]..])?;
-                    refused.push(set_aside(sink, target, &row, partitions[start], &error).await?);
-                    continue;
-                }
-                let middle = start.midpoint(end);
-                for half in [start..middle, middle..end] {
-                    match send(sink, target, &[bytes.slice(starts[half.start]..starts[half.end])]).await {
-                        Err(error) if error.kind == ErrorKind::BadData => pending.push((half, error)),
-                        outcome => outcome?,
-                    }
-                }
-            }
+            Box::pin(Refused::new(sink, target, &chunks, &partitions)?.sort_out(error)).await?
         }
-        outcome => outcome?,
-    }
-    metrics::STORED_ROWS
-        .with_label_values(&[table.stream()])
-        .inc_by((partitions.len() - refused.len()) as u64);
+        outcome => outcome.map(|()| Vec::new())?,
+    };
+    metrics::STORED_ROWS.with_label_values(&stream).inc_by((partitions.len() - refused.len()) as u64);
     metrics::STORED_BYTES
-        .with_label_values(&[table.stream()])
+        .with_label_values(&stream)
         .inc_by(chunks.iter().map(|chunk| chunk.len() as u64).sum());
     Ok(refused)
-}
-
-async fn set_aside(
-    sink: &Sink,
-    target: &Target,
-    row: &StoredRow<'_>,
-    partition: i32,
-    error: &Error,
-) -> Result<(ParkedRecord, Bytes)> {
-    let table = &target.table;
-    let mut reason = error.problem.cause.clone();
-    let mut tombstone = Vec::new();
-    table.layout().put_tombstone(&mut tombstone, row.key, row.seq, row.offset);
-    match send(sink, target, &[tombstone.into()]).await {
-        Err(error) if error.kind == ErrorKind::BadData => {
-            reason += " (its tombstone was refused too, so an older version may show until it is dropped or reclaimed)"
-        }
-        outcome => outcome?,
-    }
-    let record = ParkedRecord {
-        stream: table.stream().to_owned(),
-        table_uuid: table.uuid.clone(),
-        partition,
-        offset: row.offset,
-        seq: row.seq,
-        key: key_text(&table.layout().key_to_text(row.key)?),
-        reason,
-    };
-    Ok((record, Bytes::new()))
 }

@@ -15,7 +15,7 @@ use tidemark_schemas::clickhouse::dialect::NARROW_YEARS;
 use tidemark_schemas::codec::{Liveness, key_from_record};
 use tidemark_schemas::records::split_frame;
 
-use crate::batch::{Batch, Position};
+use crate::batch::{Batch, Position, key_digest};
 use crate::targets::{Lane, Targets};
 
 /// How many unknown frames are remembered as junk, to save asking Kafka about each again.
@@ -30,6 +30,8 @@ pub struct LaneState {
     /// The seq of the last event read. Genuine events only ever rise.
     last_seq: Seq,
     open_holes: Vec<Hole>,
+    /// It began at an offset that someone may have moved, and no event has yet shown that the ledger reaches there.
+    pub may_have_skipped: bool,
     has_read: bool,
     moved: bool,
 }
@@ -40,6 +42,8 @@ pub struct Intake {
     pub batch: Batch,
     /// The table may lack what the ledger vouches for.
     pub is_replay: bool,
+    /// A lane whose first event lies beyond its ledger. Kafka may still have those in between.
+    pub skipped: Option<Lane>,
     junk_frames: HashSet<Vec<u8>>,
     /// Where each row is put together.
     row: Vec<u8>,
@@ -52,6 +56,7 @@ impl Intake {
             lanes: BTreeMap::new(),
             batch: Batch::default(),
             is_replay: false,
+            skipped: None,
             junk_frames: HashSet::new(),
             row: Vec::new(),
         }
@@ -70,10 +75,17 @@ impl Intake {
             next_offset,
             last_seq: 0,
             open_holes: open_holes.cloned().collect(),
+            may_have_skipped: next_offset > 0 && !self.is_replay,
             has_read: false,
             moved: false,
         };
         self.lanes.insert(lane, state);
+    }
+
+    /// Forgets all that was read of a stream and is not yet handed over.
+    pub fn close_stream(&mut self, stream: usize) {
+        self.lanes.retain(|lane, _| lane.stream != stream);
+        self.batch.leave_out(stream, &self.targets.streams[stream].table);
     }
 
     pub fn is_idle(&self) -> bool {
@@ -139,6 +151,13 @@ impl Intake {
         }
 
         let Some(state) = self.lanes.get_mut(&lane) else { return Ok(()) };
+        if let Ok(Some(headers)) = headers
+            && std::mem::take(&mut state.may_have_skipped)
+            && headers.previous > state.chain.through()
+        {
+            self.skipped = Some(lane);
+            return Ok(());
+        }
         (state.next_offset, state.has_read, state.moved) = (message.offset() + 1, true, true);
         self.batch.records += 1;
         let headers = match headers {
@@ -166,6 +185,7 @@ impl Intake {
             let record =
                 self.record_of(lane, message, headers.seq, "a key that cannot be carried is gone".to_owned());
             self.batch.gone.push(record);
+            self.hide(lane, message, headers.seq);
             return Ok(());
         }
 
@@ -240,7 +260,10 @@ impl Intake {
 
     fn keep_row(&mut self, lane: Lane) {
         self.batch.bytes += self.row.len();
-        self.batch.rows.entry(lane.stream).or_default().push(&self.row, lane.partition);
+        let rows = self.batch.rows.entry(lane.stream).or_default();
+        rows.push(&self.row, lane.partition);
+        rows.keys
+            .extend(self.targets.streams[lane.stream].table.layout().read_key(&self.row).map(key_digest));
     }
 
     /// Keeps an older version of a parked row from passing for the current one. If this seq was published

@@ -13,12 +13,18 @@ mod heartbeats;
 mod inserts;
 mod intake;
 mod manifests;
+mod open_records;
+mod poller;
+mod refusals;
 pub mod replay;
 mod served;
 mod session;
+mod suspensions;
+mod swaps;
 mod targets;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -44,6 +50,10 @@ pub struct Sink {
     /// How long a heartbeat vouches for the copy.
     fresh_for: Duration,
     member: Arc<Mutex<Member>>,
+    /// Tells this process's notes from those of other sinks.
+    id: String,
+    /// When each stream that is suspended stepped aside, which outlasts a session.
+    suspended_since: Arc<Mutex<BTreeMap<String, i64>>>,
     health: StageHealth,
     shutdown: CancellationToken,
 }
@@ -61,6 +71,8 @@ impl Sink {
             },
             fresh_for: STALE_AFTER + config.producer.flush_interval + sink.flush_interval,
             member: Arc::default(),
+            id: format!("{:016x}", fastrand::u64(..)),
+            suspended_since: Arc::default(),
             health,
             shutdown,
         })
@@ -106,9 +118,17 @@ impl Sink {
 
     /// Repeats a request, with backoff, for as long as ClickHouse is away or overloaded.
     async fn patiently<T, F: Future<Output = Result<T>>>(&self, request: impl Fn() -> F) -> Result<T> {
+        self.repeating(|error| error.kind == ErrorKind::Unavailable, request).await
+    }
+
+    async fn repeating<T, F: Future<Output = Result<T>>>(
+        &self,
+        may_pass: fn(&Error) -> bool,
+        request: impl Fn() -> F,
+    ) -> Result<T> {
         loop {
             match request().await {
-                Err(error) if error.kind == ErrorKind::Unavailable && !self.shutdown.is_cancelled() => {
+                Err(error) if may_pass(&error) && !self.shutdown.is_cancelled() => {
                     self.back_off(&error).await;
                 }
                 outcome => return outcome,

@@ -5,6 +5,7 @@
 
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::Books;
@@ -17,7 +18,8 @@ use crate::Sink;
 use crate::inserts::insert_batch;
 use crate::intake::Intake;
 use crate::served::progress;
-use crate::targets::{Lane, Targets};
+use crate::suspensions::Suspensions;
+use crate::targets::{Lane, Targets, Unready};
 use crate::writer::Writer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +108,11 @@ pub async fn run(
     only: Option<String>,
     advance: impl Fn(u64, u64) + Send + 'static,
 ) -> Result<u64> {
-    let targets = Arc::new(Targets::prepare(&sink.kafka, &sink.clickhouse).await?);
+    let targets = Arc::new(Targets::prepare(&sink.kafka, &sink.clickhouse, Duration::MAX).await?);
+    let is_wanted = |unready: &&Unready| only.as_ref().is_none_or(|only| *only == unready.schema.stream);
+    if let Some(Unready { schema, error }) = targets.unready.iter().find(is_wanted) {
+        return Err(error.clone().of_stream(&schema.stream));
+    }
     let stretches = plan(sink, from, only).await?;
     let mut floors = Vec::new();
     for target in &targets.streams {
@@ -161,10 +167,15 @@ fn replay(
     advance: impl Fn(u64, u64),
 ) -> Result<u64> {
     let reader = PartitionReader::new(&sink.kafka)?;
-    let mut writer = Writer::new(sink, targets.clone());
+    let mut writer = Writer::new(sink, targets.clone(), Suspensions::default());
     writer.served.push(Arc::new(targets.manifest.clone()));
-    let mut store =
-        |batch| runtime.block_on(async { writer.store(insert_batch(sink, &targets, batch).await?).await });
+    let mut store = |batch| {
+        let mut inserted = runtime.block_on(insert_batch(sink, &targets, batch))?;
+        match inserted.refused.pop() {
+            Some((stream, error, _)) => Err(error.of_stream(targets.streams[stream].table.stream())),
+            None => runtime.block_on(writer.store(inserted)),
+        }
+    };
     let total: i64 = lanes.iter().map(|(_, offsets)| offsets.end - offsets.start).sum();
     let (mut done, mut records) = (0, 0);
     for (lane, offsets) in lanes {

@@ -1,10 +1,10 @@
 //! The served watermark: for each stream, the highest manifest that the ledger covers.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tidemark_connect::clickhouse::{Books, LedgerEntry, SERVED};
+use tidemark_connect::clickhouse::{Books, Hole, LedgerEntry, SERVED};
 use tidemark_connect::{metrics, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_rules::ledger::{covers, is_servable};
@@ -17,17 +17,22 @@ const MAX_PENDING: usize = 2048;
 
 pub struct Served {
     pending: VecDeque<Arc<Manifest>>,
+    /// The last that was pending, which a stream that resumes may have yet to reach.
+    passed: Option<Arc<Manifest>>,
     /// What this session has written for each stream.
     written: Vec<Option<Seq>>,
     /// Manifests up to here were served before this session began, and say nothing of its latency.
     timed_above: Option<Seq>,
-    /// The last manifest that this session has seen served in every stream.
+    /// The last manifest that this session has seen served in every stream that is not suspended.
     pub through: Option<Seq>,
 }
 
 /// Ledger entries that are about to be written, and what to report once they are.
+#[derive(Default)]
 pub struct Advance {
     pub entries: Vec<LedgerEntry>,
+    /// The watermarks that those jump over, which must be stored first.
+    pub skipped: Vec<Hole>,
     queued_at: Vec<i64>,
     /// When the oldest change that is still waiting was queued, if that is known.
     waiting_since: Option<i64>,
@@ -66,6 +71,7 @@ impl Served {
     pub fn new(targets: &Targets) -> Self {
         Self {
             pending: VecDeque::new(),
+            passed: None,
             written: vec![None; targets.streams.len()],
             timed_above: None,
             through: None,
@@ -108,18 +114,24 @@ impl Served {
         })
     }
 
-    pub fn advance(&mut self, targets: &Targets, books: &Books) -> Advance {
-        let mut advance = Advance { entries: Vec::new(), queued_at: Vec::new(), waiting_since: None };
+    /// A manifest counts as served without the streams in `suspended`, whose own watermarks stay.
+    pub fn advance(&mut self, targets: &Targets, books: &Books, suspended: &BTreeSet<usize>) -> Advance {
+        let mut advance = Advance::default();
         for (target, written) in targets.streams.iter().zip(&mut self.written) {
-            let covered = |manifest: &&Arc<Manifest>| {
-                progress(manifest, target).is_some_and(|progress| is_covered(progress, target, books))
-            };
-            let highest = self.pending.iter().rfind(covered).map(|manifest| manifest.watermark);
-            if let Some(watermark) = highest.filter(|_| highest > *written) {
-                *written = Some(watermark.max(books.through(&target.table, SERVED).unwrap_or(0)));
+            let covered = self.passed.iter().chain(&self.pending).rev().find_map(|manifest| {
+                let mark = &progress(manifest, target).filter(|it| is_covered(it, target, books))?.mark;
+                Some((mark.watermark(manifest.watermark), mark))
+            });
+            if let Some((watermark, mark)) = covered.filter(|(watermark, _)| Some(*watermark) > *written) {
+                let served = books.through(&target.table, SERVED).unwrap_or(0);
                 advance
-                    .entries
-                    .extend(written.map(|watermark| LedgerEntry::new(&target.table, SERVED, watermark)));
+                    .skipped
+                    .extend(mark.unpinnable_above(served).map(|span| Hole::skipped(&target.table, span)));
+                advance.entries.push(LedgerEntry::new(
+                    &target.table,
+                    SERVED,
+                    *written.insert(watermark.max(served)),
+                ));
             }
         }
         let already_served = || {
@@ -127,13 +139,14 @@ impl Served {
                 .streams
                 .iter()
                 .filter_map(|target| books.through(&target.table, SERVED))
-                .min()
+                .max()
                 .unwrap_or(0)
         };
         let timed_above = *self.timed_above.get_or_insert_with(already_served);
         let is_done = |manifest: &mut Arc<Manifest>| {
-            targets.streams.iter().all(|target| {
-                progress(manifest, target).is_none_or(|progress| is_covered(progress, target, books))
+            targets.streams.iter().enumerate().all(|(place, target)| {
+                suspended.contains(&place)
+                    || progress(manifest, target).is_none_or(|progress| is_covered(progress, target, books))
             })
         };
         while let Some(manifest) = self.pending.pop_front_if(is_done) {
@@ -141,6 +154,7 @@ impl Served {
                 advance.queued_at.push(manifest.queued_at);
             }
             self.through = Some(manifest.watermark);
+            self.passed = Some(manifest);
         }
         // Until one is served, older manifests may be waiting than those that this session looked back to.
         advance.waiting_since = self.through.and(self.pending.front()).map(|manifest| manifest.queued_at);

@@ -13,20 +13,27 @@ use tidemark_schemas::records::Manifest;
 use tokio::sync::{mpsc, watch};
 
 use crate::batch::Batch;
-use crate::group::{Group, Poller};
-use crate::inserts::{Inserted, insert_batch};
+use crate::group::Group;
+use crate::inserts::Inserted;
 use crate::manifests::Progress;
+use crate::poller::Poller;
+use crate::suspensions::Suspensions;
 use crate::targets::{Lane, Targets};
 use crate::writer::Writer;
-use crate::{Sink, consumer_lag, manifests};
+use crate::{Sink, consumer_lag, manifests, swaps};
 
 /// How often an idle sink makes sure that its tables and their ledger are still there.
 const IDLE_CHECK: Duration = Duration::from_secs(3);
 
+/// How long the other streams wait for a step in the migration of one table.
+const STEP_PATIENCE: Duration = Duration::from_secs(2);
+
 /// `Ok` means shutdown.
 pub async fn run(sink: &Sink) -> Result<()> {
-    let Some(targets) =
-        sink.shutdown.run_until_cancelled(Targets::prepare(&sink.kafka, &sink.clickhouse)).await
+    let Some(targets) = sink
+        .shutdown
+        .run_until_cancelled(Targets::prepare(&sink.kafka, &sink.clickhouse, STEP_PATIENCE))
+        .await
     else {
         return Ok(());
     };
@@ -38,7 +45,9 @@ pub async fn run(sink: &Sink) -> Result<()> {
     let (lane_sender, lanes) = watch::channel(BTreeSet::new());
     let (latest_sender, latest) = watch::channel(Arc::new(targets.manifest.clone()));
     let (served_sender, served) = watch::channel(None);
-    let poller = Poller::new(sink, group.clone(), batch_sender, lane_sender, latest.clone());
+    let suspensions = Suspensions::default();
+    let poller =
+        Poller::new(sink, group.clone(), batch_sender, lane_sender, latest.clone(), suspensions.clone());
     let polling = tokio::task::spawn_blocking(move || poller.run());
     let (kafka, followed) = (sink.kafka.clone(), targets.clone());
     let following = tokio::task::spawn_blocking(move || {
@@ -48,9 +57,13 @@ pub async fn run(sink: &Sink) -> Result<()> {
     let joined = |result: Result<Result<()>, _>| {
         result.unwrap_or_else(|_| Err(Error::superseded("a thread of the sink ended")))
     };
+    let is_behind = || *served.borrow() < Some(latest.borrow().watermark);
     let written = tokio::select! {
-        written = write(sink, &targets, &group, batches, manifests, lanes, served_sender) => written,
-        never = consumer_lag::watch(&sink.kafka, &targets, || *served.borrow() < Some(latest.borrow().watermark)) => match never {},
+        written = write(sink, &group, &suspensions, batches, manifests, lanes, served_sender) => written,
+        never = consumer_lag::watch(&sink.kafka, &targets, || is_behind() || !suspensions.suspended().is_empty()) => match never {},
+        never = Box::pin(suspensions.report(sink, &targets, is_behind)) => match never {},
+        never = Box::pin(swaps::run(sink, &targets, &suspensions)) => match never {},
+        () = Box::pin(targets.until_one_is_ready(&sink.kafka, &sink.clickhouse)) => Err(Error::changed("a stream's table is ready")),
         Err(damage) = watch_tables(sink, &targets, latest.clone()) => Err(damage),
         followed = following => joined(followed),
     };
@@ -91,12 +104,18 @@ async fn watch_tables(
         {
             return Err(Error::changed("the ClickHouse tables have a new owner"));
         }
-        for table in sink.clickhouse.tables().await.unwrap_or_default() {
-            if let Some(target) = targets.streams.iter().find(|target| target.table.uuid == table.uuid) {
-                table.check_intact()?;
-                if table.layout().dialect() != target.table.layout().dialect() {
-                    return Err(Error::changed("ClickHouse's version has changed"));
-                }
+        let Ok(tables) = sink.clickhouse.tables().await else { continue };
+        for was in targets.streams.iter().map(|target| &target.table) {
+            let gone = || {
+                Error::changed(format!(
+                    "the table of stream {} is gone, or has lost its comment",
+                    was.stream()
+                ))
+            };
+            let table = tables.iter().find(|table| table.uuid == was.uuid).ok_or_else(gone)?;
+            table.check_intact().map_err(|error| Error::changed(error.problem.cause))?;
+            if table.layout().dialect() != was.layout().dialect() {
+                return Err(Error::changed("ClickHouse's version has changed"));
             }
         }
     }
@@ -105,8 +124,8 @@ async fn watch_tables(
 /// Returns when the poller has gone and its last batch is stored.
 async fn write(
     sink: &Sink,
-    targets: &Arc<Targets>,
     group: &Group,
+    suspensions: &Suspensions,
     mut batches: mpsc::Receiver<Batch>,
     mut manifests: mpsc::Receiver<Progress>,
     mut lanes: watch::Receiver<BTreeSet<Lane>>,
@@ -115,7 +134,8 @@ async fn write(
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(500));
     let (mut stored, mut worked) = (Instant::now(), Instant::now());
     let mut delay = backoff.next_delay();
-    let (mut writer, mut next) = (Writer::new(sink, targets.clone()), None);
+    let targets = &group.targets;
+    let (mut writer, mut next) = (Writer::new(sink, targets.clone(), suspensions.clone()), None);
     writer.store(Inserted::default()).await?;
     loop {
         let worth_a_look =
@@ -146,7 +166,7 @@ async fn write(
             }
             Some(inserted) = async { next.take() } => inserted,
             batch = batches.recv() => match batch {
-                Some(batch) => insert_batch(sink, targets, batch).await?,
+                Some(batch) => suspensions.insert(sink, targets, batch).await?,
                 None => return Ok(()),
             },
             Ok(()) = lanes.changed() => continue,
@@ -167,7 +187,7 @@ async fn write(
         tokio::select! {
             biased;
             vouched = &mut vouch => vouched?,
-            Some(batch) = batches.recv() => next = Some(tokio::try_join!(vouch, insert_batch(sink, targets, batch))?.1),
+            Some(batch) = batches.recv() => next = Some(tokio::try_join!(vouch, suspensions.insert(sink, targets, batch))?.1),
         }
         if has_moved {
             worked = Instant::now();

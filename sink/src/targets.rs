@@ -2,17 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
 
+use futures_util::future::select_all;
 use tidemark_connect::clickhouse::{Books, ClickHouse, SERVED, Table};
 use tidemark_connect::kafka::{ControlRecords, Kafka, PartitionReader, Reach, TopicInfo};
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_control::ownership::check_feeds;
 use tidemark_control::tables;
 use tidemark_rules::Seq;
+use tidemark_rules::backoff::Backoff;
 use tidemark_rules::ledger::Span;
 use tidemark_rules::ownership::Owner;
 use tidemark_schemas::codec::Transcoder;
 use tidemark_schemas::records::{Manifest, StreamProgress};
+use tidemark_schemas::stream::StreamSchema;
 
 /// A partition of one of the session's streams, which is given by its place among the targets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -25,6 +29,8 @@ pub struct Target {
     pub topic: String,
     pub info: TopicInfo,
     pub table: Table,
+    /// An earlier generation's table is still there.
+    pub has_predecessor: bool,
     /// By frame. `None` is a schema of an earlier generation, whose events are passed over.
     decoders: Vec<(Vec<u8>, Option<Transcoder>)>,
     /// The highest served watermark that this session has seen.
@@ -51,8 +57,15 @@ impl Target {
     }
 }
 
+/// A stream whose table could not be made ready. It is left out of the session.
+pub struct Unready {
+    pub schema: StreamSchema,
+    pub error: Error,
+}
+
 pub struct Targets {
     pub streams: Vec<Target>,
+    pub unready: Vec<Unready>,
     /// The last one when the session began.
     pub manifest: Manifest,
     /// Of the tables, then.
@@ -65,8 +78,8 @@ fn not_yet(cause: String) -> Error {
 }
 
 impl Targets {
-    /// Learns the streams from Kafka alone, and makes their tables ready.
-    pub async fn prepare(kafka: &Kafka, clickhouse: &ClickHouse) -> Result<Self> {
+    /// Learns the streams from Kafka alone, and makes their tables ready. `patience` is for each step of that.
+    pub async fn prepare(kafka: &Kafka, clickhouse: &ClickHouse, patience: Duration) -> Result<Self> {
         let (manifest, control, mut topics) = kafka.blocking(read_kafka).await?;
         // A schema is published before its manifests, so an older one must not stand in for one that was lost.
         let latest = |(stream, progress): (&String, &StreamProgress)| {
@@ -88,19 +101,41 @@ impl Targets {
             maker.write_owner(owner.insert(of_topics.clone())).await?;
         }
         check_feeds(control.owner.as_ref(), owner.as_ref())?;
-        let mut streams = Vec::new();
-        for table in tables::ensure(&maker, &listed, &schemas).await? {
-            let topic = kafka.names().topic(table.stream());
+        let (mut streams, mut unready) = (Vec::new(), Vec::new());
+        for (schema, table) in schemas.iter().zip(tables::ensure(&maker, &listed, &schemas, patience).await?)
+        {
+            let topic = kafka.names().topic(&schema.stream);
             let info = topics.remove(&topic).expect("every stream's topic was required");
-            streams.push(Target {
-                decoders: decoders(&control, &table)?,
-                topic,
-                info,
-                table,
-                served: 0.into(),
-            });
+            let is_earlier =
+                |it: &Table| it.stream() == schema.stream && it.schema().generation < schema.generation;
+            match table.and_then(|table| Ok((decoders(&control, &table)?, table))) {
+                Ok((decoders, table)) => {
+                    let has_predecessor = table.awaits_swap() || listed.iter().any(is_earlier);
+                    streams.push(Target { decoders, topic, info, table, has_predecessor, served: 0.into() })
+                }
+                Err(error) if error.kind == ErrorKind::Changed => return Err(error),
+                Err(error) => unready.push(Unready { schema: (*schema).clone(), error }),
+            }
         }
-        Ok(Self { streams, manifest, owner, known_schemas: control.schemas.len() })
+        Ok(Self { streams, unready, manifest, owner, known_schemas: control.schemas.len() })
+    }
+
+    /// Returns once a stream that was left out could take part in the next session.
+    pub async fn until_one_is_ready(&self, kafka: &Kafka, clickhouse: &ClickHouse) {
+        if self.unready.is_empty() {
+            return std::future::pending().await;
+        }
+        let is_ready = async |schema: &StreamSchema| {
+            let table = clickhouse.maker().await?.ensure_tables(&[schema], Duration::MAX).await?.remove(0)?;
+            decoders(&kafka.blocking(Kafka::history).await?.0, &table).map(drop)
+        };
+        let retry = async |unready: &Unready| {
+            let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
+            while is_ready(&unready.schema).await.is_err() {
+                tokio::time::sleep(backoff.next_delay()).await;
+            }
+        };
+        select_all(self.unready.iter().map(|unready| Box::pin(retry(unready))).collect::<Vec<_>>()).await;
     }
 
     pub fn tables(&self) -> Vec<Table> {

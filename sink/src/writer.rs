@@ -11,7 +11,9 @@ use crate::Sink;
 use crate::batch::Position;
 use crate::heartbeats::Heartbeats;
 use crate::inserts::Inserted;
+use crate::open_records::OpenRecords;
 use crate::served::Served;
+use crate::suspensions::Suspensions;
 use crate::targets::{Lane, Targets};
 
 pub struct Writer {
@@ -23,10 +25,12 @@ pub struct Writer {
     pub books: Books,
     /// What this writer knows the ledger to have held.
     vouched: BTreeMap<Lane, Seq>,
+    open_records: BTreeMap<usize, OpenRecords>,
+    suspensions: Suspensions,
 }
 
 impl Writer {
-    pub fn new(sink: &Sink, targets: Arc<Targets>) -> Self {
+    pub fn new(sink: &Sink, targets: Arc<Targets>, suspensions: Suspensions) -> Self {
         // A counter's first rise shows in a rate only if it was scraped at 0.
         for target in &targets.streams {
             metrics::STORED_ROWS.with_label_values(&[target.table.stream()]);
@@ -39,14 +43,16 @@ impl Writer {
             targets,
             books: Books::default(),
             vouched: BTreeMap::new(),
+            open_records: BTreeMap::new(),
+            suspensions,
         }
     }
 
     /// Vouches for a batch whose rows are in their tables. An empty one still checks the books, and advances the
     /// served watermark if it can.
     pub async fn store(&mut self, inserted: Inserted) -> Result<BTreeMap<Lane, Position>> {
-        let Inserted { streams: written, holes, parked, gone, positions } = inserted;
-        let (sink, targets) = (&self.sink, &self.targets);
+        let Inserted { keys, holes, parked, gone, positions, .. } = inserted;
+        let (sink, targets) = (&self.sink.clone(), &self.targets.clone());
         for (record, _) in parked.iter().take(10) {
             tracing::warn!(id = record.id(), "parking a record: {}", record.reason);
         }
@@ -64,9 +70,9 @@ impl Writer {
         targets.streams.iter().for_each(|target| target.note_served(&self.books));
         for (stream, table) in targets.streams.iter().map(|target| &target.table).enumerate() {
             let mut set_aside = parked.iter().map(|(record, _)| record).chain(&gone);
-            let has_news =
-                written.contains(&stream) || set_aside.any(|record| record.table_uuid == table.uuid);
-            if has_news && self.books.has_parked(table) {
+            let has_set_aside = set_aside.any(|record| record.table_uuid == table.uuid);
+            if has_set_aside || self.may_supersede(stream, keys.get(&stream)).await? {
+                self.open_records.remove(&stream);
                 sink.patiently(|| sink.clickhouse.supersede_parked(table)).await?;
             }
         }
@@ -75,7 +81,8 @@ impl Writer {
         };
         let mut entries: Vec<_> = positions.iter().map(entry).collect();
         entries.iter().for_each(|entry| self.books.note(entry));
-        let advance = self.served.advance(targets, &self.books);
+        let advance = self.served.advance(targets, &self.books, &self.suspensions.suspended());
+        sink.patiently(|| sink.clickhouse.write_holes(&advance.skipped)).await?;
         entries.extend(advance.entries.iter().cloned());
         if !positions.is_empty() {
             failpoint("before_ledger");
@@ -98,6 +105,18 @@ impl Writer {
         }
         sink.health.ready();
         Ok(positions)
+    }
+
+    /// Whether one of the keys that were written may be a parked record's.
+    async fn may_supersede(&mut self, stream: usize, keys: Option<&Vec<u64>>) -> Result<bool> {
+        let (sink, table) = (&self.sink, &self.targets.streams[stream].table);
+        let count = self.books.parked(table);
+        let Some(keys) = keys.filter(|_| count > 0) else { return Ok(false) };
+        if !self.open_records.get(&stream).is_some_and(|open| open.is_current(count)) {
+            self.open_records
+                .insert(stream, sink.patiently(|| OpenRecords::read(&sink.clickhouse, table, count)).await?);
+        }
+        Ok(self.open_records[&stream].may_have_any(keys))
     }
 
     /// The ledger's claims are cumulative, so none may be added to one that has lost an earlier claim.

@@ -13,6 +13,7 @@ use tidemark_control::assess::{
 use tidemark_control::capture::OutboxSize;
 use tidemark_control::{Context, Gap, Store, Survey, Surveyed};
 use tidemark_rules::Seq;
+use tidemark_rules::suspension::Cause;
 use tidemark_rules::verdict::{Reason, STALE_AFTER, State};
 use tidemark_schemas::binding::Problem;
 
@@ -48,9 +49,6 @@ pub struct Status {
     pub parked: Vec<ParkedRecord>,
     pub problems: Vec<Problem>,
     pub last_incident: Option<String>,
-    /// Why streams are blocked. The producer reports the same, which is not listed twice.
-    #[serde(skip)]
-    blocks: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -59,6 +57,7 @@ pub struct StreamStatus {
     pub table: String,
     pub verdict: State,
     pub reasons: BTreeSet<Reason>,
+    pub suspension: Option<Suspension>,
     pub served: Option<Seq>,
     pub holes: u64,
     pub parked: u64,
@@ -68,11 +67,22 @@ pub struct StreamStatus {
     pub verified_seconds_ago: Option<f64>,
 }
 
+#[derive(Serialize)]
+pub struct Suspension {
+    pub cause: Cause,
+    pub blocker: Option<String>,
+    pub since: String,
+    pub problem: Problem,
+}
+
 fn in_words(reason: Reason) -> Option<&'static str> {
     Some(match reason {
         Reason::Unobserved => return None,
         Reason::NotFed => "a stream that is not fed",
         Reason::Blocked => "a change that cannot be followed",
+        Reason::Paused => "a paused stream",
+        Reason::Locked => "a locked table",
+        Reason::Rebuild => "a rebuild",
         Reason::Uncaptured => "changes that are not captured",
         Reason::Unqueued => "changes that were not queued",
         Reason::LostHistory => "lost history",
@@ -102,6 +112,12 @@ impl StreamStatus {
             table: surveyed.binding().source.relation().to_string(),
             verdict: stream.verdict.state(),
             reasons: stream.verdict.reasons.clone(),
+            suspension: stream.suspension.as_ref().map(|trouble| Suspension {
+                cause: trouble.cause,
+                blocker: trouble.blocker.clone(),
+                since: trouble.began(),
+                problem: trouble.in_words(&stream.name),
+            }),
             served: copy.served,
             holes: copy.holes,
             parked: copy.parked,
@@ -132,6 +148,8 @@ impl Status {
         for problem in obstacles.chain(kafka.err().map(|error| error.problem)).collect::<Vec<_>>() {
             status.note_obstacle(problem);
         }
+        let suspension = status.streams.iter().find_map(|stream| stream.suspension.as_ref());
+        status.stuck_on = status.stuck_on.take().or(suspension.map(|suspension| suspension.problem.clone()));
         if status.stuck_on.is_none() && status.lag_seconds.is_some_and(|lag| lag > STALE_AFTER.as_secs_f64())
         {
             let stage = if status.served < Some(status.published) { "sink" } else { "producer" };
@@ -190,18 +208,13 @@ impl Status {
             problems: problems.map(|finding| finding.problem.clone()).collect(),
             reasons: findings,
             last_incident: pipeline.incident,
-            blocks: survey
-                .streams
-                .iter()
-                .filter_map(|stream| Some(stream.blocked()?.cause.clone()))
-                .collect(),
         }
     }
 
     /// A problem that keeps changes from flowing. The first one is what the pipeline is stuck on.
     fn note_obstacle(&mut self, problem: Problem) {
         self.stuck_on.get_or_insert_with(|| problem.clone());
-        if !self.problems.contains(&problem) && !self.blocks.contains(&problem.cause) {
+        if !self.problems.contains(&problem) {
             self.problems.push(problem);
         }
     }

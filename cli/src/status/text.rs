@@ -123,11 +123,15 @@ pub fn details(status: &Status) -> Vec<Line> {
 }
 
 fn row(stream: &StreamStatus) -> [String; 7] {
+    let verdict = stream.verdict.name().replace('_', " ");
     let verified = stream.verified.zip(stream.verified_seconds_ago);
     [
         stream.name.clone(),
         stream.table.clone(),
-        stream.verdict.name().replace('_', " "),
+        match &stream.suspension {
+            Some(suspension) => format!("{verdict} ({})", suspension.cause.name()),
+            None => verdict,
+        },
         or_dash(stream.served),
         stream.holes.to_string(),
         stream.parked.to_string(),

@@ -68,6 +68,11 @@ impl Hole {
         }
     }
 
+    /// Watermarks that a suspended stream has jumped over. Nothing is lost, but no pin among them is whole.
+    pub fn skipped(table: &Table, span: Span) -> Self {
+        Self { mended_at: span.through + 1, ..Self::new(table, SERVED, span) }
+    }
+
     pub fn span(&self) -> Span {
         Span { after: self.after, through: self.through }
     }
@@ -116,9 +121,9 @@ impl Books {
         self.through(table, PARKED_WAITING).unwrap_or(0)
     }
 
-    /// Whether a later event could supersede a parked one.
-    pub fn has_parked(&self, table: &Table) -> bool {
-        self.parked_waiting(table) > 0 || self.through(table, PARKED_DROPPED).is_some()
+    /// The records that a later event could supersede.
+    pub fn parked(&self, table: &Table) -> i64 {
+        self.parked_waiting(table) + self.through(table, PARKED_DROPPED).unwrap_or(0)
     }
 
     /// Takes in an entry that is about to be written.

@@ -2,7 +2,7 @@
 
 use crate::config::tls_failure;
 use crate::error::with_sources;
-use crate::{Error, ErrorKind, Server};
+use crate::{Error, ErrorKind, Named, Server};
 
 pub(super) const PREFIX: &str = "TIDEMARK_CLICKHOUSE";
 
@@ -67,27 +67,25 @@ fn kind_and_mend(code: u32) -> Option<(ErrorKind, &'static str)> {
     })
 }
 
-/// The names in a message that may quote a value: the error's own, and a constraint's or a view's.
-fn names_in(code: u32, text: &str) -> String {
-    let name_after = |rest: &str| {
-        rest.chars().take_while(|c| c.is_ascii_alphanumeric() || "_.-".contains(*c)).take(100).collect()
-    };
+/// The user's constraint or view that a message names.
+fn blocker_in(code: u32, text: &str) -> Option<String> {
+    let view = text.rsplit_once("while pushing to view ").map(|(_, rest)| ("view", rest));
+    let constraint = text.split_once("DB::Exception: Constraint `").filter(|_| code == 469);
+    let (kind, rest) = view.or(constraint.map(|(_, rest)| ("constraint", rest)))?;
+    let name = rest.chars().filter(|c| *c != '`' || kind != "view");
+    let name: String =
+        name.take_while(|c| c.is_ascii_alphanumeric() || "_.-".contains(*c)).take(100).collect();
+    Some(format!("{kind} {}", name.trim_end_matches('.')))
+}
+
+/// The code of a message that may quote a value, with the error's own name.
+fn code_in_words(code: u32, text: &str) -> String {
     let is_own = |name: &&str| {
         name.len() > 2
             && name.bytes().all(|byte| byte.is_ascii_uppercase() || byte.is_ascii_digit() || byte == b'_')
     };
     let own = text.rsplit(". (").next().and_then(|tail| tail.split(')').next()).filter(is_own);
-    let constraint = text
-        .split_once("DB::Exception: Constraint `")
-        .filter(|_| code == 469)
-        .map(|(_, rest)| name_after(rest));
-    let view = text.rsplit_once(": while pushing to view ").map(|(_, rest)| name_after(rest));
-    let parts = [
-        own.map(|name| format!(" ({name})")),
-        constraint.map(|name: String| format!(", at constraint {name}")),
-        view.map(|name: String| format!(", in view {name}")),
-    ];
-    format!("Code: {code}{}", parts.into_iter().flatten().collect::<String>())
+    format!("Code: {code}{}", own.map(|name| format!(" ({name})")).unwrap_or_default())
 }
 
 /// `server` is its address, as logs may show it. With `has_rows`, the request carried or evaluated users' values.
@@ -111,15 +109,21 @@ pub(super) fn classify(error: &clickhouse::error::Error, server: &str, has_rows:
     let cut = marks.iter().filter_map(|mark| text.find(mark)).min().unwrap_or(text.len());
     let may_quote =
         |code: &u32| kind_and_mend(*code).map_or(has_rows, |(kind, _)| kind == ErrorKind::BadData);
+    let blocker = code(error).and_then(|code| blocker_in(code, &text));
+    let place = blocker.as_ref().map(|blocker| format!(", in {blocker}")).unwrap_or_default();
     let said = match code(error).filter(may_quote) {
-        Some(code) => {
-            format!("{}; the server's log has the rest, which may quote a value", names_in(code, &text))
+        Some(code) => format!(
+            "{}{place}; the server's log has the rest, which may quote a value",
+            code_in_words(code, &text)
+        ),
+        None => {
+            text[..cut].trim_start_matches("bad response: ").chars().take(400).collect::<String>() + &place
         }
-        None => text[..cut].trim_start_matches("bad response: ").chars().take(400).collect(),
     };
     let cause = format!("ClickHouse at {server}: {said}");
     Error {
         code: code(error).map(|code| code.to_string().into()),
+        named: Named { blocker, ..Named::default() }.into(),
         ..Error::new(kind, cause, mend).at(Server::ClickHouse)
     }
 }

@@ -37,9 +37,10 @@ impl ClickHouse {
         self.append(TABLE, rows).await
     }
 
-    /// Has readers learn at once, and not when its last heartbeat runs out, that nothing feeds these tables.
-    pub async fn mark_not_fed(&self, tables: impl IntoIterator<Item = &Table>) -> Result<()> {
-        let row = |table: &Table| json!({"stream": table.stream(), "table_uuid": table.uuid, "reasons": [Reason::NotFed]});
+    /// Has readers learn at once, and not when its last heartbeat runs out, why nothing feeds these tables.
+    pub async fn mark_unfed(&self, tables: impl IntoIterator<Item = &Table>, reason: Reason) -> Result<()> {
+        let row =
+            |table: &Table| json!({"stream": table.stream(), "table_uuid": table.uuid, "reasons": [reason]});
         let rows: Vec<_> = tables.into_iter().map(row).collect();
         self.append(TABLE, &rows).await
     }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use tidemark_rules::Seq;
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history::{self, FLOORS, History};
-use tidemark_schemas::clickhouse::{ddl, literal, rows_table};
+use tidemark_schemas::clickhouse::{ddl, labels, literal, rows_table};
 use tidemark_schemas::stream::StreamSchema;
 
 use super::tables::Listed;
@@ -45,11 +45,12 @@ impl ClickHouse {
         existing: Option<&StreamSchema>,
         schema: &StreamSchema,
         dialect: Dialect,
+        serves: bool,
     ) -> Vec<String> {
         let is_wanted = schema.serving.pin_retention.is_some();
         match existing {
             Some(existing) if is_wanted && HistoryTables::find(listed, schema).is_some() => {
-                self.history(schema).follow(existing, dialect)
+                self.history(schema).follow(existing, dialect, serves)
             }
             _ => self.history_removal(listed, schema, !is_wanted),
         }
@@ -64,9 +65,7 @@ impl ClickHouse {
     ) -> Vec<String> {
         let tables = [history::feed(schema), history::history_table(schema)];
         let view_name = history::pinned_view(&schema.stream);
-        let is_our_view = |listed: &&Listed| {
-            listed.name == view_name && listed.comment.starts_with(history::VIEW_COMMENT_PREFIX)
-        };
+        let is_our_view = |listed: &&Listed| listed.name == view_name && !listed.label.is_empty();
         let view = listed.iter().filter(|_| view).find(is_our_view).map(|listed| &listed.name);
         let present = tables.iter().filter(|name| uuid_of(listed, name).is_some());
         view.into_iter().chain(present).map(|name| ddl::drop_table(&self.names, name)).collect()
@@ -94,9 +93,9 @@ impl ClickHouse {
             table.history = HistoryTables::find(&self.list().await?, &schema);
             self.seed(table).await?;
         }
-        if !listed
-            .iter()
-            .any(|listed| listed.comment == history::view_comment(&schema) && self.has_its_rights(listed))
+        let label = labels::of_pinned_rows(&schema);
+        if !table.awaits_swap()
+            && !listed.iter().any(|listed| listed.label == label && self.has_its_rights(listed))
         {
             self.check_names_are_free(&[&history::pinned_view(table.stream())]).await?;
             self.mutate(&history.create_view()).await?;

@@ -6,10 +6,13 @@ mod cluster;
 mod errors;
 mod heartbeats;
 mod history;
+mod making;
 mod owner;
 mod parked;
 mod server;
 mod statements;
+mod suspensions;
+mod swap;
 mod tables;
 mod views;
 

@@ -86,6 +86,7 @@ impl Config {
         within("producer.batch_bytes", producer.batch_bytes, ByteSize::kib(1), gib)?;
         within("producer.max_row_bytes", producer.max_row_bytes, ByteSize::kib(1), ByteSize::mib(90))?;
         within("producer.max_outbox_bytes", producer.max_outbox_bytes, ByteSize::mib(1), ByteSize::pib(1))?;
+        within("producer.max_kept_bytes", producer.max_kept_bytes, ByteSize::kib(1), ByteSize::pib(1))?;
         within("producer.flush_interval", producer.flush_interval, second / 1000, hour)?;
         within("producer.lease", producer.lease, second, hour)?;
         within("sink.batch_bytes", self.sink.batch_bytes, ByteSize::kib(1), gib)?;

@@ -59,6 +59,9 @@ pub struct ProducerConfig {
     pub max_row_bytes: ByteSize,
     #[serde(deserialize_with = "file::size")]
     pub max_outbox_bytes: ByteSize,
+    /// Of each suspended stream's keys.
+    #[serde(deserialize_with = "file::size")]
+    pub max_kept_bytes: ByteSize,
     #[serde(with = "humantime_serde")]
     pub lease: Duration,
     pub load_rows_per_second: Option<NonZeroUsize>,
@@ -72,6 +75,7 @@ impl Default for ProducerConfig {
             flush_interval: Duration::from_millis(100),
             max_row_bytes: ByteSize::mib(20),
             max_outbox_bytes: ByteSize::gib(10),
+            max_kept_bytes: ByteSize::mib(256),
             lease: Duration::from_secs(5),
             load_rows_per_second: None,
         }

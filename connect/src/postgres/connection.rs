@@ -14,24 +14,24 @@ use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{Client, Row, SimpleQueryMessage, SimpleQueryRow};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::PostgresEndpoint;
 use super::dial::Opened;
 use super::errors::{Reads, answer};
+use super::{KeyText, PostgresEndpoint};
 use crate::{Error, ErrorKind, Result, Server};
 
 /// How long a statement on its own is tried again for a lock. It holds none in between.
 const LOCK_PATIENCE: Duration = Duration::from_secs(8);
 
 /// A value that can be bound without asking the server for its type.
-pub trait Param: ToSql + Sync {
-    fn sql_type(&self) -> Type;
+pub trait Param: Sync {
+    fn bound(&self) -> (Box<dyn ToSql + Send + Sync + '_>, Type);
 }
 
 macro_rules! params {
-    ($($rust:ty => $sql:ident),+ $(,)?) => {
+    ($($rust:ty => $sql:ident $(by $wrap:expr)?),+ $(,)?) => {
         $(impl Param for $rust {
-            fn sql_type(&self) -> Type {
-                Type::$sql
+            fn bound(&self) -> (Box<dyn ToSql + Send + Sync + '_>, Type) {
+                ({ let value = self; $(let value = $wrap(value);)? Box::new(value) }, Type::$sql)
             }
         })+
     };
@@ -41,7 +41,16 @@ params! {
     bool => BOOL, i64 => INT8, f64 => FLOAT8, u32 => OID, &str => TEXT, String => TEXT, Option<&str> => TEXT,
     Option<u32> => OID, Option<i64> => INT8,
     serde_json::Value => JSONB, Option<serde_json::Value> => JSONB, Vec<i64> => INT8_ARRAY, Vec<u32> => OID_ARRAY,
-    Vec<&str> => TEXT_ARRAY, Vec<String> => TEXT_ARRAY, Option<Vec<String>> => TEXT_ARRAY,
+    Vec<&str> => TEXT_ARRAY by key_texts, Vec<String> => TEXT_ARRAY by key_texts,
+    Option<Vec<String>> => TEXT_ARRAY by optional_key_texts,
+}
+
+fn key_texts(texts: &[impl AsRef<str>]) -> Vec<KeyText<'_>> {
+    texts.iter().map(|text| KeyText(text.as_ref().into())).collect()
+}
+
+fn optional_key_texts(texts: &Option<Vec<String>>) -> Option<Vec<KeyText<'_>>> {
+    texts.as_deref().map(key_texts)
 }
 
 fn rows_of(messages: &[SimpleQueryMessage]) -> impl Iterator<Item = &SimpleQueryRow> {
@@ -55,6 +64,7 @@ struct Connection {
     shown: String,
     /// The script that starts a transaction.
     begin: &'static str,
+    is_sql_ascii: bool,
     /// Held for the length of a transaction.
     turn: Mutex<()>,
     _task: AbortOnDropHandle<()>,
@@ -115,11 +125,11 @@ impl<'a, T> Transaction<'a, T> {
         self.finish("COMMIT").await.map(drop)
     }
 
-    /// Runs one last statement and commits durably, and says whether the statement returned a row. Both go in
-    /// one message, so that a client that freezes cannot leave the statement's row locked.
-    pub async fn commit_with(self, statement: &str) -> Result<bool> {
+    /// Runs one last statement and commits durably. Both go in one message, so
+    /// that a client that freezes cannot leave the statement's row locked.
+    pub async fn commit_with(self, statement: &str) -> Result<()> {
         let script = format!("SET LOCAL synchronous_commit = on; {statement}; COMMIT");
-        Ok(rows_of(&self.finish(&script).await?).next().is_some())
+        self.finish(&script).await.map(drop)
     }
 }
 
@@ -129,13 +139,20 @@ impl Postgres {
             endpoint.open().await.map_err(|error| error.at(Server::Postgres))?;
         let greeted = answer(&shown, Reads::OwnTables, client.simple_query(settings::ON_CONNECT)).await?;
         let begin = settings::begin(rows_of(&greeted).any(|row| row.get(0) == Some("t")));
-        let connection = Connection { client, shown, begin, turn: Mutex::default(), _task: connection };
+        let is_sql_ascii = rows_of(&greeted).any(|row| row.get(1) == Some("SQL_ASCII"));
+        let connection =
+            Connection { client, shown, begin, is_sql_ascii, turn: Mutex::default(), _task: connection };
         Ok(Self { connection: Arc::new(connection), is_in_transaction: false, prelude: String::new() })
     }
 
     /// The same connection or transaction, with one of [`settings`]' preludes around each statement.
     pub fn under(&self, prelude: &str) -> Self {
         Self { connection: self.connection.clone(), prelude: prelude.to_owned(), ..*self }
+    }
+
+    /// For a statement on Tidemark's own tables that sends or reads [`KeyText`], as any may under a prelude.
+    pub fn with_keys(&self) -> Self {
+        self.under(if self.connection.is_sql_ascii { settings::RAW_TEXT } else { "" })
     }
 
     pub fn is_closed(&self) -> bool {
@@ -152,10 +169,13 @@ impl Postgres {
             return request.await;
         }
         let client = &self.connection.client;
-        let (prelude, outcome) = future::join(self.answer(client.simple_query(&self.prelude)), request).await;
+        let [raw, checked] =
+            if self.connection.is_sql_ascii { [settings::RAW_TEXT, settings::CHECKED_TEXT] } else { [""; 2] };
+        let script = format!("{raw}{}", self.prelude);
+        let (prelude, outcome) = future::join(self.answer(client.simple_query(&script)), request).await;
         if self.is_in_transaction {
             // Not awaited: the caller may be leaving the rest of a large result unread.
-            _ = client.batch_execute(&settings::AFTER_PRELUDE).now_or_never();
+            _ = client.batch_execute(&format!("{checked}{}", *settings::AFTER_PRELUDE)).now_or_never();
         }
         let grant = rows_of(&prelude?).find_map(|row| Some(row.try_get("grant").ok()??.to_owned()));
         outcome.map_err(|mut error| {
@@ -185,8 +205,9 @@ impl Postgres {
         params: &[&dyn Param],
         mut each: impl FnMut(Row) -> Result<()>,
     ) -> Result<()> {
+        let bound: Vec<_> = params.iter().map(|param| param.bound()).collect();
         let typed: Vec<_> =
-            params.iter().map(|param| (*param as &(dyn ToSql + Sync), param.sql_type())).collect();
+            bound.iter().map(|(value, kind)| (&**value as &(dyn ToSql + Sync), kind.clone())).collect();
         let reads = if self.prelude.is_empty() { Reads::OwnTables } else { Reads::UsersRows };
         let (began, mut has_rows) = (Instant::now(), false);
         let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));

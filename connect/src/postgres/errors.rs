@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio_postgres::error::{DbError, ErrorPosition, SqlState};
 
 use crate::error::with_sources;
-use crate::{Error, ErrorKind, Result, Server};
+use crate::{Error, ErrorKind, Named, Result, Server};
 
 /// How long the server may stay silent. It is above `statement_timeout`, so that the server gives up first.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(70);
@@ -91,6 +91,10 @@ fn classify(shown: &str, reads: Reads, error: &tokio_postgres::Error) -> Error {
             ErrorKind::Refused,
             "grant that to the role (docs/security.md lists each stage's rights), or have a DBA run what `tidemark init --print` shows",
         ),
+        (&SqlState::QUERY_CANCELED, _) => (
+            ErrorKind::Unavailable,
+            "see to it that the statement takes less than a minute, as with an index",
+        ),
         (_, "08" | "25" | "53" | "57" | "58") => return away(shown, error.message()),
         (_, "22" | "P0") => (ErrorKind::BadData, "correct the value"),
         _ => (ErrorKind::Refused, "`tidemark check` tests what the pipeline needs"),
@@ -99,6 +103,10 @@ fn classify(shown: &str, reads: Reads, error: &tokio_postgres::Error) -> Error {
         true => format!("PostgreSQL: {} (SQLSTATE {code})", condition(code)),
         false => format!("PostgreSQL: {}", error.message()),
     };
-    let (code, column) = (Some(code.into()), error.column().filter(|_| !is_of_row).map(Into::into));
-    Error { code, column, ..Error::new(kind, cause, mend).at(Server::Postgres) }
+    let named = Named { column: error.column().filter(|_| !is_of_row).map(Into::into), ..Named::default() };
+    Error {
+        code: Some(code.into()),
+        named: named.into(),
+        ..Error::new(kind, cause, mend).at(Server::Postgres)
+    }
 }

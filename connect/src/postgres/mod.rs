@@ -8,8 +8,10 @@ mod encryption;
 mod endpoint;
 mod errors;
 mod rows;
+mod text;
 
 pub use catalog::standby;
 pub use connection::{Param, Postgres, Transaction};
 pub use endpoint::PostgresEndpoint;
 pub use rows::{KeyBound, RowReader, SourceRow, transpose};
+pub use text::KeyText;

@@ -14,7 +14,7 @@ use tidemark_schemas::types::Kind;
 use tokio_postgres::Row;
 use tokio_postgres::types::{FromSql, Type};
 
-use super::{Param, Postgres};
+use super::{KeyText, Param, Postgres};
 use crate::Result;
 
 /// One end of a range of keys: the text of the columns in walk order, or `None` for no limit.
@@ -223,7 +223,11 @@ impl RowReader {
         rows: usize,
     ) -> Result<KeyBound> {
         let sql = self.queries().within(partition).chunk_end(lower.is_some(), rows);
-        Ok(postgres.under(&self.prelude).optional(&sql, &[lower]).await?.map(|row| row.get(0)))
+        Ok(postgres
+            .under(&self.prelude)
+            .optional(&sql, &[lower])
+            .await?
+            .map(|row| KeyText::owned(row.get(0))))
     }
 
     /// Yields at most `limit` rows above `lower` and up to `upper`. Without `values`, only their keys may be asked for.

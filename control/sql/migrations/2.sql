@@ -13,6 +13,11 @@ UPDATE {schema}.pipeline SET epoch = epoch + 1, lease_until = '-infinity';
 
 ALTER TABLE {schema}.streams
     ADD COLUMN reclaimed_at timestamptz NOT NULL DEFAULT now(),
+    ADD COLUMN paused_at timestamptz,
+    -- Set from when the leader passes over a change of the stream until that is published.
+    ADD COLUMN suspension jsonb,
+    -- It is a new generation, which no full pass has yet found equal.
+    ADD COLUMN is_unverified boolean NOT NULL DEFAULT false,
     ADD COLUMN finding_mend text,
     ADD COLUMN is_braked boolean NOT NULL DEFAULT false;
 UPDATE {schema}.streams
@@ -34,6 +39,19 @@ UPDATE {schema}.loads l SET partition_oid = (
      WHERE s.name = l.stream AND member.value ->> 'name' = l.partition);
 UPDATE {schema}.loads SET after_key = NULL, scanned = 0 WHERE partition IS NOT NULL AND partition_oid IS NULL;
 ALTER TABLE {schema}.loads DROP COLUMN partition;
+
+-- A row with keys is a part of a list that has yet to be queued. It stands here so that the stages need no further grant.
+ALTER TABLE {schema}.loads
+    -- Without it the copy is not whole. Format 1 did not record whether a backfill had replaced such a load.
+    ADD COLUMN is_needed boolean NOT NULL DEFAULT true,
+    -- All the keys that meet its predicate are listed.
+    ADD COLUMN is_listed boolean NOT NULL DEFAULT false,
+    ADD COLUMN keys text[],
+    -- The load that listed them, or 0 if they were kept while their stream was suspended.
+    ADD COLUMN list bigint;
+UPDATE {schema}.loads SET is_needed = false WHERE predicate IS NOT NULL;
+CREATE INDEX ON {schema}.loads (id) WHERE list IS NULL;
+CREATE INDEX ON {schema}.loads (list, stream, id) WHERE list IS NOT NULL;
 
 ALTER TABLE {schema}.resyncs
     -- The only keys that have to be compared, if they are one partition's.

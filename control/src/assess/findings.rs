@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::{Hole, ParkedRecord};
+use tidemark_connect::suspension::Trouble;
 use tidemark_rules::Seq;
 use tidemark_rules::verdict::{Observation, Reason};
 use tidemark_schemas::binding::Problem;
@@ -67,6 +68,17 @@ pub(super) fn of_resync(resync: &Resync) -> Finding {
     Finding::new(Reason::Resync, &resync.stream, Problem::new(resync.to_string(), RECONCILE))
 }
 
+pub(super) fn of_trouble(stream: &str, trouble: &Trouble) -> Finding {
+    Finding::new(trouble.cause.reason(), stream, trouble.in_words(stream))
+}
+
+pub(super) fn of_rebuild(stream: &str) -> Finding {
+    let cause = format!(
+        "stream {stream} is being rebuilt, and its view has the old rows until the new ones are verified"
+    );
+    Finding::new(Reason::Rebuild, stream, Problem::new(cause, "`tidemark wait` returns when it is done"))
+}
+
 pub(super) fn of_source(
     stream: &Surveyed,
     loads: &[Load],
@@ -84,7 +96,9 @@ pub(super) fn of_source(
             let problem =
                 Problem::new("the producer has yet to notice a change to its table", START_PRODUCER);
             found.push(named(Reason::SchemaChange, problem));
-            if !evolution.owed.is_empty() {
+            if evolution.is_rebuild() {
+                found.push(of_rebuild(name));
+            } else if !evolution.owed.is_empty() {
                 let cause = format!(
                     "stream {name} is owed a resync, because its table changed without firing a trigger"
                 );
@@ -99,9 +113,13 @@ pub(super) fn of_source(
         named(if left.is_braked { Reason::Braked } else { Reason::Differences }, left.problem.clone())
     }));
     for load in loads.iter().filter(|load| load.stream == name) {
-        let (reason, mend) = match load.has_failed() {
-            true => (Reason::FailedLoad, "mend the cause, or replace it with another `tidemark backfill`"),
-            false => (Reason::Load, "`tidemark wait` returns when it is done"),
+        let (reason, mend) = match (load.has_failed(), load.is_needed) {
+            (true, true) => (Reason::FailedLoad, "mend the cause, and it goes on".to_owned()),
+            (true, false) => (
+                Reason::FailedLoad,
+                format!("mend the cause, or run `tidemark backfill --cancel {}`", load.id),
+            ),
+            (false, _) => (Reason::Load, "`tidemark wait` returns when it is done".to_owned()),
         };
         found.push(Finding::new(reason, name, Problem::new(load.to_string(), mend)));
     }
@@ -123,6 +141,9 @@ pub(super) fn of_copy(
         Ok(copy) => copy,
         Err(error) => return general(error.problem.clone()),
     };
+    if let Some(trouble) = copy.suspensions.get(stream).filter(|trouble| trouble.cause.reason() == reason) {
+        return vec![of_trouble(stream, trouble)];
+    }
     let (mut problems, unlisted): (Vec<_>, _) = match reason {
         Reason::Hole => (
             copy.holes.iter().filter(|hole| hole.stream == stream).map(hole_problem).collect(),
@@ -135,6 +156,7 @@ pub(super) fn of_copy(
         Reason::DamagedTable => {
             return Vec::from_iter(copy.damage(stream).map(|it| Finding::new(reason, stream, it)));
         }
+        Reason::Rebuild => return vec![of_rebuild(stream)],
         Reason::Stalled => return failing.cloned().map(general).unwrap_or_default(),
         Reason::LostHistory => {
             let remembered = observation.intent;

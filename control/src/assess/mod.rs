@@ -10,11 +10,13 @@ use std::time::{Duration, Instant};
 use tidemark_connect::clickhouse::{ClickHouse, Hole, ParkedRecord};
 use tidemark_connect::config::Config;
 use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
+use tidemark_connect::suspension::Trouble;
 use tidemark_connect::{Error, Result};
 use tidemark_rules::Seq;
 use tidemark_rules::backoff::Backoff;
 use tidemark_rules::verdict::{Observation, Reason, State, Verdict, judge};
 use tidemark_schemas::binding::Problem;
+use tidemark_schemas::stream::StreamSchema;
 
 use self::copy::CopyView;
 pub use self::copy::{served, until_served};
@@ -23,7 +25,7 @@ pub use self::source::{SourceObserver, SourceView};
 use crate::context::Context;
 use crate::pipeline::PipelineState;
 use crate::store::Store;
-use crate::survey::Survey;
+use crate::survey::{Survey, Surveyed};
 
 /// The longest that `status` and `check` give changes that are on their way.
 const MAX_GRACE: Duration = Duration::from_secs(3);
@@ -34,6 +36,10 @@ pub struct StreamAssessment {
     pub name: String,
     pub observation: Observation,
     pub verdict: Verdict,
+    /// Why the producer or a sink has suspended it.
+    pub suspension: Option<Trouble>,
+    /// Whether PostgreSQL says anything against it.
+    pub is_troubled: bool,
 }
 
 pub struct Assessment {
@@ -73,6 +79,8 @@ pub struct Assessor {
     clickhouse: Result<ClickHouse>,
     config: Config,
     pub head: Option<Seq>,
+    /// The streams that are asked about. Empty means all.
+    only: Vec<String>,
 }
 
 impl Assessor {
@@ -80,7 +88,30 @@ impl Assessor {
         let store = context.store().await?;
         let survey = store.survey().await?;
         let (observer, config) = (SourceObserver::new(store, survey), context.config.clone());
-        Ok(Self { observer, clickhouse: context.clickhouse(), config, head: None })
+        Ok(Self { observer, clickhouse: context.clickhouse(), config, head: None, only: Vec::new() })
+    }
+
+    /// Leaves the other streams out of every assessment.
+    pub fn only(self, streams: &[String]) -> Result<Self> {
+        streams.iter().try_for_each(|name| self.survey().stream(name).map(drop))?;
+        Ok(Self { only: streams.to_vec(), ..self })
+    }
+
+    pub fn concerns(&self, stream: &str) -> bool {
+        self.only.is_empty() || self.only.iter().any(|name| name == stream)
+    }
+
+    fn schemas(&self) -> Vec<&StreamSchema> {
+        self.survey().schemas().into_iter().filter(|schema| self.concerns(&schema.stream)).collect()
+    }
+
+    /// What PostgreSQL says against each stream that is asked about. `source` must be the last observation.
+    fn said<'a>(&'a self, source: &'a SourceView) -> impl Iterator<Item = (&'a Surveyed, &'a Vec<Finding>)> {
+        self.survey()
+            .streams
+            .iter()
+            .zip(&source.streams)
+            .filter(|(stream, _)| self.concerns(stream.binding().name()))
     }
 
     pub fn store(&self) -> &Store {
@@ -97,6 +128,7 @@ impl Assessor {
         let mut source = self.observer.observe(self.head).await?;
         self.head = Some(source.committed);
         let (store, survey) = (self.store(), self.survey());
+        self.only.iter().try_for_each(|name| survey.stream(name).map(drop))?;
         let copy = match &self.clickhouse {
             Ok(clickhouse) => CopyView::read(clickhouse, survey).await,
             Err(error) => Err(error.clone()),
@@ -104,12 +136,12 @@ impl Assessor {
         if let Some(owner) = copy.as_ref().ok().and_then(|copy| copy.owner.as_ref()) {
             store.check_owns_tables(&source.pipeline, Some(owner)).await?;
         }
-        let served = copy.as_ref().ok().and_then(|copy| served(&copy.ledger, survey));
+        let served = copy.as_ref().ok().and_then(|copy| served(&copy.ledger, &self.schemas()));
         self.observer.look_again(&mut source, served).await?;
 
         let failing = source.pipeline.problem.as_ref().or(sink_problem);
         let (mut streams, mut findings) = (Vec::new(), Vec::new());
-        for (stream, said) in survey.streams.iter().zip(&source.streams) {
+        for (stream, said) in self.said(&source) {
             let observation = Observation {
                 source: source.of(said),
                 copy: copy.as_ref().ok().map(|copy| copy.of(stream.binding())),
@@ -124,7 +156,15 @@ impl Assessor {
                     findings::of_copy(*reason, &name, &copy, &observation, served, failing)
                 }),
             );
-            streams.push(StreamAssessment { name, observation, verdict });
+            let of_sink = copy.as_ref().ok().and_then(|copy| copy.suspensions.get(&name));
+            let suspension = source.suspensions.trouble(&name).or(of_sink).cloned();
+            streams.push(StreamAssessment {
+                name,
+                observation,
+                verdict,
+                suspension,
+                is_troubled: !said.is_empty(),
+            });
         }
         findings.sort_by_key(|finding| finding.reason);
         findings.dedup();
@@ -165,9 +205,10 @@ impl Assessor {
     /// Waits until a whole new look is worth its cost, by polling only for the end of what is under way.
     pub async fn pause(&mut self, seen: &Assessment) {
         let deadline = Instant::now() + LONGEST_PAUSE;
-        let reasons =
-            |source: &SourceView| source.streams.iter().flatten().map(|it| it.reason).collect::<Vec<_>>();
-        let (said, mut head) = (reasons(&seen.source), seen.source.head);
+        let reasons = |assessor: &Self, source: &SourceView| {
+            assessor.said(source).flat_map(|(_, said)| said).map(|it| it.reason).collect::<Vec<_>>()
+        };
+        let (said, mut head) = (reasons(self, &seen.source), seen.source.head);
         let is_under_way = said.iter().any(|reason| reason.state() == State::Behind);
         if !is_under_way && !seen.verdict.reasons.contains(&Reason::Lag) {
             return tokio::time::sleep(POLL * 3).await;
@@ -176,12 +217,13 @@ impl Assessor {
             tokio::time::sleep(POLL).await;
             let Ok(now) = self.observer.observe(self.head).await else { return };
             head = now.head;
-            if reasons(&now) != said {
+            if reasons(self, &now) != said {
                 break;
             }
         }
         if let Ok(clickhouse) = &self.clickhouse {
-            _ = tokio::time::timeout_at(deadline.into(), until_served(clickhouse, self.survey(), head)).await;
+            _ = tokio::time::timeout_at(deadline.into(), until_served(clickhouse, &self.schemas(), head))
+                .await;
         }
     }
 
@@ -192,7 +234,7 @@ impl Assessor {
         let agrees = async {
             let mut backoff = Backoff::new(Duration::from_millis(30), Duration::from_millis(200));
             while let Ok(recorded) = clickhouse.recorded_verdicts().await {
-                let is_ours = |name: &str| self.survey().stream(name).is_ok();
+                let is_ours = |name: &str| self.concerns(name) && self.survey().stream(name).is_ok();
                 let mut ours = recorded.iter().filter(|recorded| is_ours(&recorded.stream));
                 if ours.all(|recorded| recorded.verdict == State::Whole && recorded.as_of_millis > since) {
                     break;

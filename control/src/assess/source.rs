@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use tidemark_connect::Result;
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::Beat;
+use tidemark_rules::suspension::Cause;
 use tidemark_rules::verdict::{Reason, Source};
 use tidemark_schemas::binding::Problem;
 
@@ -14,6 +15,7 @@ use crate::pipeline::PipelineState;
 use crate::resyncs::Resync;
 use crate::store::Store;
 use crate::survey::Survey;
+use crate::suspensions::Suspensions;
 
 pub struct SourceView {
     pub observed: Beat,
@@ -24,6 +26,7 @@ pub struct SourceView {
     pub pipeline: PipelineState,
     pub loads: Vec<Load>,
     pub resyncs: Vec<Resync>,
+    pub suspensions: Suspensions,
     /// What it says against each stream, in the survey's order.
     pub streams: Vec<Vec<Finding>>,
 }
@@ -65,14 +68,20 @@ impl SourceObserver {
         let said =
             |stream| [of_capture.clone(), findings::of_source(stream, &loads, &resyncs, &leftovers)].concat();
         let mut streams: Vec<Vec<_>> = self.survey.streams.iter().map(said).collect();
-        let mut refusals = if resyncs.is_empty() { BTreeMap::new() } else { store.refusals().await? };
+        let (suspensions, unverified) = (store.suspensions().await?, store.unverified().await?);
+        let owes_passes = !resyncs.is_empty() || !unverified.is_empty();
+        let mut refusals = if owes_passes { store.refusals().await? } else { BTreeMap::new() };
         for (stream, said) in self.survey.streams.iter().zip(&mut streams) {
             let name = stream.binding().name();
-            let refusal =
-                refusals.remove(name).filter(|_| resyncs.iter().any(|resync| resync.stream == name));
+            let owes_pass = unverified.contains(name) || resyncs.iter().any(|resync| resync.stream == name);
+            let refusal = refusals.remove(name).filter(|_| owes_pass);
             said.extend(refusal.map(|problem| Finding::new(Reason::Stalled, name, problem)));
+            said.extend(unverified.contains(name).then(|| findings::of_rebuild(name)));
+            // The survey has the last word on whether it is blocked.
+            let trouble = suspensions.trouble(name).filter(|trouble| trouble.cause != Cause::Blocked);
+            said.extend(trouble.map(|trouble| findings::of_trouble(name, trouble)));
         }
-        Ok(SourceView { observed, committed, head, pipeline, loads, resyncs, streams })
+        Ok(SourceView { observed, committed, head, pipeline, loads, resyncs, suspensions, streams })
     }
 
     async fn capture(&self) -> Result<Vec<Finding>> {

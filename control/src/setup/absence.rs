@@ -22,7 +22,7 @@ pub async fn check_zone(store: &Store, binding: &Binding) -> Result<()> {
 /// Whether the rows that a change makes absent would go before the reconciler's brake could hold them: the view applies
 /// an `expiry` at once, and other work on the stream publishes its rows anew.
 async fn escapes_the_reconciler(store: &Store, before: &Binding, after: &Evolution) -> Result<bool> {
-    if !after.binding.has_expiry_of(before) || after.owed.len() > 1 {
+    if !after.binding.has_expiry_of(before) || after.owed.len() > 1 || after.is_rebuild() {
         return Ok(true);
     }
     let sql = format!(

@@ -2,6 +2,7 @@
 //! can be repeated after a kill at any step.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::kafka::{ControlRecords, Kafka, NewTopics};
@@ -47,7 +48,9 @@ struct Setup<'a> {
 pub async fn init(context: &Context, request: &Request, report: Reporter) -> Result<()> {
     let (kafka, clickhouse) = (context.kafka()?, context.clickhouse()?);
     let store = &context.store().await?;
-    let mut plan = Box::pin(Plan::new(context, store, request, report)).await?;
+    let mut under_way = if request.rebuild.is_empty() { Vec::new() } else { clickhouse.tables().await? };
+    under_way.retain(|table| table.awaits_swap() && table.check_intact().is_ok());
+    let mut plan = Box::pin(Plan::new(context, store, request, &under_way, report)).await?;
     let names: Vec<&str> = context.config.streams.iter().map(|spec| spec.name.as_str()).collect();
     let maker = clickhouse.maker().await?;
     maker.check_names_are_free(&names).await?;
@@ -92,7 +95,7 @@ pub async fn init(context: &Context, request: &Request, report: Reporter) -> Res
         }
         failpoint("after_init_step");
     }
-    Box::pin(setup.drop_replaced(&names)).await
+    Box::pin(setup.drop_unwanted(&names)).await
 }
 
 impl Setup<'_> {
@@ -115,7 +118,9 @@ impl Setup<'_> {
                 let streams = store.streams().await?;
                 let schemas: Vec<_> = streams.iter().map(|state| &state.binding.schema).collect();
                 // A sink may have migrated them meanwhile.
-                tables::ensure(&self.maker, &self.maker.tables().await?, &schemas).await?;
+                let tables =
+                    tables::ensure(&self.maker, &self.maker.tables().await?, &schemas, Duration::MAX).await?;
+                tables.into_iter().collect::<Result<Vec<_>>>()?;
             }
         }
         Ok(())
@@ -144,17 +149,14 @@ impl Setup<'_> {
         Ok(())
     }
 
-    /// Drops the generations that a rebuild has replaced, and with `--drop-data` all that the file does not ask for.
-    async fn drop_replaced(&self, kept: &[&str]) -> Result<()> {
+    /// With `--drop-data`, drops all that the file does not ask for and that no view reads.
+    async fn drop_unwanted(&self, kept: &[&str]) -> Result<()> {
         let (kafka, maker) = (&self.kafka, &self.maker);
-        for state in self.store.streams().await? {
-            let name = state.binding.name();
-            if self.request.drop_data || self.request.rebuild.iter().any(|rebuilt| rebuilt == name) {
-                maker.drop_stream(name, Some(state.binding.schema.generation)).await?;
-            }
-        }
         if !self.request.drop_data {
             return Ok(());
+        }
+        for table in maker.tables().await?.iter().filter(|table| table.is_replaced()) {
+            maker.drop_stream(table.stream(), table.viewed).await?;
         }
         for stream in
             known_streams(&self.control, &self.tables).into_iter().filter(|stream| !kept.contains(stream))

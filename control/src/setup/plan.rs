@@ -1,5 +1,6 @@
 //! What PostgreSQL has, what the file asks of it, and the transactions that lead from the one to the other.
 
+use tidemark_connect::clickhouse::Table;
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::Seq;
 use tidemark_rules::space::Room;
@@ -10,7 +11,7 @@ use tidemark_schemas::clickhouse::history::History;
 use tidemark_schemas::evolve::rebuild_mend;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::{ddl, support};
-use tidemark_schemas::spec::OutboxSpec;
+use tidemark_schemas::spec::{OutboxSpec, StreamSpec};
 
 use super::locks::retrying;
 use super::probes::probe_rows;
@@ -31,11 +32,12 @@ pub struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// Reads only, and refuses whatever could not be installed.
+    /// Reads only, and refuses whatever could not be installed. `under_way` has the tables of unfinished rebuilds.
     pub async fn new(
         context: &'a Context,
         store: &'a Store,
         request: &'a Request,
+        under_way: &[Table],
         report: Reporter,
     ) -> Result<Self> {
         let config = &context.config;
@@ -55,7 +57,10 @@ impl<'a> Plan<'a> {
         let (mut rebuilds, mut unfollowed) = (request.rebuild.clone(), None);
         for spec in &config.streams {
             let installed = plan.installed.iter().find(|state| state.binding.name() == spec.name);
-            let starts = installed.map_or(Some(1), |state| plan.next_generation(&state.binding, report));
+            let starts = match installed {
+                Some(state) => plan.next_generation(spec, state, under_way, report).await,
+                None => Some(1),
+            };
             let planned = async {
                 let wanted = Wanted::find(store, spec, outbox.is_none(), starts).await?;
                 let outbox_file = installed.map_or(0, |state| state.binding.source.outbox_file);
@@ -92,9 +97,25 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
-    /// The generation that a rebuild starts, unless none is asked for or `--once` has already made it.
-    fn next_generation(&self, binding: &Binding, report: Reporter) -> Option<u32> {
+    /// The generation that a rebuild starts, unless none is asked for, `--once` has already made it, or one that
+    /// fits the file is under way.
+    async fn next_generation(
+        &self,
+        spec: &StreamSpec,
+        state: &StreamState,
+        under_way: &[Table],
+        report: Reporter,
+    ) -> Option<u32> {
+        let binding = &state.binding;
         self.request.rebuild.iter().find(|name| *name == binding.name())?;
+        let carries_on = async {
+            let wanted = Wanted::find(self.store, spec, !binding.captured.is_empty(), None).await?;
+            wanted.bind(self.store, Some(state), binding.source.outbox_file, 0).await
+        };
+        if under_way.iter().any(|table| **table.schema() == binding.schema) && carries_on.await.is_ok() {
+            report(Report::Note(format!("stream {} is already being rebuilt", binding.name())));
+            return None;
+        }
         if self.request.once && binding.is_rebuilt {
             report(Report::Note(format!(
                 "stream {} was already rebuilt: to do it again, apply these arguments without its --rebuild first",
@@ -200,7 +221,7 @@ impl<'a> Plan<'a> {
     pub fn clickhouse_sql(&self, dialect: Dialect) -> Vec<String> {
         let names = &self.store.names;
         let tables = self.bindings().flat_map(|Binding { schema, .. }| {
-            let mut statements = migrate(names, None, schema, dialect);
+            let mut statements = migrate(names, None, schema, dialect, true);
             if schema.serving.pin_retention.is_some() {
                 let history = History { names, schema };
                 statements.extend(history.create(dialect).into_iter().chain([history.create_view()]));
@@ -287,7 +308,9 @@ impl<'a> Plan<'a> {
             match installed.filter(|_| wanted.starts.is_none()) {
                 None => store.start_stream(&evolution.binding).await.map(|()| "its first load is owed"),
                 Some(state) if state.binding == evolution.binding && sql.is_empty() => Ok("up to date"),
-                Some(state) if store.save(state.revision, &evolution).await? => Ok("updated"),
+                Some(state) if store.save(state.revision, &evolution, outbox).await? => {
+                    Ok(if evolution.is_rebuild() { "its first load is owed" } else { "updated" })
+                }
                 Some(_) => Err(Error::new(
                     ErrorKind::Busy,
                     "the producer changed the stream meanwhile",

@@ -6,7 +6,7 @@ use tidemark_connect::kafka::Kafka;
 use tidemark_connect::postgres::RowReader;
 use tidemark_connect::{Error, Result};
 use tidemark_schemas::binding::{Binding, Problem};
-use tidemark_schemas::postgres::ddl::{Capture, capture_function};
+use tidemark_schemas::postgres::ddl::{Capture, capture_function, capture_settings};
 
 use crate::store::Store;
 use crate::survey::Survey;
@@ -119,7 +119,8 @@ pub async fn has_current_function(store: &Store, binding: &Binding) -> Result<bo
     let (capture, name) =
         (Capture { names: &store.names, binding }, capture_function(&store.names, binding.name()));
     let installed = store.optional(FUNCTION, &[&name]).await?.map(|row| (row.get(0), row.get(1), row.get(2)));
-    let settings: Vec<_> = capture.settings().iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let settings: Vec<_> =
+        capture_settings(binding).iter().map(|(name, value)| format!("{name}={value}")).collect();
     Ok(installed == Some((capture.body(), settings, true)))
 }
 

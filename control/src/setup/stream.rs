@@ -116,5 +116,5 @@ pub async fn remove_stream(store: &Store, binding: &Binding, patience: Duration)
         transaction.script(&last.sql).await?;
         transaction.forget_stream(binding.name()).await
     };
-    retrying(store, &last.table, patience, remove).await.map(drop)
+    retrying(store, &last.table, patience, remove).await
 }

@@ -6,6 +6,7 @@ use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::kafka::{ControlRecords, Kafka};
 use tidemark_connect::{Error, Result};
 use tidemark_rules::ownership::{Owner, feeds};
+use tidemark_rules::verdict::Reason;
 use tidemark_schemas::postgres::ddl;
 use tidemark_schemas::postgres::support::CAPTURE_PREFIX;
 use tidemark_schemas::records::Manifest;
@@ -134,7 +135,7 @@ async fn check_is_latest(
 async fn mark_not_fed(context: &Context, owner: &Owner) -> Result<()> {
     let Some(clickhouse) = ClickHouse::if_configured(&context.config.names())? else { return Ok(()) };
     if clickhouse.owner().await?.is_some_and(|of_tables| feeds(owner, &of_tables)) {
-        clickhouse.mark_not_fed(&clickhouse.tables().await?).await?;
+        clickhouse.mark_unfed(&clickhouse.tables().await?, Reason::NotFed).await?;
     }
     Ok(())
 }

@@ -136,6 +136,18 @@ groups:
           summary: An open transaction has held {{ $labels.pipeline }} up for {{ $value | humanizeDuration }}.
           runbook_url: docs/runbook.md#tidemarkgapopen
 
+      # By its age and not with `for`, which would begin again with each new blocker.
+      - alert: TidemarkStreamSuspended
+        expr: |
+          min by (namespace, pipeline, stream, stage, cause, blocker) (tidemark_suspended_since_timestamp_seconds{pipeline=~".+"})
+          < time() - 300
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.pipeline }}.{{ $labels.stream }} is suspended since {{ $value | humanizeTimestamp }}:
+            {{ $labels.cause }}{{ with $labels.blocker }}, by {{ . }}{{ end }}.
+          runbook_url: docs/runbook.md#tidemarkstreamsuspended
+
       - alert: TidemarkOutboxFilling
         expr: |
           max by (namespace, pipeline) (tidemark_outbox_bytes{pipeline=~".+"} / (tidemark_outbox_limit_bytes{pipeline=~".+"} > 0)) > 0.5

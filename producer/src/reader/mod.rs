@@ -15,6 +15,7 @@ use tidemark_rules::frontier::Frontier;
 use tokio::sync::mpsc;
 
 use self::poll::Poll;
+use crate::aside::Aside;
 use crate::batch::Batch;
 use crate::plan::Plan;
 use crate::scan::Reservation;
@@ -35,13 +36,20 @@ pub struct Reader<'a> {
     saw_gap: bool,
     /// The seq and stream whose row PostgreSQL itself fails to produce, and why.
     poisoned: Vec<(Seq, usize, String)>,
+    /// The watermark above which lies a key that PostgreSQL cannot send.
+    unsendable_above: Option<Seq>,
     reservation: Option<Reservation>,
+    aside: Aside,
+    /// What the last batch said of the suspended streams.
+    held: Vec<Option<Seq>>,
+    /// Since when the next batch has been kept from going by tables that are locked.
+    locked_since: Option<Instant>,
     held_since: Option<Instant>,
     gap_logged: Option<Instant>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(term: &'a Term<'a>, batches: mpsc::Sender<Batch>) -> Self {
+    pub fn new(term: &'a Term<'a>, aside: Aside, batches: mpsc::Sender<Batch>) -> Self {
         let config = &term.producer.config.producer;
         Self {
             plan: term.plan.borrow().clone(),
@@ -49,7 +57,11 @@ impl<'a> Reader<'a> {
             page: PageSize::new(config.batch_rows.get(), config.batch_bytes.as_u64() as usize),
             saw_gap: false,
             poisoned: Vec::new(),
+            unsendable_above: None,
             reservation: None,
+            held: aside.held(*term.read_through.borrow()),
+            aside,
+            locked_since: None,
             held_since: None,
             gap_logged: None,
             term,
@@ -93,7 +105,8 @@ impl<'a> Reader<'a> {
                 }
                 Poll::Batch { batch, more } => {
                     gap_backoff.reset();
-                    worked = began;
+                    (worked, self.locked_since) = (began, None);
+                    self.held.clone_from(&batch.held);
                     self.term.read_through.send_replace(batch.through);
                     slot.send(batch);
                     self.flowing(if more { Duration::ZERO } else { interval })
@@ -137,15 +150,14 @@ impl<'a> Reader<'a> {
     /// Looks at all that can change without an outbox row. `false` means that the term has to start over.
     async fn watch(&mut self, store: &Store, stale: bool) -> Result<bool> {
         let (producer, plan) = (self.term.producer, self.plan.clone());
-        // A table that is gone has no catalog rows to stamp, so its return has to be looked for.
-        let any_blocked = plan.streams.iter().any(|stream| stream.blocked.is_some());
-        if stale || any_blocked || !store.is_current(&plan.survey).await? {
+        if stale || !store.is_current(&plan.survey).await? {
             let Some(plan) = plan.refreshed(producer, store.follow().await?)? else {
                 tracing::info!("the streams or their columns have changed");
                 return Ok(false);
             };
             self.plan = Arc::new(plan);
             self.term.plan.send_replace(self.plan.clone());
+            self.aside.look_now();
             self.term.news.notify_one();
         }
         if store.sequence_is_behind(&plan.survey.outbox, self.frontier.watermark()).await? {

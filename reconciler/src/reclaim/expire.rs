@@ -9,7 +9,7 @@ use tidemark_rules::batching::KeyBudget;
 use tidemark_schemas::binding::Binding;
 
 use super::Reclaimer;
-use crate::subject::await_served;
+use crate::patience::Patience;
 
 /// How many keys are queued at once, so that a live change never finds many ahead of it.
 const CHUNK: usize = 5_000;
@@ -32,7 +32,8 @@ impl Reclaimer<'_> {
                 let texts: Vec<_> =
                     keys.iter().map(|key| table.layout().key_to_text(key)).collect::<Result<_, _>>()?;
                 let seq = self.store.queue_keys(&self.survey.outbox, binding, &texts).await?;
-                let served = await_served(self.clickhouse, table.schema(), seq, self.purge.patience).await;
+                let served =
+                    Patience::new(self.purge.patience).served(self.clickhouse, table.schema(), seq).await;
                 served.map_err(|error| error.during("the tombstones for expired rows are queued"))?;
             }
             after = keys.pop();

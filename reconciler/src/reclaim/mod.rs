@@ -70,6 +70,12 @@ impl<'a> Reclaimer<'a> {
         let mut earlier = self.clickhouse.tables().await?;
         earlier.retain(|table| table.stream() == name);
         let Some(table) = earlier.pop() else { return Ok(None) };
+        if table.awaits_swap() {
+            return Err(Error::refused(
+                format!("stream {name} is being rebuilt, and its view still reads the old table"),
+                "run this again after `tidemark wait`; the old table is dropped at the swap",
+            ));
+        }
         table.check_engine()?;
         let tables: Vec<_> = earlier.iter().chain([&table]).flat_map(names_of).collect();
         let bytes_before = self.purge.bytes(&tables).await?;

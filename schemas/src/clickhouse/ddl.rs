@@ -6,7 +6,8 @@ use super::cluster::{and_caught_up, everywhere, on_cluster, replicated, view_set
 use super::dialect::{Dialect, clamped};
 use super::merged::select_final;
 use super::{
-    MARKS, heartbeats, ident, is_live, key_fields, list, literal, of_current_tables, qualified, rows_table,
+    MARKS, heartbeats, ident, is_live, key_fields, labels, list, literal, of_current_tables, qualified,
+    rows_table, suspensions,
 };
 use crate::CLICKHOUSE_FORMAT;
 use crate::names::Names;
@@ -46,18 +47,18 @@ fn comment(schema: Option<&StreamSchema>) -> String {
     serde_json::json!(TableComment { tidemark: CLICKHOUSE_FORMAT, schema: schema.cloned() }).to_string()
 }
 
-pub const VIEW_COMMENT_PREFIX: &str = "Tidemark: the live rows of ";
-
-/// Says which schema a view was made for.
-pub fn view_comment(schema: &StreamSchema) -> String {
-    format!("{VIEW_COMMENT_PREFIX}{}, version {}", rows_table(schema), schema.version)
-}
-
 pub const SERVED_VIEW: &str = "_tidemark_served";
 pub const OWNER: &str = "_tidemark_owner";
 /// The tables that [`create_bookkeeping`] makes, in the order in which to drop them.
-pub const BOOKKEEPING: [&str; 6] =
-    [SERVED_VIEW, "_tidemark_ledger", "_tidemark_holes", "_tidemark_parked", heartbeats::TABLE, OWNER];
+pub const BOOKKEEPING: [&str; 7] = [
+    SERVED_VIEW,
+    "_tidemark_ledger",
+    "_tidemark_holes",
+    "_tidemark_parked",
+    heartbeats::TABLE,
+    suspensions::TABLE,
+    OWNER,
+];
 
 pub fn create_bookkeeping(names: &Names) -> Vec<String> {
     let values = [
@@ -74,6 +75,8 @@ pub fn create_bookkeeping(names: &Names) -> Vec<String> {
         ("as_of", heartbeats::AS_OF),
         ("is_fresh", heartbeats::IS_FRESH),
         ("behind", &heartbeats::behind()),
+        ("suspended", &suspensions::standing(names)),
+        ("viewed", &labels::viewed(names)),
     ];
     let sql = render(include_str!("../../sql/bookkeeping.sql"), &values);
     sql.split_terminator(";\n").map(|statement| statement.trim().to_owned()).collect()
@@ -141,22 +144,24 @@ pub fn restore_column(names: &Names, schema: &StreamSchema, column: &Column, dia
     )
 }
 
-/// Brings a stream's table from `existing` to `schema`, while the view keeps answering.
+/// Brings a stream's table from `existing` to `schema`, while the view keeps answering. Unless it `serves`, the view is
+/// another generation's.
 pub fn migrate(
     names: &Names,
     existing: Option<&StreamSchema>,
     schema: &StreamSchema,
     dialect: Dialect,
+    serves: bool,
 ) -> Vec<String> {
-    let table = everywhere(names, &rows_table(schema));
+    let (table, view) = (everywhere(names, &rows_table(schema)), serves.then(|| create_view(names, schema)));
     let change = |change: String| alter(&table, vec![change]);
     let steps = match existing {
-        None => vec![Some(create_table(names, schema, dialect)), Some(create_view(names, schema))],
+        None => vec![Some(create_table(names, schema, dialect)), view],
         Some(existing) => vec![
             tombstone_check(existing)
                 .and_then(|_| change(format!("DROP CONSTRAINT IF EXISTS {TOMBSTONE_CONSTRAINT}"))),
             widen(&table, existing, schema, dialect),
-            Some(create_view(names, schema)),
+            view,
             narrow(&table, existing, schema),
             tombstone_check(schema).and_then(|check| change(format!("ADD CONSTRAINT IF NOT EXISTS {check}"))),
         ],
@@ -237,14 +242,15 @@ pub(super) fn select_named(schema: &StreamSchema, rows: &str) -> String {
 }
 
 pub fn create_view(names: &Names, schema: &StreamSchema) -> String {
-    let table = qualified(names, &rows_table(schema));
+    let (table, label) = (qualified(names, &rows_table(schema)), labels::of_live_rows(schema));
+    let is_shown = format!("{} AND {}", is_live(schema), labels::carrying(&label));
     format!(
         "CREATE OR REPLACE VIEW {}{} AS ({}{})\nCOMMENT {}",
         everywhere(names, &schema.stream),
         security(names),
-        select_named(schema, &select_final(schema, "*", &table, &is_live(schema))),
+        select_named(schema, &select_final(schema, "*", &table, &is_shown)),
         view_settings(names),
-        literal(&view_comment(schema))
+        literal(&label)
     )
 }
 

@@ -2,7 +2,7 @@
 
 use tidemark_rules::verdict::{Reason, State};
 
-use super::{cluster, list, literal, qualified};
+use super::{cluster, list, literal, qualified, suspensions};
 use crate::names::Names;
 
 pub const TABLE: &str = "_tidemark_heartbeats";
@@ -20,13 +20,16 @@ pub(super) fn behind() -> String {
     format!("[{}]", list(reasons.map(|reason| literal(reason.name()))))
 }
 
-/// An expression for whether `_tidemark_served` calls the table whole, holes and parked records aside. It costs a
+/// An expression for whether `_tidemark_served` calls the table whole, holes, parked records and a swap aside. It costs a
 /// fraction of reading that view.
-pub fn vouch_for(names: &Names, table_uuid: &str) -> String {
+pub fn vouch_for(names: &Names, stream: &str, table_uuid: &str) -> String {
     format!(
-        "ifNull((SELECT empty({SAID}) AND {IS_FRESH} FROM {} WHERE table_uuid = {}), 0){}",
+        "ifNull((SELECT empty({SAID}) AND {IS_FRESH} FROM {} WHERE table_uuid = {}) \
+         AND (SELECT count() FROM {} AND stream = {}) = 0{}, 0)",
         qualified(names, TABLE),
         literal(table_uuid),
+        suspensions::standing(names),
+        literal(stream),
         cluster::and_caught_up(names)
     )
 }

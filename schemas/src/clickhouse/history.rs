@@ -7,12 +7,11 @@
 use super::cluster::{everywhere, replicated, view_settings};
 use super::ddl;
 use super::dialect::Dialect;
-use super::{MARKS, ident, key_fields, list, literal, of_generation, qualified, rows_table};
+use super::{MARKS, ident, key_fields, labels, list, literal, of_generation, qualified, rows_table};
 use crate::names::Names;
 use crate::stream::StreamSchema;
 
 pub const FLOORS: &str = "_tidemark_floors";
-pub const VIEW_COMMENT_PREFIX: &str = "Tidemark: the rows at a pin of ";
 
 pub fn history_table(schema: &StreamSchema) -> String {
     of_generation(schema, "history")
@@ -26,10 +25,6 @@ pub fn pinned_view(stream: &str) -> String {
     format!("{stream}_at")
 }
 
-pub fn view_comment(schema: &StreamSchema) -> String {
-    format!("{VIEW_COMMENT_PREFIX}{}, version {}", history_table(schema), schema.version)
-}
-
 /// SQL expressions for what the books say of a stream's table. Each is one value.
 #[derive(Clone, Debug)]
 pub struct Standing {
@@ -37,7 +32,7 @@ pub struct Standing {
     pub served: String,
     /// NULL while the history is not seeded.
     pub floor: String,
-    /// Whether the watermark lies between an event that was lost or parked and its repair.
+    /// Whether the watermark lies between an event that was held back, lost or parked, and its repair.
     pub is_in_gap: String,
     /// When a hole was last closed, in microseconds by the server's clock.
     pub last_mended: String,
@@ -100,14 +95,14 @@ impl History<'_> {
     }
 
     /// Runs ahead of the table's own migration, so that the feed has every column before a sink writes it.
-    pub fn follow(&self, existing: &StreamSchema, dialect: Dialect) -> Vec<String> {
+    pub fn follow(&self, existing: &StreamSchema, dialect: Dialect, serves: bool) -> Vec<String> {
         let [rows, history, feed] =
             [rows_table, history_table, feed].map(|name| everywhere(self.names, &name(self.schema)));
         let steps = [
             ddl::widen(&rows, existing, self.schema, dialect),
             ddl::widen(&history, existing, self.schema, dialect),
             Some(format!("ALTER TABLE {feed} MODIFY QUERY {}", self.copy())),
-            Some(self.create_view()),
+            serves.then(|| self.create_view()),
             ddl::narrow(&history, existing, self.schema),
         ];
         steps.into_iter().flatten().collect()
@@ -164,17 +159,21 @@ impl History<'_> {
         let checks = format!(
             "(SELECT throwIf(ifNull({watermark} > {served}, 1), 'this pin is above the served watermark') \
              + throwIf(ifNull({watermark} < {floor}, 1), 'this pin is below the history that is retained') \
-             + throwIf(ifNull({is_in_gap}, 1), 'an event up to this pin was lost or parked')) = 0"
+             + throwIf(ifNull({is_in_gap}, 1), 'an event up to this pin was held back, lost or parked')) = 0"
         );
-        let rows =
-            format!("SELECT * FROM ({}) WHERE NOT _deleted AND {checks}", self.versions_at(watermark, "1"));
+        let label = labels::of_pinned_rows(self.schema);
+        let rows = format!(
+            "SELECT * FROM ({}) WHERE NOT _deleted AND {checks} AND {}",
+            self.versions_at(watermark, "1"),
+            labels::carrying(&label)
+        );
         format!(
             "CREATE OR REPLACE VIEW {}{} AS ({}{})\nCOMMENT {}",
             everywhere(self.names, &pinned_view(&self.schema.stream)),
             ddl::security(self.names),
             ddl::select_named(self.schema, &rows),
             view_settings(self.names),
-            literal(&view_comment(self.schema))
+            literal(&label)
         )
     }
 

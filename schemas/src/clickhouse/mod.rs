@@ -5,9 +5,11 @@ pub mod ddl;
 pub mod dialect;
 pub mod heartbeats;
 pub mod history;
+pub mod labels;
 pub mod merged;
 pub mod profile;
 pub mod rows;
+pub mod suspensions;
 pub mod versions;
 
 use crate::list;

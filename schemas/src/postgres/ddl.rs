@@ -36,6 +36,22 @@ pub fn capture_function(names: &Names, stream: &str) -> String {
     qualified(&names.postgres_schema(), &format!("{CAPTURE_PREFIX}{stream}"))
 }
 
+/// Those of the trigger function. Each costs every write, so they are left out where the key's text depends on none.
+pub fn capture_settings(binding: &Binding) -> Vec<(&str, &str)> {
+    let is_fixed = |column: &Attribute| {
+        !column.is_array
+            && column
+                .binary_kind()
+                .is_some_and(|kind| kind.is_integer() || matches!(kind, Kind::Text | Kind::Uuid))
+    };
+    let mut needed = vec![settings::SURVIVE_ERRORS];
+    if !binding.table_key_columns().all(is_fixed) {
+        needed.extend(settings::TEXT);
+        needed.push(("lc_monetary", binding.key_lc_monetary().unwrap_or("C")));
+    }
+    needed
+}
+
 /// The trigger that queues a table's keys, and its function.
 ///
 /// It is a row trigger because only those are cloned to partitions and fired by logical replication.
@@ -68,22 +84,6 @@ impl Capture<'_> {
         render_with(include_str!("../../sql/capture.sql"), self.names, &values)
     }
 
-    /// Each setting costs every write, so they are left out where the key's text depends on none.
-    pub fn settings(&self) -> Vec<(&str, &str)> {
-        let is_fixed = |column: &Attribute| {
-            !column.is_array
-                && column
-                    .binary_kind()
-                    .is_some_and(|kind| kind.is_integer() || matches!(kind, Kind::Text | Kind::Uuid))
-        };
-        let mut needed = vec![settings::SURVIVE_ERRORS];
-        if !self.binding.table_key_columns().all(is_fixed) {
-            needed.extend(settings::TEXT);
-            needed.push(("lc_monetary", self.binding.key_lc_monetary().unwrap_or("C")));
-        }
-        needed
-    }
-
     /// Whoever adds a partition needs the right to execute it, which a database's defaults may withhold.
     pub fn create_function(&self) -> String {
         let body = self.body();
@@ -91,8 +91,7 @@ impl Capture<'_> {
         while body.contains(&quote) {
             quote.insert(1, '_');
         }
-        let settings: String = self
-            .settings()
+        let settings: String = capture_settings(self.binding)
             .iter()
             .map(|(name, value)| format!("SET {name} = {}\n", literal(value)))
             .collect();

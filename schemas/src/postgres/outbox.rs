@@ -4,7 +4,7 @@ use serde_json::Value as Json;
 use tidemark_rules::Seq;
 
 use super::rows::{MAX_KEY_BYTES, RowQueries, cut};
-use super::settings::Needs;
+use super::settings::{BRIEF_WAIT, Needs};
 use super::{ident, list, literal, text_form};
 use crate::binding::{Binding, Problem};
 use crate::source::{Attribute, Relation};
@@ -26,6 +26,8 @@ pub struct Outbox {
 #[derive(Clone, Debug)]
 pub struct PageQuery {
     pub sql: String,
+    /// The same with NULL for each key.
+    pub without_keys: String,
     pub prelude: String,
     /// For each stream, where its key's parts are in the row's `key`. `None` if they are all of it.
     pub key_places: Vec<Option<Vec<usize>>>,
@@ -165,15 +167,22 @@ impl Outbox {
         // Statistics from when the outbox was nearly empty would have the whole backlog sorted for each page. A
         // limit that the planner cannot see makes it choose the plan that starts at once. The bound is
         // hidden as in `head`.
-        let sql = format!(
-            "SELECT o.{seq}::int8, {stream}, {op}, {}, {key} FROM {} o WHERE o.{seq} > (SELECT $1) \
-             ORDER BY o.{seq} LIMIT (SELECT $2)",
-            self.queued_at(),
-            self.table(),
-            seq = self.seq()
-        );
+        let [sql, without_keys] = [&key, "NULL::text[]"].map(|key| {
+            format!(
+                "SELECT o.{seq}::int8, {stream}, {op}, {}, {key} FROM {} o WHERE o.{seq} > (SELECT $1) \
+                 ORDER BY o.{seq} LIMIT (SELECT $2)",
+                self.queued_at(),
+                self.table(),
+                seq = self.seq()
+            )
+        });
         let lc_monetary = streams.iter().find_map(|binding| binding.key_lc_monetary());
-        Ok(PageQuery { sql, key_places, prelude: Needs { lc_monetary, ..Needs::default() }.prelude() })
+        Ok(PageQuery {
+            sql,
+            without_keys,
+            key_places,
+            prelude: Needs { lc_monetary, ..Needs::default() }.prelude(),
+        })
     }
 
     /// Queues the keys that `keys` selects as the text columns `k0`, `k1` and so on. The statement
@@ -201,8 +210,13 @@ impl Outbox {
     }
 
     /// For [`Self::queue`]. The application's own outbox may have triggers.
-    pub fn queue_prelude(&self, binding: &Binding, has_predicate: bool) -> String {
-        RowQueries::new(binding).needs_with(has_predicate || self.mapping.is_some()).prelude()
+    pub fn queue_prelude(&self, binding: &Binding) -> String {
+        RowQueries::new(binding).needs_with(self.mapping.is_some()).prelude()
+    }
+
+    /// The same for keys that are not read from the application's tables, which can afford to wait for the outbox.
+    pub fn brief_queue_prelude(&self, binding: &Binding) -> String {
+        format!("{}; {BRIEF_WAIT}", self.queue_prelude(binding))
     }
 
     fn constants(

@@ -110,7 +110,12 @@ impl<'a> RowQueries<'a> {
         self.needs_with(false)
     }
 
-    /// The same where `has_users_code` says whether the statement has more of it than the relation does.
+    /// For [`Self::keys_to_queue`] with a predicate.
+    pub fn predicate_prelude(&self) -> String {
+        self.needs_with(true).prelude()
+    }
+
+    /// [`Self::needs`] where `has_users_code` says whether the statement has more of it than the relation does.
     pub fn needs_with(&self, has_users_code: bool) -> Needs<'a> {
         let is_view_or_guard =
             !self.binding.source.relation().is_table() || matches!(self.absent, Absent::Marked);

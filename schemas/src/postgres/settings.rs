@@ -76,17 +76,21 @@ pub const BRIEF_WAIT: &str = "SET LOCAL lock_timeout = '150ms';";
 const OWN_NAMES: &str =
     "SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL lc_monetary = 'C'; SET LOCAL TimeZone = 'UTC';";
 
+/// In a SQL_ASCII database, these have text travel unchecked and checked. The check fails a whole result over one value.
+pub const RAW_TEXT: &str = "SET LOCAL client_encoding = 'SQL_ASCII';";
+pub const CHECKED_TEXT: &str = "SET LOCAL client_encoding = 'UTF8';";
+
 /// Undoes any prelude. The transaction may now hold a table of the application's.
 pub static AFTER_PRELUDE: LazyLock<String> = LazyLock::new(|| format!("{OWN_NAMES} {BRIEF_WAIT}"));
 
 /// The prelude under which `pg_settings` says where the session got these from.
 pub const OWN_DEFAULTS: &str = "SET LOCAL lc_monetary TO DEFAULT; SET LOCAL TimeZone TO DEFAULT";
 
-/// Says whether transactions have to ask for the right to write, which a standby would refuse them. The one timeout
-/// that runs between transactions can be lifted only for the session.
+/// Says whether transactions have to ask for the right to write, which a standby would refuse them, and the database's
+/// encoding. The one timeout that runs between transactions can be lifted only for the session.
 pub const ON_CONNECT: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
      SELECT pg_catalog.current_setting('default_transaction_read_only')::boolean \
-     AND NOT pg_catalog.pg_is_in_recovery(), \
+     AND NOT pg_catalog.pg_is_in_recovery(), pg_catalog.current_setting('server_encoding'), \
      CASE WHEN pg_catalog.current_setting('idle_session_timeout') OPERATOR(pg_catalog.<>) '0' \
      THEN pg_catalog.set_config('idle_session_timeout', '0', false) END; COMMIT";
 

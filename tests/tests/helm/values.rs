@@ -165,3 +165,27 @@ async fn the_reference_lists_every_value_with_its_default() {
         assert_mentions(&docs, &[&format!("| `{role}` | {cpu} | {memory} | {limit} |")]);
     }
 }
+
+#[tokio::test]
+async fn the_network_policy_lets_each_stage_reach_the_servers_that_it_uses() {
+    let helm = Helm::new("helm", "").await;
+    let ports = [("postgres", 5432), ("kafka", 9092), ("clickhouse", 8123)];
+    let egress: Map<_, _> = ports
+        .iter()
+        .map(|(server, port)| ((*server).to_owned(), json!([{"ports": [{"port": port}]}])))
+        .collect();
+    let values = json!({
+        "image": {"repository": "test"}, "config": CONFIG, "connections": {"secret": "test"},
+        "networkPolicy": {"enabled": true, "egress": egress},
+    });
+    let rendered =
+        succeeded(helm.run(&["template", Helm::CHART, "--values", &helm.file("values.json", &values)]).await);
+    let reached = |stage: &str| {
+        let is_its =
+            |it: &&str| it.contains("kind: NetworkPolicy") && it.contains(&format!("component: {stage}\n"));
+        let policy = rendered.split("\n---\n").find(is_its).unwrap();
+        ports.map(|(_, port)| policy.contains(&format!("port: {port}")))
+    };
+    // The reconciler reads Kafka to close a hole.
+    assert_eq!(["producer", "sink", "reconciler"].map(reached), [[true; 3], [false, true, true], [true; 3]]);
+}

@@ -281,6 +281,21 @@ tests:
               runbook_url: docs/runbook.md#tidemarkparked
       - {eval_time: 21m, alertname: TidemarkParked, exp_alerts: []}
 
+  - name: a table stays locked
+    interval: 1m
+    input_series:
+      - {series: 'tidemark_suspended_since_timestamp_seconds{pipeline="shop", stream="orders", stage="producer", cause="locked", blocker="pid 7"}', values: _ 60x9 stale}
+    alert_rule_test:
+      - {eval_time: 6m, alertname: TidemarkStreamSuspended, exp_alerts: []}
+      - eval_time: 7m
+        alertname: TidemarkStreamSuspended
+        exp_alerts:
+          - exp_labels: {severity: warning, pipeline: shop, stream: orders, stage: producer, cause: locked, blocker: pid 7}
+            exp_annotations:
+              summary: "shop.orders is suspended since 1970-01-01 00:01:00 +0000 UTC: locked, by pid 7."
+              runbook_url: docs/runbook.md#tidemarkstreamsuspended
+      - {eval_time: 12m, alertname: TidemarkStreamSuspended, exp_alerts: []}
+
   - name: a load fails, and a resync waits
     interval: 1m
     input_series:

@@ -56,6 +56,10 @@ async fn every_panel_has_data_after_a_run_with_every_kind_of_trouble() {
     postgres.set_up(true);
     boards.says(prometheus, WHOLE, "Yes").await;
     boards.says(prometheus, STUCK, "Not stuck").await;
+    pipeline.ok(&["pause", "notes"]).await;
+    boards.says(prometheus, STUCK, "A stream is suspended").await;
+    pipeline.ok(&["resume", "notes"]).await;
+    boards.says(prometheus, STUCK, "Not stuck").await;
     tamper(pipeline, "notes", "UPDATE body = 'tampered' WHERE id = 40").await;
     prometheus.until(r#"ALERTS{alertname="TidemarkDriftFound", alertstate="firing"}"#).await;
     prometheus.until("increase(tidemark_repairs_total[1h]) > 0").await;
@@ -96,6 +100,8 @@ async fn every_panel_has_data_after_a_run_with_every_kind_of_trouble() {
 
     assert_every_panel_draws(prometheus, boards).await;
     assert_variables_find(prometheus, boards, pipeline).await;
+    // Its series is there only while a stream is suspended.
+    pipeline.ok(&["pause", "notes"]).await;
     assert_rules_and_docs_fit(prometheus).await;
     for stage in stages {
         assert_well_named(stage).await;

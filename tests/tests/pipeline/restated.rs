@@ -56,7 +56,7 @@ async fn hole_condition_agrees(pipeline: &Pipeline) {
         for pin in [3, 4, 6, 7] {
             let read =
                 pipeline.try_clickhouse(&format!("SELECT * FROM {{db}}.items_at(watermark = {pin})")).await;
-            let is_refused = read.is_err_and(|error| error.contains("was lost or parked"));
+            let is_refused = read.is_err_and(|error| error.contains("lost or parked"));
             assert_eq!(is_refused, is_in_hole(pin, 3, mended_at), "pin {pin}, mended at {mended_at}");
         }
     }
@@ -98,7 +98,7 @@ async fn the_served_view_gives_the_verdict_of_the_rules() {
         let verdict = judge(&Observation {
             // A heartbeat that has run out leaves open what has committed since.
             source: Source { head: 9 + age, reasons: reasons.into_iter().collect() },
-            copy: Some(Copy { served: Some(9), holes, parked, is_damaged: false }),
+            copy: Some(Copy { served: Some(9), holes, parked, ..Copy::default() }),
             intent: 9,
             has_failing_stage: false,
         });

@@ -55,10 +55,10 @@ async fn too_many_parts_make_the_sink_back_off_in_its_group_and_park_nothing() {
     sink.logs("Too many parts").await;
     let retries = sink.metric("tidemark_retries_total").await;
     eventually("it has tried several times more", async || {
-        sink.metric("tidemark_retries_total").await > retries + 4.0
+        sink.metric("tidemark_retries_total").await > retries + 1.0
     })
     .await;
-    assert_eq!(sink.get("/readyz").await.0, 503);
+    pipeline.suspended("items", "refused").await;
     let members = pipeline.topic("items").client().create::<rdkafka::consumer::BaseConsumer>().unwrap();
     let groups = rdkafka::consumer::Consumer::fetch_group_list(
         &members,

@@ -6,6 +6,7 @@ mod guard;
 mod history;
 mod leaks;
 mod pins;
+mod rebuild;
 mod server;
 mod support;
 mod text;

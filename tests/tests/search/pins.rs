@@ -148,7 +148,7 @@ async fn a_pin_over_a_hole_is_refused_until_a_replay_has_filled_it_and_is_never_
     sink.stop().await;
     pipeline.sql("DELETE FROM notes WHERE id > 2").await;
     pipeline.published().await;
-    pipeline.reset_offsets("notes", "--to-latest").await;
+    pipeline.skip_as_hole("notes").await;
     let _sink = pipeline.start(&["sink"]);
     pipeline.served().await;
 

@@ -1,7 +1,7 @@
 //! Every stage is stopped for the upgrade, and all that the release stored opens whole.
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Server, Servers, Session, assert_mentions, read_as_documented};
+use tidemark_tests::{Server, Servers, Session, assert_mentions, eventually, read_as_documented};
 
 use crate::shop::{Binary, ORDER, STREAMS, Shop};
 
@@ -170,4 +170,58 @@ async fn rows_that_the_release_took_for_deleted_arrive_before_the_copy_is_whole(
     let _reconciler = shop.start(&["reconcile"]);
     shop.wait().await;
     assert_eq!(shop.clickhouse("SELECT id FROM {db}.marked").await, "1");
+}
+
+#[tokio::test]
+async fn a_row_whose_tombstone_the_release_parked_goes_with_reclaim_or_with_its_record() {
+    let mut shop = Shop::released().await;
+    let run = shop.run();
+    shop.wait().await;
+    shop.clickhouse("ALTER TABLE {db}.orders__rows ADD CONSTRAINT kept CHECK NOT _deleted").await;
+    shop.sql("DELETE FROM orders WHERE id IN (1, 2)").await;
+    shop.served().await;
+    run.stop().await;
+    shop.upgrade().await;
+    let record = parked(&shop).await[0]["id"].as_str().unwrap().to_owned();
+    for (left, command) in [("2", &["parked", "drop", &record][..]), ("1", &["reclaim"])] {
+        assert_eq!(shop.clickhouse("SELECT count() FROM {db}.orders WHERE id < 3").await, left);
+        shop.ok(command).await;
+    }
+    shop.assert_equal("orders", ORDER).await;
+}
+
+#[tokio::test]
+async fn a_sink_reads_the_releases_manifests_and_a_suspension_from_one_topic() {
+    let mut shop = Shop::released().await;
+    let run = shop.run();
+    let pin = shop.wait().await;
+    run.stop().await;
+    let producer = shop.start(&["produce"]);
+    shop.sql("UPDATE orders SET note = 'by the release' WHERE id = 1").await;
+    shop.published().await;
+    producer.stop().await;
+
+    shop.upgrade().await;
+    shop.ok(&["pause", "orders"]).await;
+    let _producer = shop.start(&["produce"]);
+    shop.sql("UPDATE orders SET note = 'kept' WHERE id = 2; INSERT INTO notes (body) VALUES ('flows')").await;
+    shop.published().await;
+    let _sink = shop.start(&["sink"]);
+    let within = shop.wait_for("notes").await;
+    let changed = "SELECT note FROM {db}.orders WHERE note IN ('by the release', 'kept')";
+    eventually("the release's event is stored", async || shop.clickhouse(changed).await == "by the release")
+        .await;
+    let manifests: Vec<_> = shop.topic("_progress").records().iter().map(|record| record.json()).collect();
+    let (first, last) = (&manifests[0], &manifests[manifests.len() - 1]);
+    assert_eq!((&first["format"], &last["format"]), (&json!(1), &json!(2)));
+    assert_eq!(last["streams"]["orders"]["held"], pin + 1);
+
+    shop.ok(&["resume", "orders"]).await;
+    shop.wait().await;
+    shop.assert_copied().await;
+    shop.topic("orders").assert_ordered();
+    assert_eq!(shop.orders_at(pin + 1).await.lines().count(), 50);
+    let skipped =
+        shop.try_clickhouse(&format!("SELECT id FROM {{db}}.orders_at(watermark = {within})")).await;
+    assert_mentions(&skipped.unwrap_err(), &["held back"]);
 }

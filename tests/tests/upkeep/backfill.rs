@@ -20,7 +20,7 @@ async fn backfill_queues_the_rows_that_it_is_asked_for_and_lets_live_changes_pas
     pipeline.problem("has failed").await;
     assert_mentions(
         &pipeline.refused(&["wait", "--timeout", "0"]).await,
-        &["division by zero", "replace it"],
+        &["division by zero", "backfill --cancel"],
     );
     pipeline.ok(&["backfill", "--where", "id = 20"]).await;
     pipeline.wait().await;
@@ -140,4 +140,82 @@ async fn times_agree_to_the_microsecond_by_stream_backfill_and_repair() {
     assert_eq!((found(stream), &stream["parked"]), (json!({}), &json!(2)));
     assert_eq!(pipeline.status().await["head"], head);
     assert_mentions(&pipeline.ok(&["parked", "list"]).await, &["a year outside 0001 to 9999"]);
+}
+
+async fn loads(pipeline: &Pipeline) -> serde_json::Value {
+    pipeline.tidemark(&["backfill", "--list", "--json"]).await.json()
+}
+
+#[tokio::test]
+async fn a_condition_uses_an_index_and_does_not_walk_the_table() {
+    let (pipeline, run) = serving(20_000, "").await;
+    pipeline.sql("CREATE INDEX ON items (v); ANALYZE items").await;
+    // A backend reports what it has read when it ends, at the latest.
+    let rows_read = async |run: tidemark_tests::Stage| {
+        run.stop().await;
+        let others = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()";
+        eventually("its backends have ended", async || pipeline.sql(others).await == "0").await;
+        let read = "SELECT seq_tup_read + (SELECT sum(idx_tup_read) FROM pg_stat_user_indexes WHERE relname = 'items')
+             FROM pg_stat_user_tables WHERE relname = 'items'";
+        pipeline.sql(read).await.parse::<i64>().unwrap()
+    };
+    let (before, run) = (rows_read(run).await, pipeline.run());
+    unseen(&pipeline, "UPDATE items SET v = 'new' WHERE id IN (7, 19000)").await;
+    pipeline.ok(&["backfill", "--where", "v = 'new'"]).await;
+    pipeline.wait().await;
+    assert_eq!(pipeline.clickhouse("SELECT sum(id) FROM {db}.items WHERE v = 'new'").await, "19007");
+    let read = rows_read(run).await - before;
+    assert!((1..1000).contains(&read), "{read} rows were read");
+}
+
+#[tokio::test]
+async fn a_slow_or_failing_condition_holds_nothing_else_and_can_be_cancelled() {
+    let (pipeline, run) = two_streams(9000, "").await;
+    let epoch = pipeline.status().await["epoch"].clone();
+    let cancel =
+        async || pipeline.ok(&["backfill", "--cancel", &loads(&pipeline).await[0]["id"].to_string()]).await;
+    pipeline.ok(&["backfill", "items", "--where", "id = 1 OR pg_sleep(600) IS NULL"]).await;
+    let sleeping =
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'PgSleep'";
+    eventually("the condition runs", async || pipeline.sql(sleeping).await == "1").await;
+    pipeline.ok(&["backfill", "other"]).await;
+    assert_other_flows(&pipeline).await;
+    assert_mentions(&pipeline.ok(&["backfill", "--list"]).await, &["items", "pg_sleep(600)"]);
+    cancel().await;
+    eventually("its statement has ended", async || pipeline.sql(sleeping).await == "0").await;
+
+    // This ends the statement as its timeout would. The walk that follows gets as far as the last chunk.
+    unseen(&pipeline, "UPDATE items SET v = 'new'").await;
+    pipeline
+        .ok(&[
+            "backfill",
+            "items",
+            "--where",
+            "id < 9000 OR pg_cancel_backend(pg_backend_pid()) AND pg_sleep(60) IS NULL",
+        ])
+        .await;
+    assert_mentions(&pipeline.problem("has failed").await, &["canceling statement", "backfill --cancel"]);
+    let load = &loads(&pipeline).await[0];
+    assert_eq!((&load["state"], &load["rows"]), (&json!("failed"), &json!(8000)));
+    cancel().await;
+    assert_mentions(
+        &pipeline.refused(&["backfill", "--cancel", &load["id"].to_string()]).await,
+        &["there is no load"],
+    );
+    pipeline.wait().await;
+    assert_eq!(pipeline.clickhouse("SELECT count() FROM {db}.items WHERE v = 'new'").await, "8000");
+    assert_eq!(pipeline.status().await["epoch"], epoch);
+
+    // A backfill that has taken the place of a load which the copy needs.
+    run.stop().await;
+    pipeline.sql("ALTER TABLE items ADD n int DEFAULT 1").await;
+    pipeline.ok(&["init"]).await;
+    pipeline.ok(&["backfill", "items"]).await;
+    let [load] = &loads(&pipeline).await.as_array().unwrap().clone()[..] else {
+        panic!("one load is pending")
+    };
+    assert_mentions(
+        &pipeline.refused(&["backfill", "--cancel", &load["id"].to_string()]).await,
+        &["would lack rows"],
+    );
 }

@@ -16,9 +16,10 @@ async fn a_pass_that_would_delete_much_stops_until_it_is_given_the_flag() {
     let stream = &reconcile(&pipeline, &["--repair"]).await["streams"][0];
     assert_eq!((&stream["repaired"], &stream["braked"]), (&json!(500), &json!(null)));
 
-    unseen(&pipeline, "DELETE FROM items WHERE id BETWEEN 1001 AND 2900").await;
+    unseen(&pipeline, "DELETE FROM items WHERE id BETWEEN 1001 AND 2900; UPDATE items SET v = 'new'").await;
     let printed = pipeline.refused(&["reconcile", "--once", "--repair"]).await;
     assert_eq!(copied(&pipeline).await, "2500");
+    assert_eq!(pipeline.clickhouse("SELECT count() FROM {db}.items WHERE v = 'new'").await, "600");
     assert_mentions(&printed, &["nothing deleted", "max_delete_share", "--allow-deletes items"]);
     pipeline.problem("--allow-deletes").await;
     pipeline.refused(&["reconcile", "--once", "--repair", "--summary"]).await;

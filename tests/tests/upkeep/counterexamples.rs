@@ -63,7 +63,7 @@ async fn a_replay_over_a_closed_hole_brings_no_deleted_row_back() {
         pipeline.sql(change).await;
         pipeline.published().await;
     }
-    pipeline.reset_offsets("items", "--to-latest").await;
+    pipeline.skip_as_hole("items").await;
     let _sink = pipeline.start(&["sink"]);
     pipeline.served().await;
     assert_proven_equal(&pipeline).await;
@@ -100,6 +100,6 @@ async fn a_hole_closes_above_the_event_that_made_its_key_equal() {
     sink.resume();
     pipeline.configure(&file);
     assert_proven_equal(&pipeline).await;
-    assert_mentions(&pinned(&pipeline, in_hole).await.unwrap_err(), &["was lost or parked"]);
+    assert_mentions(&pinned(&pipeline, in_hole).await.unwrap_err(), &["lost or parked"]);
     assert_eq!(pinned(&pipeline, pipeline.wait().await).await.unwrap(), "1\tstored, and not yet served");
 }

@@ -133,18 +133,3 @@ async fn init_says_what_it_starts_to_export_and_how_long_kafka_keeps_what_it_sto
     assert_mentions(&said, &["starts to export \"card\"", "stops exporting \"v\""]);
     assert!(said.contains(&format!("until {before}")) || said.contains(&format!("until {after}")), "{said}");
 }
-
-#[tokio::test]
-async fn a_row_whose_tombstone_is_refused_goes_with_reclaim_or_with_its_record() {
-    let pipeline = Pipeline::with_items().await;
-    let _run = pipeline.run();
-    pipeline.wait().await;
-    pipeline.clickhouse("ALTER TABLE {db}.items__rows ADD CONSTRAINT filled CHECK v != ''").await;
-    each_served(&pipeline, &["INSERT INTO items VALUES (1, 'a'), (2, 'b'), (3, 'c')"]).await;
-    for (id, command) in [(1, &["reclaim"][..]), (2, &["parked", "drop", "--all"])] {
-        each_served(&pipeline, &[&format!("DELETE FROM items WHERE id = {id}")]).await;
-        assert_eq!(pipeline.clickhouse("SELECT min(id) FROM {db}.items").await, id.to_string());
-        pipeline.ok(command).await;
-        pipeline.assert_equal("items", "id, v").await;
-    }
-}

@@ -27,6 +27,7 @@ async fn a_standing_rebuild_is_made_once_and_again_only_after_it_was_withdrawn()
     pipeline.ok(&STANDING).await;
     assert_eq!(generation(&pipeline).await, "3", "an operator's own command always rebuilds");
 
+    pipeline.wait().await;
     pipeline.ok(&["init", "--once"]).await;
     pipeline.ok(&STANDING).await;
     assert_eq!(generation(&pipeline).await, "4");

@@ -115,9 +115,9 @@ async fn a_value_that_clickhouse_refuses_is_in_no_message_and_no_record() {
     let listed = pipeline.ok(&["parked", "list"]).await;
     tidemark_tests::assert_mentions(
         &listed,
-        &["(VIOLATED_CONSTRAINT), at constraint plain", "in view", "theirs"],
+        &["(VIOLATED_CONSTRAINT), in constraint plain", "in view", "theirs"],
     );
-    // This one is no error that is known to be a row's, so it stops the sink.
+    // This one is no error that is known to be a row's, so it suspends the stream.
     pipeline.sql(&format!("INSERT INTO items VALUES (3, '{MARKER}')")).await;
     let problem = pipeline.problem("CANNOT_PARSE_IPV4").await;
     let records = pipeline.clickhouse("SELECT * FROM {db}._tidemark_parked").await;

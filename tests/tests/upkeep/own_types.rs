@@ -63,8 +63,7 @@ async fn a_key_whose_old_text_would_not_parse_is_rebuilt() {
         .await;
     pipeline.init(ITEMS).await;
     pipeline.sql("ALTER TYPE mood RENAME VALUE 'new' TO 'old'").await;
-    let refusal = pipeline.refused(&["wait", "--timeout", "0s"]).await;
-    assert_mentions(&refusal, &["labels or fields changed", "--rebuild items"]);
+    pipeline.problem("stream items is being rebuilt").await;
 }
 
 #[tokio::test]

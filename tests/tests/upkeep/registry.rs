@@ -86,19 +86,28 @@ async fn migrations_pass_the_checks_under_one_name_and_a_refusal_only_delays() {
     assert_eq!((&*pipeline.clickhouse(&pinned).await, versions().await.len()), ("3", expected + 2));
 
     registry.set_level("BACKWARD").await;
-    let watermark = pipeline.wait().await;
+    pipeline.sql("CREATE TABLE other (id int PRIMARY KEY)").await;
+    pipeline.init(&format!("{ITEMS}pin_retention = '1h'\n{}", streams(&["other"]))).await;
+    pipeline.wait().await;
     pipeline.sql("ALTER TABLE items ALTER n TYPE numeric(30, 2); UPDATE items SET n = 0.5").await;
-    let subject = format!("{}.items-value", pipeline.name);
-    assert_mentions(&pipeline.problem("409").await, &["schema registry", &subject, "level to NONE"]);
-    let status = pipeline.status().await;
-    assert_eq!((&status["published"], &status["parked"]), (&json!(watermark), &json!([])));
-    assert_eq!(run.get("/readyz").await.0, 503);
+    let (subject, suspension) =
+        (format!("{}.items-value", pipeline.name), pipeline.suspended("items", "unregistered").await);
+    assert_mentions(
+        &suspension["problem"].to_string(),
+        &["schema registry", "409", &subject, "level to NONE"],
+    );
+    pipeline.sql("INSERT INTO other VALUES (1)").await;
+    let watermark = pipeline.wait_for("other").await;
+    let held =
+        format!("SELECT whole, watermark < {watermark} FROM {{db}}._tidemark_served WHERE stream = 'items'");
+    assert_eq!(pipeline.clickhouse(&held).await, "0\t1");
     registry.set_level("NONE").await;
     assert_follows(&pipeline, "n = 1.5").await;
     registry.set_level("BACKWARD").await;
     pipeline.sql("ALTER TABLE items ADD later int").await;
     assert_follows(&pipeline, "later = 1").await;
     pipeline.ok(&["check"]).await;
+    pipeline.topic("items").assert_ordered();
 
     let full_name = |schema: &Json| format!("{}.{}", schema["namespace"], schema["name"]).replace('"', "");
     let names: BTreeSet<_> = versions().await.iter().map(full_name).collect();

@@ -12,7 +12,7 @@ async fn stored_rows(pipeline: &Pipeline) -> usize {
 }
 
 #[tokio::test]
-async fn kafkas_own_reset_changes_nothing_backward_and_leaves_a_reported_hole_forward() {
+async fn kafkas_own_reset_loses_nothing_either_way() {
     let (pipeline, run) = serving(40, "").await;
     pipeline.sql("UPDATE items SET v = 'new' WHERE id < 20; DELETE FROM items WHERE id % 5 = 0").await;
     let (watermark, before) = (pipeline.wait().await, versions(&pipeline).await);
@@ -29,6 +29,13 @@ async fn kafkas_own_reset_changes_nothing_backward_and_leaves_a_reported_hole_fo
     pipeline.sql("UPDATE items SET v = 'skipped'; DELETE FROM items WHERE id = 1").await;
     pipeline.published().await;
     pipeline.reset_offsets("items", "--to-latest").await;
+    let sink = pipeline.start(&["sink"]);
+    pipeline.assert_items_arrive().await;
+    sink.stop().await;
+
+    pipeline.sql("UPDATE items SET v = 'in a hole'; DELETE FROM items WHERE id = 2").await;
+    pipeline.published().await;
+    pipeline.skip_as_hole("items").await;
     let _sink = pipeline.start(&["sink"]);
     pipeline.served().await;
     assert_mentions(&pipeline.refused(&["wait"]).await, &["has a hole"]);
@@ -171,4 +178,30 @@ async fn an_old_event_delivered_alone_never_outranks_a_later_one() {
         pipeline.clickhouse("SELECT id, v FROM {db}.items WHERE id < 5 ORDER BY id").await,
         "2\tback\n3\tv3\n4\tb"
     );
+}
+
+#[tokio::test]
+async fn older_copies_of_the_rows_and_the_ledger_are_brought_up_to_date_from_kafka() {
+    let (pipeline, _run) = serving(40, "").await;
+    let tables = ["_tidemark_ledger", "items__rows"];
+    for table in tables {
+        pipeline.clickhouse(&format!("CREATE TABLE {{db}}.old{table} AS {{db}}.{table}")).await;
+        pipeline.clickhouse(&format!("INSERT INTO {{db}}.old{table} SELECT * FROM {{db}}.{table}")).await;
+    }
+    pipeline.sql("UPDATE items SET v = 'new' WHERE id < 20; DELETE FROM items WHERE id % 5 = 0").await;
+    pipeline.wait().await;
+    for table in tables.into_iter().rev() {
+        pipeline
+            .clickhouse(&format!(
+                "ALTER TABLE {{db}}.{table} REPLACE PARTITION tuple() FROM {{db}}.old{table}"
+            ))
+            .await;
+        pipeline.clickhouse(&format!("DROP TABLE {{db}}.old{table}")).await;
+    }
+    // One partition shows the break by a later event, and the others only by the manifest.
+    pipeline.sql("UPDATE items SET v = 'later' WHERE id = 1").await;
+    pipeline.assert_items_arrive().await;
+    assert_eq!(pipeline.clickhouse("SELECT count() FROM {db}._tidemark_holes").await, "0");
+    pipeline.ok(&["replay", "--from", "earliest"]).await;
+    pipeline.assert_equal("items", "id, v").await;
 }

@@ -102,9 +102,12 @@ async fn a_change_that_cannot_be_followed_spares_the_application_and_is_mended_b
     pipeline.wait().await;
     let everything = "SELECT * FROM {db}.items ORDER BY code";
     for (change, named, after) in [
-        ("ALTER n TYPE smallint", "column \"n\"", "id, v, n, code"),
         ("DROP CONSTRAINT items_pkey, ADD PRIMARY KEY (code)", "[\"code\"]", "id, v, n, code"),
-        ("ALTER code TYPE text", "column \"code\"", "id, v, n, code"),
+        (
+            "ALTER code DROP DEFAULT, ALTER code TYPE numeric(9), ALTER code SET DEFAULT random() * 1e9",
+            "column \"code\"",
+            "id, v, n, code",
+        ),
         (
             "DROP code, ADD code uuid PRIMARY KEY DEFAULT gen_random_uuid()",
             "key column \"code\"",
@@ -132,7 +135,7 @@ async fn a_change_that_cannot_be_followed_spares_the_application_and_is_mended_b
     pipeline.ok(&["replay", "--from", "earliest"]).await;
     assert_proven_equal(&pipeline).await;
     assert_clean(&pipeline).await;
-    assert_eq!(pipeline.clickhouse("SHOW TABLES FROM {db} LIKE 'items%'").await, "items\nitems__rows_5");
+    until_tables_are(&pipeline, "items\nitems__rows_4").await;
 }
 
 #[tokio::test]
@@ -140,7 +143,7 @@ async fn streams_that_each_need_a_rebuild_are_given_one_command() {
     let pipeline = Pipeline::new().await;
     pipeline.sql("CREATE TABLE a (id int PRIMARY KEY); CREATE TABLE b (id int PRIMARY KEY)").await;
     pipeline.init(&streams(&["a", "b"])).await;
-    pipeline.sql("ALTER TABLE a ALTER id TYPE text; ALTER TABLE b ALTER id TYPE text").await;
+    pipeline.sql("ALTER TABLE a DROP id, ADD code int PRIMARY KEY; ALTER TABLE b DROP id, ADD code int PRIMARY KEY").await;
     for command in [&["wait"][..], &["init"], &["init", "--rebuild", "a"]] {
         assert_mentions(&pipeline.refused(command).await, &["`tidemark init --rebuild a --rebuild b`"]);
     }

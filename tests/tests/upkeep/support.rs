@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::{Value as Json, json};
-use tidemark_tests::{Pipeline, Stage};
+use tidemark_tests::{Pipeline, Stage, eventually};
 use tokio::task::JoinHandle;
 
 pub const ITEMS: &str = "[[stream]]\nname = 'items'\ntable = 'items'\n";
@@ -111,4 +111,31 @@ impl Writer {
         self.stop.store(true, Ordering::Relaxed);
         self.task.await.expect("every write succeeds");
     }
+}
+
+/// Waits until ClickHouse has just these tables and views of `items`, a line each.
+pub async fn until_tables_are(pipeline: &Pipeline, names: &str) {
+    let listed = async || pipeline.clickhouse("SHOW TABLES FROM {db} LIKE 'items%'").await;
+    eventually(&format!("the tables are {names:?}"), async || listed().await == names).await;
+}
+
+/// `items` with `rows` rows and `other` with none, served with no reconciler. `more` follows the stream `items`.
+pub async fn two_streams(rows: u32, more: &str) -> (Pipeline, Stage) {
+    let pipeline = Pipeline::new().await;
+    pipeline
+        .sql("CREATE TABLE items (id int PRIMARY KEY, v text); CREATE TABLE other (id serial PRIMARY KEY)")
+        .await;
+    insert_items(&pipeline, 1, rows).await;
+    pipeline.init(&(streams(&["other", "items"]) + more)).await;
+    let stage = pipeline.run();
+    pipeline.wait().await;
+    (pipeline, stage)
+}
+
+/// Writes to `other`, and returns the watermark at which it is whole again.
+pub async fn assert_other_flows(pipeline: &Pipeline) -> i64 {
+    pipeline.sql("INSERT INTO other DEFAULT VALUES").await;
+    let watermark = pipeline.wait_for("other").await;
+    pipeline.assert_equal("other", "id").await;
+    watermark
 }

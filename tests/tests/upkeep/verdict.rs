@@ -77,7 +77,7 @@ async fn inserts_that_clickhouse_refuses_are_named_with_its_own_error() {
     pipeline.clickhouse(&format!("{limit} = 0")).await;
     insert_items(&pipeline, 1, 3).await;
     let _run = pipeline.run();
-    assert_mentions(&pipeline.problem("Too many parts").await, &["the sink fails"]);
+    assert_mentions(&pipeline.problem("Too many parts").await, &["stream items is suspended"]);
     let status = pipeline.status().await;
     assert_eq!((&status["whole"], &status["verdict"]), (&json!(false), &json!("not_whole")));
     assert_mentions(&status["stuck_on"].to_string(), &["Too many parts"]);

@@ -1,0 +1,197 @@
+//! Creates, migrates and drops the streams' tables.
+
+use std::time::Duration;
+
+use tidemark_schemas::CLICKHOUSE_FORMAT;
+use tidemark_schemas::clickhouse::dialect::Dialect;
+use tidemark_schemas::clickhouse::{ddl, history, rows_table};
+use tidemark_schemas::stream::StreamSchema;
+
+use super::cluster::Replicas;
+use super::tables::{Listed, viewed};
+use super::{ClickHouse, Table};
+use crate::{Error, ErrorKind, Result, Server};
+
+fn latest<'a>(tables: &'a [Table], stream: &str) -> Option<&'a Table> {
+    tables.iter().rfind(|table| table.stream() == stream)
+}
+
+/// The server carries on with a statement that is no longer waited for.
+async fn within(patience: Duration, step: impl Future<Output = Result<()>>) -> Result<()> {
+    tokio::time::timeout(patience, step).await.unwrap_or_else(|_| {
+        let cause = "ClickHouse is still changing its table";
+        Err(Error::new(ErrorKind::Busy, cause, "it resumes when that is done; see system.mutations")
+            .at(Server::ClickHouse))
+    })
+}
+
+/// Keeps a failure that is one table's, and passes on one that is the server's.
+fn own<T>(outcome: Result<T>) -> Result<Result<T>> {
+    match outcome {
+        Err(error) if error.is_servers() => Err(error),
+        outcome => Ok(outcome),
+    }
+}
+
+impl ClickHouse {
+    /// Refuses to put a view where someone else's table is.
+    pub async fn check_names_are_free(&self, streams: &[&str]) -> Result<()> {
+        self.check_among(&self.list().await?, streams)
+    }
+
+    fn check_among(&self, listed: &[Listed], streams: &[&str]) -> Result<()> {
+        let is_foreign =
+            |listed: &&Listed| streams.contains(&listed.name.as_str()) && listed.label.is_empty();
+        match listed.iter().find(is_foreign) {
+            Some(foreign) => Err(Error::refused(
+                format!("ClickHouse already has {}, and Tidemark did not make it", self.table(&foreign.name)),
+                "rename it, or give the stream or the pipeline another name",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The client with which to make tables, once the server is seen to be fit for them.
+    pub async fn maker(&self) -> Result<Self> {
+        self.check_server(Replicas::Serving).await?;
+        let mut maker = self.clone();
+        maker.names.definer_views = self.why_views_stay_invoker().await?.is_none();
+        Ok(maker)
+    }
+
+    /// Whether a view has the rights that one made now would have, or more.
+    pub(super) fn has_its_rights(&self, view: &Listed) -> bool {
+        view.is_definer || !self.names.definer_views
+    }
+
+    /// Makes what is missing of the bookkeeping, and today's view of it. Call it on a [`Self::maker`].
+    pub async fn ensure_bookkeeping(&self) -> Result<()> {
+        let listed = self.list().await?;
+        let has = |name: &str| listed.iter().any(|listed| listed.name == name);
+        let is_current_view = |view: &Listed| {
+            view.name == ddl::SERVED_VIEW
+                && self.has_its_rights(view)
+                && view.format() >= Some(CLICKHOUSE_FORMAT)
+        };
+        if !(ddl::BOOKKEEPING.into_iter().all(has) && listed.iter().any(is_current_view)) {
+            for statement in ddl::create_bookkeeping(&self.names) {
+                self.mutate(&statement).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Creates what is missing and brings each table up to its schema. A table that is ahead is left as it is. A stream
+    /// fails alone, also if one of its steps takes longer than `patience`. Call it on a [`Self::maker`].
+    pub async fn ensure_tables(
+        &self,
+        schemas: &[&StreamSchema],
+        patience: Duration,
+    ) -> Result<Vec<Result<Table>>> {
+        let (listed, server) = (self.list().await?, self.abilities().await?.dialect());
+        let mut tables = self.recognise(&listed).await?;
+        let (mut outcomes, mut has_changed) = (Vec::new(), false);
+        for schema in schemas {
+            let statements = self.statements(&listed, latest(&tables, &schema.stream), schema, server);
+            has_changed |= !statements.is_empty();
+            let run = async {
+                self.check_among(&listed, &[&schema.stream])?;
+                for statement in &statements {
+                    within(patience, self.mutate(statement)).await?;
+                }
+                Ok(())
+            };
+            outcomes.push(own(run.await)?);
+        }
+        if has_changed {
+            tables = self.tables().await?;
+        }
+        let mut ensured = Vec::new();
+        for (schema, outcome) in schemas.iter().zip(outcomes) {
+            let finish = async {
+                outcome?;
+                let table =
+                    latest(&tables, &schema.stream).filter(|table| table.schema().rank() >= schema.rank());
+                let mut table = table.cloned().ok_or_else(|| {
+                    Error::changed(format!(
+                        "the table of stream {} changed while it was being made",
+                        schema.stream
+                    ))
+                })?;
+                table.check_intact()?;
+                within(patience, self.ensure_history(&mut table)).await.map(|()| table)
+            };
+            ensured.push(own(finish.await)?);
+        }
+        Ok(ensured)
+    }
+
+    /// What leads from a stream's latest table to `schema`. The view stays with an earlier generation that has it.
+    fn statements(
+        &self,
+        listed: &[Listed],
+        table: Option<&Table>,
+        schema: &StreamSchema,
+        server: Dialect,
+    ) -> Vec<String> {
+        let mut statements = Vec::new();
+        let table = table.filter(|table| table.schema().generation >= schema.generation);
+        let (existing, dialect) =
+            table.map_or((None, server), |it| (Some(&**it.schema()), it.layout().dialect()));
+        if let Some(table) = table {
+            let restore = |column| ddl::restore_column(&self.names, table.schema(), column, dialect);
+            statements.extend(table.lost_columns().map(restore));
+        }
+        match table.filter(|table| table.schema().rank() >= schema.rank()) {
+            Some(table) => {
+                let has_rights =
+                    listed.iter().any(|view| view.name == table.stream() && self.has_its_rights(view));
+                if !(table.awaits_swap() || table.has_view && has_rights) {
+                    statements.push(ddl::create_view(&self.names, table.schema()));
+                }
+            }
+            None => {
+                let serves = viewed(listed, schema).is_none_or(|viewed| viewed >= schema.generation);
+                statements.extend(self.history_migration(listed, existing, schema, dialect, serves));
+                statements.extend(ddl::migrate(&self.names, existing, schema, dialect, serves));
+            }
+        }
+        statements
+    }
+
+    /// Drops a stream's tables below `generation`, and its view if that is all of them.
+    pub async fn drop_stream(&self, stream: &str, generation: Option<u32>) -> Result<()> {
+        let listed = self.list().await?;
+        let tables = self.recognise(&listed).await?;
+        let doomed = tables.iter().filter(|table| {
+            table.stream() == stream && generation.is_none_or(|kept| table.schema().generation < kept)
+        });
+        for table in doomed.clone() {
+            for statement in self.history_removal(&listed, table.schema(), generation.is_none()) {
+                self.mutate(&statement).await?;
+            }
+        }
+        let mut names: Vec<String> = doomed.map(|table| rows_table(table.schema())).collect();
+        if generation.is_none() && !names.is_empty() {
+            names.insert(0, stream.to_owned());
+        }
+        for name in names {
+            self.mutate(&ddl::drop_table(&self.names, &name)).await?;
+        }
+        Ok(())
+    }
+
+    /// Drops all that Tidemark made, and the database unless it holds anything else.
+    pub async fn drop_everything(&self) -> Result<()> {
+        for table in self.tables().await? {
+            self.drop_stream(table.stream(), None).await?;
+        }
+        for name in [history::FLOORS].into_iter().chain(ddl::BOOKKEEPING) {
+            self.mutate(&ddl::drop_table(&self.names, name)).await?;
+        }
+        if self.list().await?.is_empty() {
+            self.mutate(&ddl::drop_database(&self.names)).await?;
+        }
+        Ok(())
+    }
+}
