@@ -6,5 +6,6 @@ pub mod copy;
 mod explore;
 pub mod promises;
 pub mod publishing;
+pub mod streams;
 
 pub use explore::{Checked, Exploration, System, counterexample, explore};

@@ -6,6 +6,7 @@ use std::time::Instant;
 use tidemark_model::barrier::Barrier;
 use tidemark_model::copy::Copying;
 use tidemark_model::publishing::Publishing;
+use tidemark_model::streams::Streams;
 use tidemark_model::{System, explore};
 
 #[derive(Default)]
@@ -50,6 +51,9 @@ fn main() -> ExitCode {
     table.explore("reclaim-replay", Copying { faults: 1, reclaim: true, pins: true, ..sink });
     table.explore("repair", Copying { faults: 1, losses: 1, pins: true, ..sink });
     table.explore("repair-reclaim", Copying { losses: 1, reclaim: true, ..sink });
+    let streams = Streams { writes: 3, crashes: 1, troubles: 1, ..Streams::default() };
+    table.explore("suspension", Streams { troubles: 2, ..streams });
+    table.explore("suspension-load", Streams { writes: 2, refusals: 1, load: true, ..streams });
     if table.states == 0 {
         eprintln!("no model has {:?} in its name", table.only);
         return ExitCode::from(2);

@@ -11,3 +11,4 @@ pub const PIN_IS_WHOLE: &str = "a pin is answered in full";
 pub const HIGHEST_SEQ_WINS: &str = "a key resolves to its highest first-published seq";
 pub const NOTHING_COMES_BACK: &str = "nothing superseded or deleted comes back";
 pub const CONVERGES: &str = "with faults stopped, the copy converges";
+pub const NO_DEADLOCK: &str = "no migration deadlocks with a batch";

@@ -3,6 +3,7 @@
 use tidemark_model::barrier::Barrier;
 use tidemark_model::copy::Copying;
 use tidemark_model::publishing::Publishing;
+use tidemark_model::streams::Streams;
 use tidemark_model::{System, explore};
 
 const SINK: Copying = Copying { writes: 2, ..Copying::LEAST };
@@ -49,4 +50,11 @@ fn reclaim_brings_nothing_back() {
 fn a_hole_is_reported_and_mended() {
     assert_holds(Copying { losses: 1, faults: 1, ..SINK });
     assert_holds(Copying { losses: 1, pins: true, ..SINK });
+}
+
+#[test]
+fn a_suspended_stream_holds_no_other_and_loses_nothing() {
+    let streams = Streams { writes: 2, crashes: 1, troubles: 1, ..Streams::default() };
+    assert_holds(Streams { refusals: 1, ..streams });
+    assert_holds(Streams { load: true, ..streams });
 }

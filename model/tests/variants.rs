@@ -4,6 +4,7 @@ use tidemark_model::barrier::{self, Barrier};
 use tidemark_model::copy::{self, Copying};
 use tidemark_model::promises::*;
 use tidemark_model::publishing::{self, Publishing};
+use tidemark_model::streams::{self, Streams};
 use tidemark_model::{System, counterexample};
 
 #[track_caller]
@@ -25,6 +26,8 @@ macro_rules! variants {
 const WRITERS: Barrier = Barrier { writers: 2, draws: 3, crashes: 0, variant: None };
 const PRODUCERS: Publishing = Publishing { writes: 2, faults: 1, failover: false, variant: None };
 const SINK: Copying = Copying { writes: 2, ..Copying::LEAST };
+const STREAMS: Streams =
+    Streams { writes: 2, crashes: 0, troubles: 1, refusals: 0, load: false, variant: None };
 
 variants! {
     no_barrier: Barrier { ..WRITERS }, barrier::Variant::NoBarrier => NOTHING_SKIPPED;
@@ -65,4 +68,16 @@ variants! {
         Copying { losses: 1, pins: true, ..SINK }, copy::Variant::HoleClosedAtOnce => PIN_IS_WHOLE;
     a_hole_closed_over_events_that_kafka_holds:
         Copying { losses: 1, faults: 1, ..SINK }, copy::Variant::HoleClosedOverHeldEvents => SERVED_IS_COVERED;
+
+    no_suspension: Streams { ..STREAMS }, streams::Variant::NoSuspension => CONVERGES;
+    waiting_while_holding: Streams { ..STREAMS }, streams::Variant::WaitsWhileHolding => NO_DEADLOCK;
+    no_watermark_for_each_stream: Streams { ..STREAMS }, streams::Variant::NoStreamWatermark => SERVED_IS_COVERED;
+    a_stream_left_out_of_the_manifest: Streams { ..STREAMS }, streams::Variant::LeftOutOfManifest => SERVED_IS_COVERED;
+    pins_within_a_suspension: Streams { ..STREAMS }, streams::Variant::SkippedPinsAreAnswered => PIN_IS_WHOLE;
+    a_hold_that_ends_when_its_keys_are_queued:
+        Streams { ..STREAMS }, streams::Variant::ReleasedWhenQueued => SERVED_IS_COVERED;
+    a_hold_that_is_not_lowered: Streams { crashes: 1, ..STREAMS }, streams::Variant::HoldIsNotLowered => SERVED_IS_COVERED;
+    storing_past_a_refusal: Streams { refusals: 1, ..STREAMS }, streams::Variant::StoresPastRefusal => PIN_IS_WHOLE;
+    a_cursor_that_moves_before_kafka_commits:
+        Streams { crashes: 1, load: true, ..STREAMS }, streams::Variant::CursorBeforeKafka => SERVED_IS_COVERED;
 }
