@@ -15,11 +15,12 @@ pub enum Breach {
     FlippedPin,
     Resurrection,
     Phantom,
+    Held,
     ManualRestart,
 }
 
 impl Breach {
-    pub const ALL: [(Self, &str); 10] = [
+    pub const ALL: [(Self, &str); 11] = [
         (Self::Loss, "writes lost"),
         (Self::Disorder, "events or manifests out of order"),
         (Self::DuplicateSeq, "seqs published twice"),
@@ -29,6 +30,7 @@ impl Breach {
         (Self::FlippedPin, "flipped pins"),
         (Self::Resurrection, "resurrections"),
         (Self::Phantom, "values that never committed"),
+        (Self::Held, "streams held by another"),
         (Self::ManualRestart, "faults that needed a manual restart"),
     ];
 }
@@ -155,7 +157,7 @@ fn check_claims(history: &History, found: &mut Vec<Violation>) {
         match claim {
             Claim::Wait { acknowledged } if watermark < acknowledged => found
                 .push((Breach::EarlyWait, format!("it gave {watermark} after {acknowledged} had committed"))),
-            Claim::View { whole: false } => found
+            Claim::View { has_hole: true } => found
                 .push((Breach::FalseWatermark, format!("{watermark} has a hole, though Kafka lost nothing"))),
             Claim::View { .. } if watermark < highest => {
                 found.push((Breach::FalseWatermark, format!("it fell from {highest} to {watermark}")))
@@ -243,9 +245,9 @@ mod tests {
             events: vec![event(0, 2, 1, Some(20)), event(2, 4, 2, Some(40)), event(4, 5, 1, None)],
             manifests: [2, 4, 5].map(|watermark| Manifest { epoch: 1, watermark, sent_at: 0 }).to_vec(),
             reads: vec![
-                read(2, Claim::View { whole: true }, &[(1, 20)]),
+                read(2, Claim::View { has_hole: false }, &[(1, 20)]),
                 read(4, Claim::Wait { acknowledged: 4 }, &[(2, 40)]),
-                read(5, Claim::View { whole: true }, &[(2, 40)]),
+                read(5, Claim::View { has_hole: false }, &[(2, 40)]),
             ],
             pins: vec![PinRead { pin: 4, answer: Ok(digest(&[(1, 20), (2, 40)].into())) }],
             has_backfills: false,

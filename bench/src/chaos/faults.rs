@@ -35,6 +35,19 @@ pub enum Fault {
     Merge,
     Reclaim,
     Promotion,
+    Side(Upset),
+}
+
+/// What befalls the stream beside the one that is checked in full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Upset {
+    Lock,
+    Pause,
+    Refusal,
+    Retype,
+    Rebuild,
+    /// A third stream is added, and an earlier one removed.
+    FirstLoad,
 }
 
 impl fmt::Display for Fault {
@@ -55,6 +68,14 @@ impl fmt::Display for Fault {
             Self::Merge => f.write_str("forced merges"),
             Self::Reclaim => f.write_str("reclaim"),
             Self::Promotion => f.write_str("promotion of a stale standby"),
+            Self::Side(upset) => f.write_str(match upset {
+                Upset::Lock => "another table locked",
+                Upset::Pause => "another stream paused",
+                Upset::Refusal => "another stream refused",
+                Upset::Retype => "another table retyped",
+                Upset::Rebuild => "another stream rebuilt",
+                Upset::FirstLoad => "first load of a new stream",
+            }),
         }
     }
 }
@@ -94,6 +115,9 @@ impl Deck {
             }
             self.left.extend([EndStage(Role::Leader), EndStage(Role::Sink), ResetOffsets, Replay, Reclaim]);
             self.left.extend([Merge, Merge, Merge, Backfill, Backfill, Backfill]);
+            let [lock, pause, refusal] = [Upset::Lock, Upset::Pause, Upset::Refusal];
+            let upsets = [lock, lock, pause, pause, refusal, Upset::Retype, Upset::Rebuild, Upset::FirstLoad];
+            self.left.extend(upsets.map(Side));
             self.random.shuffle(&mut self.left);
         }
         self.left.pop().expect("the deck was just filled")

@@ -49,7 +49,7 @@ pub fn digest(rows: &Rows) -> u64 {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Claim {
     View {
-        whole: bool,
+        has_hole: bool,
     },
     /// `acknowledged` is the highest seq that a writer had been told was durable when `wait` was called.
     Wait {

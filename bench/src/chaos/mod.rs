@@ -9,8 +9,10 @@ mod readers;
 mod report;
 mod round;
 mod servers;
+mod side;
 mod stages;
 mod topics;
+mod upsets;
 mod writers;
 
 use std::fmt::Display;

@@ -15,6 +15,7 @@ use super::proxy::Link;
 use super::servers::{Node, Servers};
 use super::stages::{Stage, Stages};
 use super::topics::Topics;
+use super::upsets::Upsets;
 use crate::pipeline::Pipeline;
 
 /// How long a fault waits for a write whose reply it can lose, or for a command of its own.
@@ -27,6 +28,7 @@ pub struct Nemesis<'a> {
     servers: &'a Servers,
     stages: &'a Stages,
     topics: &'a Topics,
+    upsets: &'a Upsets<'a>,
     logs: &'a Path,
     /// For each node, a lock for its processes and one for its proxy.
     locks: Vec<[Mutex<()>; 2]>,
@@ -61,6 +63,7 @@ impl<'a> Nemesis<'a> {
         servers: &'a Servers,
         stages: &'a Stages,
         topics: &'a Topics,
+        upsets: &'a Upsets<'a>,
         logs: &'a Path,
     ) -> Self {
         let locks = servers.nodes().map(|_| Default::default()).collect();
@@ -69,6 +72,7 @@ impl<'a> Nemesis<'a> {
             servers,
             stages,
             topics,
+            upsets,
             logs,
             locks,
             leader: RefCell::default(),
@@ -171,6 +175,7 @@ impl<'a> Nemesis<'a> {
                     .await
                     .is_ok());
             }
+            Fault::Side(upset) => return self.upsets.inflict(upset, lasts, random).await,
             Fault::Promotion => unreachable!("it ends a round, and is not dealt"),
         }
         Ok(true)

@@ -64,10 +64,13 @@ impl<'a> Readers<'a> {
 
     async fn look(&self, random: &mut Rng) -> Result<()> {
         let mut reads = self.reads.lock().await;
-        let served = format!("SELECT watermark, whole FROM {}._tidemark_served", self.pipeline.name);
+        let served = format!(
+            "SELECT watermark, has(reasons, 'hole') FROM {}._tidemark_served WHERE stream = 'items'",
+            self.pipeline.name
+        );
         let served = self.pipeline.clickhouse(&served).await?;
-        let (watermark, whole) = served.trim().split_once('\t').context("nothing is served")?;
-        self.read(&mut reads, watermark.parse()?, Claim::View { whole: whole == "1" }).await?;
+        let (watermark, has_hole) = served.trim().split_once('\t').context("nothing is served")?;
+        self.read(&mut reads, watermark.parse()?, Claim::View { has_hole: has_hole == "1" }).await?;
         drop(reads);
         let earlier = random.choice(self.pins.borrow().iter().map(|read| read.pin));
         match (random.u8(..4), earlier) {
@@ -89,7 +92,7 @@ impl<'a> Readers<'a> {
 
     pub async fn wait(&self, timeout: &str) -> Result<()> {
         let claim = Claim::Wait { acknowledged: self.writers.highest.get() };
-        let watermark = self.pipeline.run(&format!("wait --timeout {timeout}"), &[0]).await?.stdout;
+        let watermark = self.pipeline.run(&format!("wait items --timeout {timeout}"), &[0]).await?.stdout;
         self.read(&mut *self.reads.lock().await, watermark.trim().parse()?, claim).await
     }
 }

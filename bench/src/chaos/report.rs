@@ -24,6 +24,7 @@ pub struct Report {
     pub reads: usize,
     pub waits: usize,
     pub pins: usize,
+    pub side_reads: usize,
     pub violations: Vec<Violation>,
 }
 
@@ -63,10 +64,12 @@ impl Report {
         };
         table(&["SIGNAL", "COUNT", "MEDIAN", "WORST", "TARGET"], HANDOVER_TARGETS.map(handover));
 
-        let [writes, events, reads, waits, pins] =
-            [self.writes, self.events, self.reads, self.waits, self.pins].map(|number| count(number as u64));
+        let [writes, events, reads, waits, pins, counts] =
+            [self.writes, self.events, self.reads, self.waits, self.pins, self.side_reads]
+                .map(|number| count(number as u64));
         heading(format_args!(
-            "Checked {writes} writes, {events} events, {reads} live reads ({waits} after `wait`) and {pins} pinned reads"
+            "Checked {writes} writes, {events} events, {reads} live reads ({waits} after `wait`), {pins} pinned reads \
+             and {counts} counts of the other stream"
         ));
         let of = |breach| self.violations.iter().filter(move |violation| violation.0 == breach);
         table(

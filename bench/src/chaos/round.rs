@@ -17,14 +17,15 @@ use super::nemesis::Nemesis;
 use super::readers::Readers;
 use super::report::Report;
 use super::servers::{Server, Servers};
+use super::side::{self, Side};
 use super::stages::{Stage, Stages};
 use super::topics::Topics;
+use super::upsets::{self, Upsets};
 use super::writers::{self, Writers};
 use crate::pipeline::Pipeline;
 
 /// A pipeline that serves nothing new for this long after a burst counts as needing a manual restart.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(180);
-const STREAM: &str = "pin_retention = '24h'\n";
 /// So that more pauses outlast them, more flushes meet a fault, and a backfill has many chunks.
 const IMPATIENT: &str = "[producer]\nlease = '2s'\nbatch_rows = 128\n[sink]\nflush_interval = '200ms'\n\
      [kafka.properties]\n'session.timeout.ms' = '2000'\n";
@@ -62,7 +63,8 @@ pub async fn create_pipeline(servers: &Servers, name: &str) -> Result<Rc<Pipelin
         ("TIDEMARK_CLICKHOUSE_URL", clickhouse(servers.clickhouse.proxy.port)),
     ];
     pipeline.postgres.batch_execute(writers::TABLES).await?;
-    pipeline.write_file(&(pipeline.configure(&["items"])? + STREAM))?;
+    pipeline.postgres.batch_execute(side::TABLES).await?;
+    pipeline.write_file(&upsets::file(&pipeline, 0, ""))?;
     pipeline.run("init", &[0]).await?;
     Ok(Rc::new(pipeline))
 }
@@ -73,9 +75,12 @@ impl Round<'_> {
         let topics = Topics { brokers: self.servers.kafka_address(), pipeline: pipeline.name.clone() };
         let (stages, writers) = (&Stages::start(pipeline, self.logs)?, &Writers::default());
         let readers = &Readers::new(pipeline, writers);
-        pipeline.run("wait --timeout 3m", &[0]).await?;
+        let side =
+            &Side::new(pipeline, pipeline.run("wait --timeout 3m", &[0]).await?.stdout.trim().parse()?);
+        let (late, turns) = Default::default();
+        let upsets = &Upsets { pipeline, side, writers, readers, settings: IMPATIENT, late, turns };
 
-        let nemesis = Nemesis::new(pipeline, self.servers, stages, &topics, self.logs);
+        let nemesis = Nemesis::new(pipeline, self.servers, stages, &topics, upsets, self.logs);
         let scene = Scene { stages, writers, readers, nemesis };
         let (mut deck, mut handovers) = (Deck::new(self.random.fork()), Vec::new());
         let injure = async {
@@ -83,20 +88,25 @@ impl Round<'_> {
             for signal in [Signal::SIGKILL, Signal::SIGTERM] {
                 handovers.push(scene.hand_over(signal, self.report).await?);
             }
-            pipeline.write_file(&(pipeline.configure(&["items"])? + STREAM + IMPATIENT))?;
+            pipeline.write_file(&upsets::file(pipeline, 0, IMPATIENT))?;
             while goes_on(self.report) {
                 scene.burst(&mut deck, self.report).await?;
             }
+            side.is_written.set(false);
             writers.stop().await;
+            upsets.settle().await?;
             readers.wait("3m").await
         };
         let survived = tokio::select! {
             survived = injure => survived,
             never = writers.run(pipeline, self.random.u64(..)) => match never {},
             never = readers.run(self.random.fork()) => match never {},
+            never = side.run(self.random.fork()) => match never {},
         };
         let has_backfills = scene.nemesis.has_backfilled.get();
         drop(scene);
+        self.report.side_reads += side.reads.get();
+        self.report.violations.extend(side.violations.take());
         if let Err(error) = survived {
             self.report.violations.push((Breach::ManualRestart, format!("{error:#}")));
             return Ok(());

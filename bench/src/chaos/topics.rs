@@ -72,7 +72,8 @@ impl Topics {
 
     pub fn events(&self) -> Result<Vec<Event>> {
         let avro = |record: &OwnedMessage| {
-            serde_json::from_slice::<Json>(record.payload()?).ok()?.get("avro").cloned()
+            let json = serde_json::from_slice::<Json>(record.payload()?).ok()?;
+            json.get("avro").filter(|_| json["schema"]["stream"] == "items").cloned()
         };
         let schema = self.records("_schemas")?.iter().find_map(avro).context("no schema was published")?;
         let reader = GenericSingleObjectReader::builder().schema(Schema::parse(schema)?).build()?;

@@ -11,6 +11,7 @@ pub enum Fault {
     NeedlessCommand,
     NoWayOn,
     HeldThoughEqual,
+    HoldsAnother,
     Refusal,
     StageEnded,
 }
@@ -24,6 +25,7 @@ impl fmt::Display for Fault {
             Self::NeedlessCommand => "a change that should be followed needs a command",
             Self::NoWayOn => "the copy differs, and the verdict names nothing that works",
             Self::HeldThoughEqual => "the copy is equal, and `wait` does not return",
+            Self::HoldsAnother => "a change to one table holds another",
             Self::Refusal => "a command fails, and names nothing that works",
             Self::StageEnded => "a stage has exited",
         })

@@ -71,7 +71,7 @@ impl Entry {
 }
 
 pub fn text(name: &str, entries: &[Entry]) -> String {
-    let mut text = format!("name = \"{name}\"\n{SETTINGS}");
+    let mut text = format!("name = \"{name}\"\n{SETTINGS}{}", super::bystander::STREAM);
     for entry in entries {
         text += "\n[[stream]]\n";
         // A JSON string is a TOML string too.

@@ -1,6 +1,7 @@
 //! The schema fuzzer: deals tables, settings, writes and migrations against running stages, and judges the verdict.
 
 mod application;
+mod bystander;
 mod failure;
 mod file;
 mod grammar;

@@ -69,6 +69,7 @@ impl<'a> Operator<'a> {
     /// Gives the documented rights on each stream's table and view, which a migration may have lost.
     pub async fn grant(&self) -> Result<()> {
         let Pipeline { name, postgres, .. } = &self.pipeline;
+        postgres.batch_execute(&self.grants.for_table(name, super::bystander::TABLE)).await?;
         for entry in &self.entries {
             let Some((table, read)) = entry.relations(postgres).await? else { continue };
             let grants = [table, read].map(|relation| self.grants.for_table(name, &relation.name));

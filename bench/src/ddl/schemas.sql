@@ -6,3 +6,5 @@ GRANT USAGE, CREATE ON SCHEMA public, "Other Schema", private TO {owner};
 GRANT USAGE ON SCHEMA private TO {writer};
 ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT SELECT, INSERT, UPDATE, DELETE ON TABLES TO {writer};
 ALTER DEFAULT PRIVILEGES FOR ROLE {owner} GRANT USAGE ON SEQUENCES TO {writer};
+CREATE TABLE public.bystander (id bigint PRIMARY KEY);
+ALTER TABLE public.bystander OWNER TO {owner};

@@ -155,6 +155,7 @@ impl Trial<'_> {
         if self.operator.entries.is_empty() {
             return Ok(());
         }
+        super::bystander::require_flowing(&self.operator.pipeline, self.patience).await?;
         let check =
             Check { operator: &mut self.operator, disrupted: self.disrupted, patience: self.patience };
         if check.run().await? == Checked::Equal {

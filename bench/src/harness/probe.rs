@@ -35,6 +35,8 @@ pub struct Writes {
 pub enum Sight<'a> {
     /// The served watermark covers the change.
     Served,
+    /// So does that of every stream but this.
+    ServedBeside(&'a str),
     /// The change's rows are in this table. The peers have no watermark.
     Rows(&'a str),
 }
@@ -111,7 +113,7 @@ impl<'a> Probe<'a> {
         let Writes { transactions_per_second, rows_each, rollback_every } = self.writes;
         let pipeline = &self.dataset.pipeline;
         let (client, step) = (pipeline.connect().await?, Duration::from_secs(1) / transactions_per_second);
-        let own_seq = if matches!(self.sight, Sight::Served) { pipeline.own_seq() } else { "0".to_owned() };
+        let own_seq = if matches!(self.sight, Sight::Rows(_)) { "0".to_owned() } else { pipeline.own_seq() };
         let mut ticks = interval_at(tokio::time::Instant::now() + step * writer, step * WRITERS);
         while working.get() {
             ticks.tick().await;
@@ -146,6 +148,10 @@ impl<'a> Probe<'a> {
             };
             let sql = match self.sight {
                 Sight::Served => format!("SELECT min(watermark) FROM {}._tidemark_served", pipeline.name),
+                Sight::ServedBeside(stream) => format!(
+                    "SELECT min(watermark) FROM {}._tidemark_served WHERE stream != '{stream}'",
+                    pipeline.name
+                ),
                 Sight::Rows(table) => format!(
                     "SELECT revision FROM {table} WHERE revision >= {oldest} GROUP BY revision HAVING count() >= {}",
                     self.writes.rows_each
@@ -154,7 +160,7 @@ impl<'a> Probe<'a> {
             let seen: Vec<u64> =
                 pipeline.clickhouse(&sql).await?.lines().map(str::parse).collect::<Result<_, _>>()?;
             let has_arrived = |change: &mut Pending| match self.sight {
-                Sight::Served => Some(&change.seq) <= seen.first(),
+                Sight::Served | Sight::ServedBeside(_) => Some(&change.seq) <= seen.first(),
                 Sight::Rows(_) => seen.contains(&change.revision),
             };
             let mut pending = self.pending.borrow_mut();

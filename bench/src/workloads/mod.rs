@@ -6,6 +6,7 @@ mod churn;
 mod idle;
 mod large;
 mod limit;
+mod locked;
 mod race;
 mod reconcile;
 mod repair;
@@ -91,6 +92,8 @@ enum Workload {
     ReconcileUuid,
     /// Time live changes from commit to served, alone and during a backfill, once
     Latency,
+    /// Time 49 streams, as usual and while another table is locked for a minute, once
+    Locked,
     /// Find and mend one fault of each kind under live writes, once
     Repair,
     /// Time text and vector search, now and at a pin, beside PostgreSQL
@@ -147,6 +150,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Reconcile => Box::pin(reconcile::by_bigint(options, figures)),
             ReconcileUuid => Box::pin(reconcile::by_uuid(options.rows, figures)),
             Latency => Box::pin(backfill::run(options.rows, figures)),
+            Locked => Box::pin(locked::run(figures)),
             Repair => Box::pin(repair::run(options.rows, figures)),
             Search => Box::pin(search::run(options.search_rows, figures)),
             FirstLoad | Backlog | Steady | Vectors | Rollbacks | HotKeys | Streams => continue,

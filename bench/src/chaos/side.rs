@@ -1,0 +1,106 @@
+//! The stream that is locked, paused, refused and rebuilt. Rows with a positive id are only ever added, so counting them
+//! shows a false watermark, a short pin, or a view that has emptied.
+
+use std::cell::{Cell, RefCell};
+use std::convert::Infallible;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use tokio::time::sleep;
+use tokio_postgres::Client;
+
+use super::checker::{Breach, Violation};
+use super::history::Seq;
+use crate::pipeline::Pipeline;
+
+const FIRST_ROWS: usize = 300;
+pub const TABLES: &str = "CREATE TABLE side (id bigserial PRIMARY KEY, value bigint NOT NULL); \
+     INSERT INTO side (value) SELECT generate_series(1, 300); \
+     CREATE TABLE late AS SELECT * FROM side; ALTER TABLE late ADD PRIMARY KEY (id)";
+
+pub struct Side<'a> {
+    pipeline: &'a Pipeline,
+    /// The seqs of the added rows that are known to have committed.
+    added: RefCell<Vec<Seq>>,
+    /// No earlier pin is asked for, since it may lie within the first load.
+    loaded_at: Seq,
+    most_rows: Cell<usize>,
+    pub is_written: Cell<bool>,
+    pub reads: Cell<usize>,
+    pub violations: RefCell<Vec<Violation>>,
+}
+
+impl<'a> Side<'a> {
+    pub fn new(pipeline: &'a Pipeline, loaded_at: Seq) -> Self {
+        let (added, most_rows, reads, violations) = Default::default();
+        Self { pipeline, added, loaded_at, most_rows, is_written: Cell::new(true), reads, violations }
+    }
+
+    /// A request that fails because a server is away records nothing.
+    pub async fn run(&self, mut random: Rng) -> Infallible {
+        let mut for_reads = random.fork();
+        let mut session = async || -> Result<()> {
+            let client = self.pipeline.connect().await?;
+            while self.is_written.get() {
+                self.write(&client, &mut random).await?;
+                sleep(Duration::from_millis(random.u64(0..300))).await;
+            }
+            Ok(())
+        };
+        let writing = async {
+            while session().await.is_err() {
+                sleep(Duration::from_millis(100)).await;
+            }
+            std::future::pending().await
+        };
+        let reading = async {
+            loop {
+                _ = self.look(&mut for_reads).await;
+                sleep(Duration::from_millis(400)).await;
+            }
+        };
+        tokio::select! { never = writing => never, never = reading => never }
+    }
+
+    pub async fn write(&self, client: &Client, random: &mut Rng) -> Result<()> {
+        let (id, value) = (random.i64(-20..0), random.u16(..));
+        let change = match random.bool() {
+            true => format!("DELETE FROM side WHERE id = {id}"),
+            false => format!(
+                "INSERT INTO side VALUES ({id}, {value}) ON CONFLICT (id) DO UPDATE SET value = {value}"
+            ),
+        };
+        client.batch_execute(&format!("{change}; INSERT INTO side (value) VALUES ({value})")).await?;
+        let seq = client.query_typed(&format!("SELECT {}", self.pipeline.own_seq()), &[]).await?[0].get(0);
+        self.added.borrow_mut().push(seq);
+        Ok(())
+    }
+
+    async fn number(&self, what: &str, from: &str) -> Result<usize> {
+        let sql = format!("SELECT {what} FROM {}.{from}", self.pipeline.name);
+        self.pipeline.clickhouse(&sql).await?.trim().parse().context("nothing is served")
+    }
+
+    fn require(&self, breach: Breach, rows: usize, due: usize, when: String) {
+        self.reads.set(self.reads.get() + 1);
+        if rows < due {
+            self.violations
+                .borrow_mut()
+                .push((breach, format!("side has {rows} rows {when}, and not {due}")));
+        }
+    }
+
+    async fn look(&self, random: &mut Rng) -> Result<()> {
+        let due =
+            |watermark| FIRST_ROWS + self.added.borrow().iter().filter(|seq| **seq <= watermark).count();
+        let served = self.number("watermark", "_tidemark_served WHERE stream = 'side'").await? as Seq;
+        let rows = self.number("count()", "side WHERE id > 0").await?;
+        self.require(Breach::FalseWatermark, rows, due(served), format!("at watermark {served}"));
+        self.require(Breach::Regression, rows, self.most_rows.replace(rows), "in a later read".to_owned());
+        let pin = (served - random.i64(0..400)).max(self.loaded_at);
+        let rows = self.number("count()", &format!("side_at(watermark = {pin}) WHERE id > 0")).await?;
+        self.require(Breach::FlippedPin, rows, due(pin), format!("at pin {pin}"));
+        Ok(())
+    }
+}
