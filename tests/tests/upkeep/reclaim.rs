@@ -101,6 +101,7 @@ async fn a_ttl_is_refused_wherever_it_is_put() {
             assert_mentions(&pipeline.refused(command).await, &["has a TTL", "REMOVE TTL"]);
         }
         pipeline.clickhouse(&format!("ALTER TABLE {{db}}.items__rows {remove}")).await;
+        pipeline.wait().await;
         assert_clean(&pipeline).await;
     }
 }

@@ -123,12 +123,18 @@ async fn a_change_that_cannot_be_followed_spares_the_application_and_is_mended_b
             )
             .await;
         assert_mentions(&pipeline.problem(named).await, &["tidemark init --rebuild items"]);
-        for command in [&["wait"][..], &["init"], &["reconcile", "--once", "--repair"]] {
+        for command in [&["wait"][..], &["reconcile", "--once", "--repair"]] {
             assert_mentions(&pipeline.refused(command).await, &[named]);
         }
         assert_eq!(pipeline.clickhouse(everything).await, before);
 
-        pipeline.ok(&["init", "--rebuild", "items"]).await;
+        // A retyped key needs only a new trigger, which any `init` makes.
+        if change.contains("PRIMARY KEY") {
+            assert_mentions(&pipeline.refused(&["init"]).await, &[named]);
+            pipeline.ok(&["init", "--rebuild", "items"]).await;
+        } else {
+            pipeline.ok(&["init"]).await;
+        }
         pipeline.wait().await;
         pipeline.assert_equal("items", after).await;
     }
