@@ -119,7 +119,12 @@ async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Op
             &format!("stream {name} fits its table, and its changes are captured"),
             problem.map_or(Ok(()), |problem| Err(problem.into())),
         );
-        if stream.blocked().is_none() {
+        if let Some((_, lock)) = store.lockers([binding]).await.ok().and_then(|lockers| lockers.of(binding)) {
+            list.warn(Some(Problem::new(
+                format!("stream {name} cannot be tried now: {}", lock.cause),
+                lock.mend,
+            )));
+        } else if stream.blocked().is_none() {
             let probe = async {
                 probes::probe_rows(store, binding).await?;
                 store.probe_queue(&survey.outbox, binding).await
@@ -220,7 +225,14 @@ async fn clickhouse(
     list.record("no other table has a stream's name", clickhouse.check_names_are_free(&names).await);
     let Some(survey) = survey else { return Some(clickhouse) };
     let tables = async {
-        let tables = tables::current(&clickhouse, survey).await?;
+        let all = clickhouse.tables().await?;
+        for table in all.iter().filter(|table| table.is_replaced()) {
+            list.warn(Some(Problem::new(
+                format!("table {} was replaced by a rebuild, and is still there", table.queries.table()),
+                "a running sink drops it, unless something of yours depends on it; the sink's log names that",
+            )));
+        }
+        let tables = tables::current(all, survey);
         if tables.len() < survey.streams.len() {
             return Err(Error::refused("a stream has no table", "run `tidemark init`"));
         }
@@ -230,7 +242,8 @@ async fn clickhouse(
         }
         clickhouse.books().await
     };
-    list.record("the tables exist, keep their tombstones, and may be inserted into", tables.await);
+    let outcome = tables.await;
+    list.record("the tables exist, keep their tombstones, and may be inserted into", outcome);
     Some(clickhouse)
 }
 

@@ -22,7 +22,7 @@ pub async fn run(context: &Context, command: Parked) -> Result<ExitCode> {
     let (store, clickhouse) = (context.store().await?, context.clickhouse()?);
     let survey = store.survey().await?;
     store.check_may_write(&survey.pipeline, &clickhouse, &context.config).await?;
-    let tables = tables::current(&clickhouse, &survey).await?;
+    let tables = tables::current(clickhouse.tables().await?, &survey);
     let waiting = async |ids: &[String]| waiting(&clickhouse, &survey, &tables, ids).await;
     match command {
         Parked::List { stream, json } => list(&waiting(stream.as_slice()).await?, json),

@@ -22,6 +22,8 @@ pub struct Surveyed {
     pub state: StreamState,
     /// A change that has yet to be stored, or the reason why the stream cannot follow its table.
     pub change: Result<Option<Evolution>, Problem>,
+    /// Its change then waits, so that its view stays as it is.
+    pub is_paused: bool,
 }
 
 impl Surveyed {
@@ -37,6 +39,10 @@ impl Surveyed {
             .ok()
             .and_then(Option::as_ref)
             .map_or(self.binding(), |evolution| &evolution.binding)
+    }
+
+    pub fn change_to_store(&self) -> Option<&Evolution> {
+        self.change.as_ref().ok()?.as_ref().filter(|_| !self.is_paused)
     }
 
     pub fn blocked(&self) -> Option<&Problem> {
@@ -132,7 +138,7 @@ impl Store {
             let pipeline = self.pipeline().await?;
             check_format(&pipeline)?;
             let outbox = self.outbox(pipeline.outbox.as_ref()).await?;
-            let states = self.streams().await?;
+            let (states, paused) = (self.streams().await?, self.suspensions().await?.paused);
             let sources = self.sources(&states, &outbox).await?;
 
             let relations =
@@ -152,7 +158,7 @@ impl Store {
                 let change = source
                     .and_then(|source| state.binding.follow(source))
                     .map(|next| Some(next).filter(changed));
-                Surveyed { state, change }
+                Surveyed { is_paused: paused.contains_key(state.binding.name()), state, change }
             };
             let mut streams: Vec<_> = states.into_iter().zip(sources).map(survey).collect();
             share_rebuild(&mut streams);
@@ -207,9 +213,9 @@ impl Store {
     /// Stores every change that can be followed, with the work that it owes.
     pub async fn follow(&self) -> Result<Survey> {
         let mut survey = self.survey().await?;
-        while survey.streams.iter().any(|stream| matches!(stream.change, Ok(Some(_)))) {
+        while survey.streams.iter().any(|stream| stream.change_to_store().is_some()) {
             for stream in &survey.streams {
-                if let Ok(Some(evolution)) = &stream.change {
+                if let Some(evolution) = stream.change_to_store() {
                     let transaction = self.begin().await?;
                     transaction.save(stream.state.revision, evolution, &survey.outbox).await?;
                     transaction.commit().await?;

@@ -61,7 +61,7 @@ impl Store {
     /// Says whether that changed anything.
     pub async fn set_paused(&self, stream: &str, is_paused: bool) -> Result<bool> {
         let sql = format!(
-            "UPDATE {}.streams SET paused_at = CASE WHEN $2 THEN now() END \
+            "UPDATE {}.streams SET paused_at = CASE WHEN $2 THEN now() END, revision = revision + 1 \
              WHERE name = $1 AND (paused_at IS NULL) = $2 RETURNING true",
             self.schema
         );

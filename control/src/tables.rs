@@ -10,15 +10,15 @@ use tidemark_schemas::stream::StreamSchema;
 use crate::migrations::migrate_clickhouse;
 use crate::survey::Survey;
 
-/// The tables that the surveyed streams are stored in today.
-pub async fn current(clickhouse: &ClickHouse, survey: &Survey) -> Result<Vec<Table>> {
+/// Those of `tables` that the surveyed streams are stored in today.
+pub fn current(tables: Vec<Table>, survey: &Survey) -> Vec<Table> {
     let is_current = |table: &Table| {
         let mut schemas = survey.streams.iter().map(|stream| &stream.binding().schema);
         schemas.any(|schema| {
             (schema.stream.as_str(), schema.generation) == (table.stream(), table.schema().generation)
         })
     };
-    Ok(clickhouse.tables().await?.into_iter().filter(is_current).collect())
+    tables.into_iter().filter(is_current).collect()
 }
 
 /// Makes or migrates the table of each schema, and marks the others as not fed. `maker` is a [`ClickHouse::maker`], and

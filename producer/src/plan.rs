@@ -74,13 +74,17 @@ impl Plan {
         let max_row_bytes = producer.config.producer.max_row_bytes.as_u64() as usize;
         let streams = survey.streams.iter().zip(frames).map(|(stream, frame)| {
             let topic = producer.kafka.names().topic(stream.binding().name());
+            // Its rows must not be read as they were, even if the pause has ended since the survey.
+            let is_unfollowed = matches!(stream.change, Ok(Some(_)));
+            let unfollowed =
+                || Problem::new("its table has changed during a pause", "it resumes in a moment");
             StreamPlan {
                 rows: RowReader::new(stream.binding().clone(), max_row_bytes),
                 unregistered: frame.as_ref().err().cloned(),
                 frame: frame.unwrap_or_default(),
                 partitions: topics.info[&topic].partitions,
                 topic_max_bytes: topics.max_bytes[&topic],
-                blocked: stream.blocked().cloned(),
+                blocked: stream.blocked().cloned().or_else(|| is_unfollowed.then(unfollowed)),
             }
         });
         Ok(Self {

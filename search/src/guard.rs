@@ -1,6 +1,7 @@
 //! Checks candidates against PostgreSQL, in one batch and under the request's scope.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -98,6 +99,7 @@ impl Guard {
         is_large: bool,
     ) -> Result<Rows, Failure> {
         let max_bytes = if is_large { self.max_row_bytes } else { self.max_row_bytes.min(MAX_GROWN_BYTES) };
+        let is_locked = AtomicBool::new(false);
         let work = async {
             let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(100));
             loop {
@@ -111,6 +113,7 @@ impl Guard {
                     Err(error) if was_idle && error.kind == ErrorKind::Unavailable => {}
                     Err(error) if error.kind == ErrorKind::Busy => {
                         drop(lent.0.take());
+                        is_locked.store(true, Ordering::Relaxed);
                         tokio::time::sleep(backoff.next_delay()).await
                     }
                     // The connection would keep the buffer of its largest row.
@@ -119,8 +122,16 @@ impl Guard {
                 }
             }
         };
-        let late =
-            |_| Error::new(ErrorKind::Unavailable, "PostgreSQL did not answer in time", "check its load");
+        let late = |_| match is_locked.load(Ordering::Relaxed) {
+            true => Error::new(
+                ErrorKind::Unavailable,
+                "the stream's table is locked",
+                "try again when that transaction has ended",
+            ),
+            false => {
+                Error::new(ErrorKind::Unavailable, "PostgreSQL did not answer in time", "check its load")
+            }
+        };
         tokio::time::timeout(PATIENCE, work).await.map_err(late).flatten().map_err(|error| Failure {
             code: Code::GuardUnavailable,
             ..error.during("the guard cannot check the candidates, so none is admitted").into()
@@ -166,7 +177,16 @@ impl Guard {
             }
             Ok(())
         };
-        reader.by_keys(&transaction, &reader.columns_of(&keys), &unfit, each).await?;
+        match reader.by_keys(&transaction, &reader.columns_of(&keys), &unfit, each).await {
+            Err(error)
+                if error.kind == ErrorKind::BadData
+                    && reader.binding.schema.generation > stream.schema().generation =>
+            {
+                let cause = "the key has a new type, under which the old rows cannot be found";
+                return Err(Error::new(ErrorKind::Unavailable, cause, "try again when the rebuild is done"));
+            }
+            outcome => outcome?,
+        }
         // The tables are locked by now, so no policy can have come since they were read.
         let mut secured = Vec::new();
         if reader.binding.spec.search.as_ref().is_none_or(|spec| !spec.ignore_policies) {

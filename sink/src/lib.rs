@@ -53,7 +53,7 @@ pub struct Sink {
     /// Tells this process's notes from those of other sinks.
     id: String,
     /// When each stream that is suspended stepped aside, which outlasts a session.
-    suspended_since: Arc<Mutex<BTreeMap<String, i64>>>,
+    suspended_since: Arc<Mutex<BTreeMap<String, (i64, std::time::Instant)>>>,
     health: StageHealth,
     shutdown: CancellationToken,
 }

@@ -25,6 +25,8 @@ const LONGEST_RETRY: Duration = Duration::from_secs(8);
 const REST_FACTOR: u32 = 20;
 /// With no further refusal for this long, the partitions have gone to another sink.
 const LAPSE: Duration = Duration::from_secs(30);
+/// A new session learns of a refusal anew. Within this time it counts as the same one.
+const RELAPSE: Duration = Duration::from_secs(10);
 const NOTE_INTERVAL: Duration = Duration::from_secs(3);
 
 struct Stream {
@@ -124,7 +126,8 @@ impl Suspensions {
         }
         let mut since = sink.suspended_since.lock().unwrap_or_else(PoisonError::into_inner);
         for (stream, trouble) in &mut troubles {
-            trouble.since = *since.entry(stream.clone()).or_insert(trouble.since);
+            let (began, seen_at) = since.entry(stream.clone()).or_insert((trouble.since, Instant::now()));
+            (trouble.since, *seen_at) = (*began, Instant::now());
         }
         troubles
     }
@@ -140,7 +143,9 @@ impl Suspensions {
             announcer.announce(troubles.clone());
             // The writer reports a server that is away.
             if sink.clickhouse.note_suspensions(&sink.id, &notes).await.is_ok() {
-                since().retain(|stream, _| troubles.contains_key(stream));
+                since().retain(|stream, (_, seen_at)| {
+                    troubles.contains_key(stream) || seen_at.elapsed() < RELAPSE
+                });
             }
             let mut noted = BTreeMap::new();
             if is_behind() || !self.state().noted.is_empty() {

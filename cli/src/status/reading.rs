@@ -118,7 +118,7 @@ impl StreamStatus {
                 since: trouble.began(),
                 problem: trouble.in_words(&stream.name),
             }),
-            served: copy.served,
+            served: stream.viewed,
             holes: copy.holes,
             parked: copy.parked,
             loads: causes(&[Reason::Load, Reason::FailedLoad]),

@@ -92,6 +92,10 @@ fn code_in_words(code: u32, text: &str) -> String {
 pub(super) fn classify(error: &clickhouse::error::Error, server: &str, has_rows: bool) -> Error {
     let text = with_sources(error);
     let (kind, mend) = match (code(error), tls_failure(&text, PREFIX)) {
+        // Its code is that of a column that is missing.
+        (Some(_), _) if text.contains("Cannot apply ALTER because it breaks") => {
+            (ErrorKind::Refused, "drop the index or the projection that the server names")
+        }
         (Some(code), _) => kind_and_mend(code).unwrap_or((
             ErrorKind::Refused,
             "trying again will not help; correct what the server names, and run `tidemark check`",

@@ -175,10 +175,12 @@ impl ClickHouse {
         if generation.is_none() && !names.is_empty() {
             names.insert(0, stream.to_owned());
         }
+        // One that something depends on must not keep the others.
+        let mut outcome = Ok(());
         for name in names {
-            self.mutate(&ddl::drop_table(&self.names, &name)).await?;
+            outcome = outcome.and(self.mutate(&ddl::drop_table(&self.names, &name)).await);
         }
-        Ok(())
+        outcome
     }
 
     /// Drops all that Tidemark made, and the database unless it holds anything else.

@@ -9,6 +9,7 @@ use tidemark_connect::suspension::Trouble;
 use tidemark_rules::Seq;
 use tidemark_rules::verdict::{Observation, Reason};
 use tidemark_schemas::binding::Problem;
+use tidemark_schemas::stream::StreamSchema;
 
 use super::copy::CopyView;
 use crate::loads::Load;
@@ -76,7 +77,14 @@ pub(super) fn of_rebuild(stream: &str) -> Finding {
     let cause = format!(
         "stream {stream} is being rebuilt, and its view has the old rows until the new ones are verified"
     );
-    Finding::new(Reason::Rebuild, stream, Problem::new(cause, "`tidemark wait` returns when it is done"))
+    Finding::new(
+        Reason::Rebuild,
+        stream,
+        Problem::new(
+            cause,
+            "`tidemark wait` returns when it is done, which needs any parked record of it closed",
+        ),
+    )
 }
 
 pub(super) fn of_source(
@@ -92,6 +100,13 @@ pub(super) fn of_source(
     let mut found = Vec::new();
     match &stream.change {
         Ok(None) => {}
+        Ok(Some(_)) if stream.is_paused => {
+            let problem = Problem::new(
+                "its table has changed during the pause",
+                format!("run `tidemark resume {name}`"),
+            );
+            found.push(named(Reason::SchemaChange, problem));
+        }
         Ok(Some(evolution)) => {
             let problem =
                 Problem::new("the producer has yet to notice a change to its table", START_PRODUCER);
@@ -130,12 +145,13 @@ pub(super) fn of_source(
 /// For a reason that the copy gave. `failing` is the error of a stage.
 pub(super) fn of_copy(
     reason: Reason,
-    stream: &str,
+    schema: &StreamSchema,
     copy: &Result<CopyView>,
     observation: &Observation,
     served: Option<Seq>,
     failing: Option<&Problem>,
 ) -> Vec<Finding> {
+    let stream = &*schema.stream;
     let general = |problem| vec![Finding::general(reason, problem)];
     let copy = match copy {
         Ok(copy) => copy,
@@ -154,7 +170,7 @@ pub(super) fn of_copy(
             Problem::new(format!("stream {stream} has a parked record"), SEE_PARKED),
         ),
         Reason::DamagedTable => {
-            return Vec::from_iter(copy.damage(stream).map(|it| Finding::new(reason, stream, it)));
+            return Vec::from_iter(copy.damage(schema).map(|it| Finding::new(reason, stream, it)));
         }
         Reason::Rebuild => return vec![of_rebuild(stream)],
         Reason::Stalled => return failing.cloned().map(general).unwrap_or_default(),

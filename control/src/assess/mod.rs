@@ -36,6 +36,8 @@ pub struct StreamAssessment {
     pub name: String,
     pub observation: Observation,
     pub verdict: Verdict,
+    /// The served watermark of the generation that its view reads.
+    pub viewed: Option<Seq>,
     /// Why the producer or a sink has suspended it.
     pub suspension: Option<Trouble>,
     /// Whether PostgreSQL says anything against it.
@@ -151,17 +153,16 @@ impl Assessor {
             let (name, verdict) = (stream.binding().name().to_owned(), judge(&observation));
             findings.extend(said.iter().cloned());
             let unexplained = verdict.reasons.difference(&observation.source.reasons);
-            findings.extend(
-                unexplained.flat_map(|reason| {
-                    findings::of_copy(*reason, &name, &copy, &observation, served, failing)
-                }),
-            );
+            findings.extend(unexplained.flat_map(|reason| {
+                findings::of_copy(*reason, &stream.binding().schema, &copy, &observation, served, failing)
+            }));
             let of_sink = copy.as_ref().ok().and_then(|copy| copy.suspensions.get(&name));
             let suspension = source.suspensions.trouble(&name).or(of_sink).cloned();
             streams.push(StreamAssessment {
                 name,
                 observation,
                 verdict,
+                viewed: copy.as_ref().ok().and_then(|copy| copy.viewed(&stream.binding().schema)),
                 suspension,
                 is_troubled: !said.is_empty(),
             });

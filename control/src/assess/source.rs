@@ -71,10 +71,18 @@ impl SourceObserver {
         let (suspensions, unverified) = (store.suspensions().await?, store.unverified().await?);
         let owes_passes = !resyncs.is_empty() || !unverified.is_empty();
         let mut refusals = if owes_passes { store.refusals().await? } else { BTreeMap::new() };
+        let owes_pass =
+            |name: &str| unverified.contains(name) || resyncs.iter().any(|resync| resync.stream == name);
+        let bindings = self.survey.streams.iter().map(|stream| stream.binding());
+        let lockers =
+            store.lockers(bindings.filter(|binding| owes_pass(binding.name())).collect::<Vec<_>>()).await?;
         for (stream, said) in self.survey.streams.iter().zip(&mut streams) {
             let name = stream.binding().name();
-            let owes_pass = unverified.contains(name) || resyncs.iter().any(|resync| resync.stream == name);
-            let refusal = refusals.remove(name).filter(|_| owes_pass);
+            let lock = lockers
+                .of(stream.binding())
+                .filter(|_| owes_pass(name) && suspensions.trouble(name).is_none());
+            said.extend(lock.map(|(_, problem)| Finding::new(Reason::Locked, name, problem)));
+            let refusal = refusals.remove(name).filter(|_| owes_pass(name));
             said.extend(refusal.map(|problem| Finding::new(Reason::Stalled, name, problem)));
             said.extend(unverified.contains(name).then(|| findings::of_rebuild(name)));
             // The survey has the last word on whether it is blocked.

@@ -120,7 +120,9 @@ impl Setup<'_> {
                 // A sink may have migrated them meanwhile.
                 let tables =
                     tables::ensure(&self.maker, &self.maker.tables().await?, &schemas, Duration::MAX).await?;
-                tables.into_iter().collect::<Result<Vec<_>>>()?;
+                for (schema, table) in schemas.iter().zip(tables) {
+                    table.map_err(|error| error.of_stream(&schema.stream))?;
+                }
             }
         }
         Ok(())

@@ -67,7 +67,11 @@ impl<'a> Plan<'a> {
                 let evolution = wanted.bind(store, installed, outbox_file, 0).await?;
                 let binding = evolution.binding.clone();
                 let probe = async |transaction: &Transaction<'_>| probe_rows(transaction, &binding).await;
-                retrying(store, &binding.source.table.sql_name(), request.timeout, probe).await?;
+                // A lock on a table that needs nothing must not hold up the work on another.
+                let is_unchanged = installed.is_some_and(|state| state.binding == binding);
+                if !is_unchanged || store.lockers([&binding]).await?.of(&binding).is_none() {
+                    retrying(store, &binding.source.table.sql_name(), request.timeout, probe).await?;
+                }
                 absence::check_zone(store, &binding).await?;
                 if let Some(state) = installed.filter(|_| starts.is_none() && !request.allow_deletes) {
                     absence::brake(store, &state.binding, &evolution, config.reconciler.max_delete_share)

@@ -5,12 +5,12 @@ use tidemark_tests::{Pipeline, assert_mentions, eventually};
 use crate::setup::as_role;
 
 #[tokio::test]
-async fn rows_hidden_by_a_policy_stop_the_producer_instead_of_looking_deleted() {
+async fn rows_hidden_by_a_policy_suspend_the_stream_instead_of_looking_deleted() {
     let mut pipeline = Pipeline::new().await;
     let owner = as_role(&mut pipeline).await;
     pipeline.sql(&format!("CREATE TABLE items (id int PRIMARY KEY, v text); ALTER TABLE items OWNER TO {owner}; INSERT INTO items VALUES (1, 'a')")).await;
     pipeline.init("[[stream]]\nname = 'items'\ntable = 'items'").await;
-    let stage = pipeline.run();
+    let _stage = pipeline.run();
     pipeline.wait().await;
     pipeline
         .sql(
@@ -22,7 +22,7 @@ async fn rows_hidden_by_a_policy_stop_the_producer_instead_of_looking_deleted() 
         assert_mentions(&pipeline.refused(&[command]).await, &["row-level security"]);
     }
     assert_mentions(&pipeline.refused(&["reconcile", "--once", "--repair"]).await, &["row-level security"]);
-    assert_eq!(stage.get("/readyz").await.0, 503);
+    pipeline.suspended("items", "unreadable").await;
     assert_eq!(pipeline.clickhouse("SELECT v FROM {db}.items").await, "a");
     pipeline.sql("ALTER TABLE items NO FORCE ROW LEVEL SECURITY").await;
     pipeline.assert_items_arrive().await;
@@ -64,29 +64,6 @@ async fn a_key_that_changes_only_in_spelling_leaves_a_tombstone() {
         pipeline.wait().await;
         pipeline.assert_equal("items", "*").await;
     }
-}
-
-#[tokio::test]
-async fn a_locked_table_delays_the_producer_and_nothing_else() {
-    let pipeline = Pipeline::with_items().await;
-    let stage = pipeline.start_failing(&["run", "--no-reconcile"], "before_page=1*return(SIGSTOP)");
-    pipeline.wait().await;
-    pipeline.sql("INSERT INTO items VALUES (1, 'a')").await;
-    stage.paused().await;
-    let migration = pipeline.session().await;
-    migration.sql("BEGIN; LOCK items").await;
-    stage.resume();
-    let waiting = async || {
-        pipeline.sql("SELECT waitstart FROM pg_locks WHERE relation = 'items'::regclass AND NOT granted AND waitstart IS NOT NULL").await
-    };
-    let mut attempts = std::collections::HashSet::new();
-    eventually("the producer has given up the lock and asked again", async || {
-        attempts.extend(Some(waiting().await).filter(|start| !start.is_empty()));
-        attempts.len() > 1
-    })
-    .await;
-    migration.sql("COMMIT").await;
-    pipeline.assert_items_arrive().await;
 }
 
 #[tokio::test]

@@ -113,7 +113,12 @@ async fn a_profile_cannot_hurry_a_migration_or_stop_a_drop_and_a_lasting_refusal
     assert!(init.exited().await.success());
 
     pipeline.ok(&["init", "--rebuild", "items"]).await;
-    assert_eq!(pipeline.clickhouse("EXISTS {db}.items__rows").await, "0");
+    let run = pipeline.run();
+    tidemark_tests::eventually("the old table is dropped", async || {
+        pipeline.clickhouse("EXISTS {db}.items__rows").await == "0"
+    })
+    .await;
+    run.stop().await;
     pipeline.remove().await;
 }
 

@@ -147,3 +147,28 @@ async fn a_deposed_leader_keeps_no_key_and_records_no_suspension() {
     deposed.logs("no longer leads").await;
     assert_eq!(pipeline.sql("SELECT count(*) FROM {schema}.loads").await, "0");
 }
+
+#[tokio::test]
+async fn a_paused_stream_keeps_its_view_through_a_migration_and_follows_it_afterwards() {
+    let (pipeline, _run) = two_streams(3, "").await;
+    pipeline.ok(&["pause", "items"]).await;
+    pipeline.sql("ALTER TABLE items DROP v, ADD flag int NOT NULL DEFAULT 7, ADD n int; UPDATE items SET n = 1 WHERE id = 1").await;
+    assert_other_flows(&pipeline).await;
+    assert_eq!(pipeline.clickhouse("SELECT * FROM {db}.items WHERE id = 1").await, "1\tv1");
+    pipeline.ok(&["resume", "items"]).await;
+    pipeline.wait().await;
+    pipeline.assert_equal("items", "id, flag, n").await;
+}
+
+#[tokio::test]
+async fn a_lock_is_named_when_it_holds_a_resync_and_holds_no_command_for_another_stream() {
+    let (pipeline, _run) = two_streams(3, "").await;
+    pipeline.sql("TRUNCATE items").await;
+    assert_other_flows(&pipeline).await;
+    let migration = pipeline.session().await;
+    let pid = migration.sql("BEGIN; LOCK items; SELECT pg_backend_pid()").await;
+    let blocker = format!("locked by pid {pid}");
+    assert_mentions(&pipeline.refused(&["wait", "items", "--timeout", "0s"]).await, &[&blocker]);
+    assert_mentions(&pipeline.ok(&["check"]).await, &[&blocker]);
+    pipeline.ok(&["init", "--rebuild", "other", "--timeout", "0s"]).await;
+}
