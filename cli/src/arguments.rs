@@ -106,6 +106,8 @@ impl Command {
 pub enum Database {
     Postgres,
     Clickhouse,
+    /// A ClickHouse role for analysts, with its grants and settings
+    Readers,
 }
 
 #[derive(Debug, Args)]

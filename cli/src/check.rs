@@ -240,10 +240,12 @@ async fn clickhouse(
             table.check_intact()?;
             clickhouse.insert(&table.queries.insert(), [table.layout().header().into()]).await?;
         }
-        clickhouse.books().await
+        clickhouse.books().await?;
+        clickhouse.wrong_rollups(&tables).await
     };
     let outcome = tables.await;
-    list.record("the tables exist, keep their tombstones, and may be inserted into", outcome);
+    let rollups = list.record("the tables exist, keep their tombstones, and may be inserted into", outcome);
+    rollups.into_iter().flatten().for_each(|problem| list.warn(Some(problem)));
     Some(clickhouse)
 }
 

@@ -5,6 +5,7 @@ use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_control::Context;
 use tidemark_control::setup::{self, Plan, Report, Request, exposure};
 use tidemark_schemas::clickhouse::dialect::Dialect;
+use tidemark_schemas::clickhouse::readers;
 use tidemark_schemas::postgres::settings::begin_printed;
 
 use crate::arguments::{Database, Init, Uninstall};
@@ -40,6 +41,16 @@ pub async fn init(context: &Context, options: &Init) -> Result<()> {
         output::line("ready: `tidemark run` starts the pipeline, and one that is running follows by itself");
         return Ok(());
     };
+    if database == Database::Readers {
+        let has_correlation = context.clickhouse()?.abilities().await?.has_correlation;
+        output::line(
+            "-- Run this in ClickHouse as an administrator, and again after adding a stream. Then grant the role to each reader.",
+        );
+        let statements =
+            readers::statements(&context.config.names(), &context.config.streams, has_correlation);
+        statements.iter().for_each(|statement| output::script(format_args!("{statement};")));
+        return Ok(());
+    }
     let store = context.store().await?;
     let plan = Plan::new(context, &store, &request, &[], print).await?;
     if database == Database::Clickhouse {

@@ -10,6 +10,7 @@ FROM (
         AND attrelid = ANY ($1 || ARRAY(SELECT typrelid FROM pg_type WHERE oid = ANY ($3)))
     UNION ALL SELECT xmin FROM pg_attrdef WHERE adrelid = ANY ($1)
     UNION ALL SELECT xmin FROM pg_constraint WHERE conrelid = ANY ($1) AND contype = 'n' AND NOT convalidated
+    UNION ALL SELECT xmin FROM pg_description WHERE objoid = ANY ($1) AND classoid = 'pg_class'::regclass
     UNION ALL SELECT xmin FROM pg_index WHERE indrelid = ANY ($1)
     UNION ALL SELECT xmin FROM pg_trigger WHERE tgrelid = ANY ($2)
     UNION ALL SELECT xmin FROM pg_db_role_setting WHERE setrole = 0

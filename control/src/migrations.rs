@@ -7,8 +7,6 @@
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::{Error, ErrorKind, Result, failpoint};
 use tidemark_schemas::CLICKHOUSE_FORMAT;
-use tidemark_schemas::clickhouse::ddl;
-use tidemark_schemas::names::Names;
 use tidemark_schemas::postgres::render;
 
 use crate::pipeline::PipelineState;
@@ -18,14 +16,6 @@ use crate::store::{Store, Transaction};
 const POSTGRES: [&str; 2] =
     [include_str!("../sql/migrations/1.sql"), include_str!("../sql/migrations/2.sql")];
 pub const POSTGRES_FORMAT: i32 = POSTGRES.len() as i32;
-
-type TableMigration = fn(&Names, &Table) -> Vec<String>;
-
-/// For a stream's table: the format that each makes. Format 1's constraint refuses the tombstones of a table with a
-/// NOT NULL date.
-const CLICKHOUSE: [(u32, TableMigration); 1] = [(CLICKHOUSE_FORMAT, |names, table| {
-    ddl::migrate(names, Some(table.schema()), table.schema(), table.layout().dialect(), true)
-})];
 
 fn too_new(format: i32) -> Error {
     Error::refused(
@@ -109,11 +99,9 @@ pub(crate) async fn migrate_clickhouse(maker: &ClickHouse, tables: &[Table]) -> 
         if is_replaced || table.check_intact().is_err() {
             continue;
         }
-        for (_, statements) in CLICKHOUSE.iter().filter(|(format, _)| table.format < *format) {
-            for statement in statements(&maker.names, table) {
-                maker.mutate(&statement).await?;
-                failpoint("in_migration");
-            }
+        // Format 1 lacks views, and its constraint refuses the tombstones of a table with a NOT NULL date.
+        if table.format < CLICKHOUSE_FORMAT {
+            maker.remake(table).await?;
         }
     }
     Ok(())

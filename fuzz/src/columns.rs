@@ -61,6 +61,7 @@ impl Stream {
             since: 0,
             key: vec![column("id", ColumnType::Required(column_type.kind()))],
             values: vec![column("v", column_type)],
+            layout: Default::default(),
             retired: Vec::new(),
             serving: Default::default(),
         });

@@ -59,7 +59,7 @@ pub const SCHEMA_JSON: Target = Target {
             }
             Err(_) => serde_json::from_slice::<TableComment>(input).ok()?.schema?,
         };
-        ddl::migrate(&Names::new("shop"), None, &schema, Dialect::NEWEST, true);
+        ddl::migrate(&Names::new("shop"), None, &schema, Dialect::NEWEST);
         let layout = RowLayout::new(Arc::new(schema));
         layout.header();
         let transcoder = Transcoder::new(layout.schema(), &layout)?;

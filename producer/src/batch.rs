@@ -6,7 +6,6 @@ use foldhash::{HashMap, HashSet};
 use tidemark_connect::Result;
 use tidemark_connect::postgres::{Postgres, SourceRow};
 use tidemark_rules::Seq;
-use tidemark_schemas::records::partition_of;
 
 use crate::changes::Change;
 use crate::plan::StreamPlan;
@@ -169,7 +168,7 @@ impl Events {
             self.bytes.reserve_exact((expected + expected / 16).min(MAX_FORESEEN_BYTES));
         }
         self.bytes.extend_from_slice(key);
-        let partition = partition_of(key, stream.partitions);
+        let partition = stream.partition_of(key);
         let key = start..self.bytes.len();
         self.bytes.extend_from_slice(&stream.frame);
         let body = self.bytes.len();
@@ -214,7 +213,7 @@ impl Events {
         self.bytes.extend_from_slice(value);
         self.events.push(Event {
             seq: change.seq,
-            partition: partition_of(change.record_key, stream.partitions),
+            partition: stream.partition_of(change.record_key),
             value: key.end..self.bytes.len(),
             key,
             parked: parked.map(Into::into),

@@ -8,7 +8,9 @@ use tidemark_connect::kafka::TopicInfo;
 use tidemark_connect::postgres::RowReader;
 use tidemark_control::Survey;
 use tidemark_schemas::binding::{Binding, Problem};
+use tidemark_schemas::codec::{key_from_record, key_text};
 use tidemark_schemas::postgres::outbox::PageQuery;
+use tidemark_schemas::records::partition_of;
 
 use crate::stage::Producer;
 
@@ -34,7 +36,7 @@ pub struct StreamPlan {
     pub rows: RowReader,
     /// The bytes before each event. Empty if the stream is unregistered.
     pub frame: Vec<u8>,
-    pub partitions: usize,
+    partitions: usize,
     pub topic_max_bytes: usize,
     pub blocked: Option<Problem>,
     /// Why the registry has not given its schema a frame.
@@ -44,6 +46,19 @@ pub struct StreamPlan {
 impl StreamPlan {
     pub fn binding(&self) -> &Binding {
         &self.rows.binding
+    }
+
+    /// By the table's own key, so that the tombstone of a row that `order_by` moves comes before the row.
+    pub fn partition_of(&self, record_key: &[u8]) -> usize {
+        let layout = &self.binding().schema.layout;
+        let identity = || {
+            let parts = key_from_record(record_key)?;
+            Some(key_text(
+                &layout.identity.iter().map(|place| parts.get(*place)).collect::<Option<Vec<_>>>()?,
+            ))
+        };
+        let identity = (layout.order_by > 0).then(identity).flatten();
+        partition_of(identity.as_ref().map_or(record_key, String::as_bytes), self.partitions)
     }
 }
 

@@ -68,6 +68,13 @@ CREATE TABLE IF NOT EXISTS {database}._tidemark_suspensions{on_cluster} (
 ) ENGINE = {replicated}ReplacingMergeTree(noted_at) ORDER BY (stream, sink)
 SETTINGS {durable}, old_parts_lifetime = 30 COMMENT '{comment}';
 
+CREATE TABLE IF NOT EXISTS {database}._tidemark_fits{on_cluster} (
+    table_uuid String,
+    measure String,
+    value UInt8
+) ENGINE = {replicated}ReplacingMergeTree(value) ORDER BY (table_uuid, measure)
+SETTINGS {durable} COMMENT '{comment}';
+
 CREATE TABLE IF NOT EXISTS {database}._tidemark_owner{on_cluster} (
     owner String,
     changed_at DateTime64(6, 'UTC') MATERIALIZED now64(6)

@@ -6,6 +6,7 @@ SELECT wanted.place, jsonb_build_object(
     'schema', n.nspname,
     'name', c.relname,
     'kind', c.relkind,
+    'comment', comments.by_column -> '0',
     'has_children', EXISTS (SELECT FROM pg_inherits WHERE inhparent = c.oid) AND c.relkind = 'r',
     'columns', coalesce((
         SELECT jsonb_agg(jsonb_build_object(
@@ -24,6 +25,8 @@ SELECT wanted.place, jsonb_build_object(
             'type_name', t.typname,
             'type_modifier', base.modifier,
             'enum_labels', (SELECT jsonb_agg(enumlabel ORDER BY enumsortorder) FROM pg_enum WHERE enumtypid = t.oid),
+            'enum_oids', ARRAY(SELECT oid::int8 FROM pg_enum WHERE enumtypid = t.oid ORDER BY enumsortorder),
+            'comment', comments.by_column -> a.attnum::text,
             'is_vector', t.oid >= 16384 AND EXISTS (
                 SELECT FROM pg_depend d JOIN pg_extension e ON e.oid = d.refobjid JOIN pg_proc send ON send.oid = t.typsend
                 WHERE d.classid = 'pg_type'::regclass AND d.objid = t.oid AND d.deptype = 'e'
@@ -121,6 +124,12 @@ SELECT wanted.place, jsonb_build_object(
 FROM unnest($1::oid[], $2::oid[]) WITH ORDINALITY AS wanted (oid, function, place)
 JOIN pg_class c ON c.oid = wanted.oid
 JOIN pg_namespace n ON n.oid = c.relnamespace
+CROSS JOIN LATERAL (
+    -- In SQL_ASCII, a byte that is not UTF-8 would fail this whole statement.
+    SELECT jsonb_object_agg(objsubid, left(CASE current_setting('server_encoding')
+        WHEN 'SQL_ASCII' THEN regexp_replace(description, '[^[:ascii:]]', '?', 'g') ELSE description END, 1000))
+    FROM pg_description WHERE classoid = 'pg_class'::regclass AND objoid = c.oid
+) comments (by_column)
 CROSS JOIN LATERAL (
     WITH RECURSIVE member (oid) AS (
         SELECT c.oid

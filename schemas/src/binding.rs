@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::joins::ADOPT_OUTBOX;
+use crate::layout::{self, Layout};
 use crate::serving::Serving;
 use crate::source::{Attribute, Relation, Source};
 use crate::spec::StreamSpec;
@@ -45,7 +46,7 @@ pub struct Binding {
     pub source: Source,
     pub schema: StreamSchema,
     pub excluded: Exclusions,
-    /// The key's columns in the table, which a view may number differently.
+    /// The stored key's columns in the table, which a view may number differently.
     pub table_key: Vec<i16>,
     /// The numbers and names that the capture trigger was generated with. Empty with an adopted outbox.
     pub captured: Vec<(i16, String)>,
@@ -64,7 +65,7 @@ pub struct Start {
 
 pub(crate) const RUN_INIT: &str = "run `tidemark init`";
 
-fn missing_column(relation: &Relation, setting: &str, name: &str) -> Problem {
+pub(crate) fn missing_column(relation: &Relation, setting: &str, name: &str) -> Problem {
     Problem::new(
         format!("`{setting}` names column {name:?}, which {relation} does not have"),
         format!("choose among: {}", relation.column_list()),
@@ -184,8 +185,18 @@ impl Binding {
             ));
         }
         check_not_hypertable(&source.table)?;
-        let table_key = requested_key(&spec, &source.table)?;
-        check_key(&source.table, &table_key)?;
+        let identity = requested_key(&spec, &source.table)?;
+        check_key(&source.table, &identity)?;
+        let mut table_key: Vec<_> =
+            layout::order_by(&spec, &source.table)?.iter().map(|column| column.number).collect();
+        let mut layout = Layout { order_by: table_key.len(), ..Layout::default() };
+        for number in identity {
+            let place = table_key.iter().position(|known| *known == number).unwrap_or_else(|| {
+                table_key.push(number);
+                table_key.len() - 1
+            });
+            layout.identity.extend((layout.order_by > 0).then_some(place));
+        }
         let relation = source.relation();
         let mut schema = StreamSchema {
             stream: spec.name.clone(),
@@ -195,11 +206,13 @@ impl Binding {
             key: Vec::new(),
             values: Vec::new(),
             retired: Vec::new(),
+            layout,
             serving: Serving::default(),
         };
         for keyed in table_key.iter().filter_map(|number| source.table.column_at(*number)) {
+            let setting = if spec.order_by.contains(&keyed.name) { "order_by" } else { "key" };
             let column =
-                relation.column(&keyed.name).ok_or_else(|| missing_column(relation, "key", &keyed.name))?;
+                relation.column(&keyed.name).ok_or_else(|| missing_column(relation, setting, &keyed.name))?;
             let column = schema.new_column(column, ColumnType::Required(column.key_kind()), false);
             schema.key.push(column);
         }
@@ -214,6 +227,8 @@ impl Binding {
         binding.carry_new_columns();
         binding.adopt_names(start.captures);
         binding.settle_defaults(earlier);
+        binding.check_order_is_captured()?;
+        binding.schema.layout = binding.layout(true)?;
         binding.schema.serving = Serving::resolve(&binding)?;
         Ok(binding)
     }
@@ -230,7 +245,7 @@ impl Binding {
         match self.schema.key.iter().find(|column| self.is_excluded(column.attribute)) {
             Some(column) => Err(Problem::new(
                 format!("column {:?} is both excluded and part of the key", column.name),
-                "take it out of `exclude`, or choose another `key`",
+                "take it out of `exclude`, or choose another `key` or `order_by`",
             )),
             None => Ok(()),
         }

@@ -13,6 +13,9 @@ use crate::types::Kind;
 pub struct Defaults {
     /// "C" stands for every locale with two decimal places, in which its amounts are exact too.
     pub lc_monetary: Option<String>,
+    /// The decimal places of any other locale.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub money_scale: Option<u8>,
     pub time_zone: Option<String>,
 }
 
@@ -33,7 +36,12 @@ impl Binding {
         self.source.table.defaults.lc_monetary.as_deref().filter(|locale| *locale != "C")
     }
 
-    /// The same for its keys, where they have money.
+    /// That locale's decimal places.
+    pub fn money_scale(&self) -> Option<u8> {
+        self.lc_monetary().and(self.source.table.defaults.money_scale)
+    }
+
+    /// The locale for its keys, where they have money.
     pub fn key_lc_monetary(&self) -> Option<&str> {
         self.lc_monetary().filter(|_| self.table_key_columns().any(|column| column.traits.has_money))
     }
@@ -45,8 +53,10 @@ impl Binding {
         let expiry = self.schema.columns().find(|column| Some(&column.name) == self.spec.expiry.as_ref());
         let needs_zone =
             self.spec.expiry_zone.is_none() && expiry.is_some_and(|column| column.kind() == Kind::Timestamp);
+        let lc_monetary = seen.lc_monetary.or(known.lc_monetary).filter(|it| it != "C" && self.reads_money());
         self.source.table.defaults = Defaults {
-            lc_monetary: seen.lc_monetary.or(known.lc_monetary).filter(|it| it != "C" && self.reads_money()),
+            money_scale: seen.money_scale.or(known.money_scale).filter(|_| lc_monetary.is_some()),
+            lc_monetary,
             time_zone: seen.time_zone.or(known.time_zone).filter(|it| !is_utc(it) && needs_zone),
         };
         self.source.view.iter_mut().for_each(|view| view.defaults = Defaults::default());

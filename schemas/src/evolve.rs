@@ -2,7 +2,8 @@
 
 use tidemark_rules::Seq;
 
-use crate::binding::{Binding, Problem, check_key, check_not_hypertable, exclusions, requested_key};
+use crate::binding::{Binding, Problem, Start, check_key, check_not_hypertable, exclusions, requested_key};
+use crate::layout::{self, check_not_null};
 use crate::partitions::Slice;
 use crate::postgres::ddl::capture_settings;
 use crate::serving::Serving;
@@ -10,6 +11,8 @@ use crate::source::{Attribute, ColumnChange, Source};
 use crate::spec::StreamSpec;
 use crate::stream::StreamSchema;
 use crate::types::ColumnType;
+
+const NEW_LAYOUT: &str = "its layout, or a column that this names, has changed";
 
 /// Work that a change leaves behind, because it fired no trigger.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,7 +76,20 @@ impl Binding {
 
     /// What `init` does: also takes on an edited specification and renamed columns.
     pub fn reinit(&self, spec: StreamSpec, now: Source) -> Result<Evolution, Problem> {
-        self.evolve(spec, now, true)
+        let ordering = self.table_key_columns().take(self.schema.layout.order_by);
+        let keeps_order = ordering
+            .map(|column| now.table.successor(&self.source.table, column))
+            .eq(layout::order_by(&spec, &now.table)?.into_iter().map(Some));
+        if keeps_order && spec.partition_by == self.spec.partition_by {
+            return self.evolve(spec, now, true);
+        }
+        let start = Start {
+            generation: self.schema.generation + 1,
+            since: self.schema.since,
+            captures: !self.captured.is_empty(),
+        };
+        let owed = vec![Owed::Rebuild { reason: NEW_LAYOUT.to_owned() }];
+        Ok(Evolution { binding: Self::new(spec, now, start, Some(self))?, owed })
     }
 
     /// The next generation, with the same columns under the same names.
@@ -125,8 +141,10 @@ impl Binding {
             }
             reason => owed.extend(reason.map(|reason| Owed::Resync { reason, explained: false })),
         }
+        next.schema.layout = next.layout(adopt_names)?;
         next.schema.serving = Serving::resolve(&next)?;
-        if let Some(cause) = retyped {
+        let relaid = || (!self.schema.keeps_layout_in(&next.schema)).then(|| NEW_LAYOUT.to_owned());
+        if let Some(cause) = retyped.or_else(relaid) {
             // A key that prints under other settings needs another trigger function, which only `init` makes.
             let keeps_capture = self.captured.is_empty() || capture_settings(self) == capture_settings(&next);
             return match adopt_names || keeps_capture {
@@ -170,23 +188,33 @@ impl Binding {
     fn follow_key(&self, spec: &StreamSpec, now: &Source) -> Result<Vec<i16>, Problem> {
         let table = &now.table;
         let mut key = Vec::new();
-        for column in self.table_key_columns() {
+        for (place, column) in self.table_key_columns().enumerate() {
             let successor = table.successor(&self.source.table, column);
-            let gone = || self.cannot_follow(format!("key column {:?} of {table} is gone", column.name));
+            let gone = || match self.schema.identity().contains(&place) {
+                true => self.cannot_follow(format!("key column {:?} of {table} is gone", column.name)),
+                false => Problem::new(
+                    format!("column {:?} of {table} is gone, and the copy is sorted by it", column.name),
+                    "take it out of `order_by`, then run `tidemark init`",
+                ),
+            };
             key.push(successor.ok_or_else(gone)?.number);
         }
+        let identity: Vec<i16> = self.schema.identity().into_iter().map(|place| key[place]).collect();
         // A `key` that has not been edited still means the same columns, whatever they are called now.
         if spec.key.is_none() || spec.key != self.spec.key {
             let requested = requested_key(spec, table)?;
-            if requested != key {
+            if requested != identity {
                 let names = |key: &[i16]| -> Vec<&String> {
                     key.iter().filter_map(|number| Some(&table.column_at(*number)?.name)).collect()
                 };
-                let (old, new) = (names(&key), names(&requested));
+                let (old, new) = (names(&identity), names(&requested));
                 return Err(self.cannot_follow(format!("the key of {table} changed from {old:?} to {new:?}")));
             }
         }
-        check_key(table, &key)?;
+        check_key(table, &identity)?;
+        let mut ordering =
+            key.iter().take(self.schema.layout.order_by).filter_map(|number| table.column_at(*number));
+        ordering.try_for_each(|column| check_not_null(table, column))?;
         Ok(key)
     }
 

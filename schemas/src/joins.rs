@@ -34,7 +34,7 @@ impl Binding {
     }
 
     /// Whether the view's column of that name is the table's own, at any depth of views.
-    fn passes_on(&self, view: &Relation, key: &Attribute) -> bool {
+    pub(crate) fn passes_on(&self, view: &Relation, key: &Attribute) -> bool {
         let first = view.column(&key.name).map(|column| (view.oid, column.number));
         std::iter::successors(first, |(oid, number)| view.members.get(oid)?.outline.origin(*number))
             .take(view.members.len() + 1)

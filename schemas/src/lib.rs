@@ -3,11 +3,14 @@
 
 pub mod absence;
 pub mod binding;
+pub mod casts;
 pub mod clickhouse;
 pub mod codec;
 pub mod defaults;
 pub mod evolve;
+pub mod fit;
 mod joins;
+pub mod layout;
 pub mod names;
 pub mod outline;
 pub mod partitions;

@@ -1,4 +1,4 @@
-//! How a stream is read: its history, the columns that make a row absent, and those that are searched.
+//! How a stream is read: its history, its views' types and comments, the columns that make a row absent, and those that are searched.
 //!
 //! This is part of the stream's schema, so the sink and a reader learn it without PostgreSQL. Columns are given
 //! by field, which a rename does not change.
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::absence::{check_soft_delete, expiry_zone};
 use crate::binding::{Binding, Problem};
+use crate::casts::Cast;
 use crate::spec::SearchSpec;
 use crate::stream::Column;
 use crate::types::Kind;
@@ -17,6 +18,8 @@ use crate::value::Value;
 
 /// A query's vector is bound as text, and ClickHouse takes 128 KiB for a parameter.
 pub const MAX_DIMENSIONS: usize = 4096;
+/// Of all the columns' comments together, since a schema has to fit a Kafka record.
+const MAX_COMMENT_BYTES: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -31,6 +34,12 @@ pub struct Serving {
     pub search: Option<Search>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub clamp_dates: Vec<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub casts: BTreeMap<String, Cast>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comment: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub comments: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,8 +90,8 @@ impl Serving {
             column.is_scalar() && matches!(column.kind(), Kind::Timestamp | Kind::TimestampTz)
         };
         let clamped = |name: &String| {
-            let column =
-                columns.find("clamp_dates", name, "a date or a timestamp", |c| c.kind().has_year())?;
+            let column = binding
+                .column_named("clamp_dates", name, "a date or a timestamp", |c| c.kind().has_year())?;
             Ok::<_, Problem>(column.field.clone())
         };
         let soft_delete =
@@ -91,6 +100,14 @@ impl Serving {
         let expiry = columns.optional("expiry", &spec.expiry, "a timestamp", is_moment)?;
         Ok(Self {
             clamp_dates: spec.clamp_dates.iter().map(clamped).collect::<Result<_, _>>()?,
+            casts: binding.casts(),
+            comment: binding
+                .source
+                .relation()
+                .comment
+                .clone()
+                .or_else(|| binding.source.table.comment.clone()),
+            comments: columns.comments(),
             pin_retention: spec.pin_retention,
             soft_delete,
             expiry_zone: expiry_zone(binding, binding.attribute_of(expiry.as_ref()))?,
@@ -100,17 +117,16 @@ impl Serving {
     }
 }
 
-struct Columns<'a>(&'a Binding);
-
-impl Columns<'_> {
-    fn find(
+impl Binding {
+    /// The column that `setting` names, which has to be what is `wanted`.
+    pub(crate) fn column_named(
         &self,
         setting: &str,
         name: &str,
         wanted: &str,
         fits: impl Fn(&Column) -> bool,
     ) -> Result<&Column, Problem> {
-        let carried = || self.0.schema.columns().filter(|column| !column.is_shape);
+        let carried = || self.schema.columns().filter(|column| !column.is_shape);
         carried().find(|column| column.name == name && fits(column)).ok_or_else(|| {
             let flaw = match carried().any(|column| column.name == name) {
                 true => format!("is not {wanted}"),
@@ -123,6 +139,31 @@ impl Columns<'_> {
             )
         })
     }
+}
+
+struct Columns<'a>(&'a Binding);
+
+impl Columns<'_> {
+    /// A view's column that has none takes that of the table's column of its name.
+    fn comments(&self) -> BTreeMap<String, String> {
+        let comment = |column: &Column| {
+            let attribute = self.0.attribute(column);
+            let of_table = || self.0.source.table.column(&attribute.name)?.comment.clone();
+            Some((column.field.clone(), attribute.comment.clone().or_else(of_table)?))
+        };
+        let mut bytes = 0;
+        let fits = |(_, comment): &(String, String)| {
+            bytes += comment.len();
+            bytes <= MAX_COMMENT_BYTES
+        };
+        self.0
+            .schema
+            .columns()
+            .filter(|column| !column.is_shape)
+            .filter_map(comment)
+            .take_while(fits)
+            .collect()
+    }
 
     fn optional(
         &self,
@@ -131,14 +172,16 @@ impl Columns<'_> {
         wanted: &str,
         fits: impl Fn(&Column) -> bool,
     ) -> Result<Option<String>, Problem> {
-        name.as_ref().map(|name| Ok(self.find(setting, name, wanted, fits)?.field.clone())).transpose()
+        name.as_ref()
+            .map(|name| Ok(self.0.column_named(setting, name, wanted, fits)?.field.clone()))
+            .transpose()
     }
 
     fn search(&self, spec: &SearchSpec) -> Result<Search, Problem> {
         check_references(spec)?;
         let is_text = |column: &Column| column.kind() == Kind::Text;
         let text = |name: &String| {
-            let field = self.find("search.text", name, "text", is_text)?.field.clone();
+            let field = self.0.column_named("search.text", name, "text", is_text)?.field.clone();
             Ok(TextField { field, weight: spec.weights.get(name).copied().unwrap_or(1.0) })
         };
         let is_vector =
@@ -166,7 +209,7 @@ impl Columns<'_> {
     /// Only a key column will do: a row that changes owner then leaves a tombstone in its old scope.
     fn scope(&self, spec: &SearchSpec, name: &str) -> Result<ScopeField, Problem> {
         let is_key = |column: &Column| self.0.schema.key.contains(column);
-        let column = self.find("search.scope", name, "part of the key", is_key)?;
+        let column = self.0.column_named("search.scope", name, "part of the key", is_key)?;
         let default = spec.defaults.get(name).cloned();
         let is_unfit = |text: &String| {
             text.is_empty()

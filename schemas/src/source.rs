@@ -20,6 +20,8 @@ pub struct Relation {
     /// `pg_class.relkind`.
     pub kind: char,
     pub has_children: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comment: Option<String>,
     /// Those of its database.
     #[serde(default)]
     pub defaults: Defaults,
@@ -46,6 +48,11 @@ pub struct Relation {
 pub struct Inputs(BTreeMap<String, String>);
 
 impl Inputs {
+    /// Whether they are those of a virtual generated column.
+    pub fn has_expression(&self) -> bool {
+        self.0.keys().any(|name| name.starts_with("expression "))
+    }
+
     /// One that is new or gone, such as a label that was added, changes no value by itself.
     pub fn differ_from(&self, earlier: &Self) -> bool {
         self.0.iter().any(|(name, state)| earlier.0.get(name).is_some_and(|then| then != state))
@@ -71,6 +78,11 @@ pub struct Attribute {
     pub type_name: String,
     pub type_modifier: i32,
     pub enum_labels: Option<Vec<String>>,
+    /// Of those labels.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub enum_oids: Vec<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comment: Option<String>,
     /// It is pgvector's `vector`.
     #[serde(default)]
     pub is_vector: bool,

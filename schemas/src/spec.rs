@@ -40,6 +40,17 @@ pub struct StreamSpec {
     /// Columns whose dates the views show clamped to the years that every ClickHouse can show.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub clamp_dates: Vec<String>,
+    /// `docs/layout.md` explains these five.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub order_by: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub partition_by: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub types: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub codecs: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub indexes: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub search: Option<SearchSpec>,
 }

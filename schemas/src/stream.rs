@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tidemark_rules::Seq;
 
+use crate::layout::Layout;
 use crate::serving::Serving;
 use crate::types::{ColumnType, Kind};
 
@@ -58,6 +59,8 @@ pub struct StreamSchema {
     pub values: Vec<Column>,
     /// The fields of dropped columns.
     pub retired: Vec<String>,
+    #[serde(default, skip_serializing_if = "Layout::is_plain")]
+    pub layout: Layout,
     #[serde(default, skip_serializing_if = "Serving::is_plain")]
     pub serving: Serving,
 }

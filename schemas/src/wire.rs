@@ -135,6 +135,7 @@ mod tests {
             key: vec![column("id", Required(Kind::Int64), 1)],
             values: vec![column("v", value, 2)],
             retired: Vec::new(),
+            layout: Default::default(),
             serving: Serving::default(),
         }
     }

@@ -74,7 +74,7 @@ pub(crate) fn check_elements(stream: &Stream, candidates: &[Candidate]) -> Resul
 impl Hit {
     pub(crate) fn new(stream: &Stream, candidate: Candidate) -> Result<Self> {
         let (schema, mut key, mut row) = (stream.schema(), Object::new(), Object::new());
-        let cells = stream.table.layout().cells(&candidate.content)?;
+        let (cells, keyed) = (stream.table.layout().cells(&candidate.content)?, schema.lookup_key());
         let columns: Vec<_> = schema.columns().zip(cells).collect();
         for (place, (column, cell)) in columns.iter().enumerate() {
             if column.is_shape
@@ -90,7 +90,7 @@ impl Hit {
                 Some((shape, cell)) if cell_json(cell, shape.column_type)?.is_null() => Json::Null,
                 _ => cell_json(cell, column.column_type)?,
             };
-            if place < schema.key.len() { &mut key } else { &mut row }.insert(column.name.clone(), value);
+            if keyed.contains(&place) { &mut key } else { &mut row }.insert(column.name.clone(), value);
         }
         Ok(Self { key, seq: candidate.seq, score: candidate.score, ranks: candidate.ranks, row })
     }

@@ -14,6 +14,7 @@ use crate::query::Candidate;
 pub struct Comparison<'a> {
     stream: &'a Stream,
     /// What the row is made into. During a rebuild it is the new generation's, and the candidates are the old one's.
+    /// Its key has no columns that only order it.
     layout: RowLayout,
     transcoder: Transcoder,
     /// For each of the candidates' columns, its place there.
@@ -25,12 +26,14 @@ pub struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     pub fn new(stream: &'a Stream, reader: &RowReader, filters: &[Filter]) -> Result<Self> {
         let (schema, search, served) = (&reader.binding.schema, &stream.search, stream.table.layout());
-        let layout = match schema.generation == stream.schema().generation {
-            true => served.clone(),
-            false => RowLayout::new(Arc::new(schema.clone())).in_dialect(served.dialect()),
+        let layout =
+            match schema.generation == stream.schema().generation && stream.schema().layout.order_by == 0 {
+                true => served.clone(),
+                false => RowLayout::new(Arc::new(schema.clone())).in_dialect(served.dialect()),
+            };
+        let key = |schema: &StreamSchema| {
+            schema.lookup_key().into_iter().map(|place| schema.key[place].name.clone()).collect::<Vec<_>>()
         };
-        let key =
-            |schema: &StreamSchema| schema.key.iter().map(|column| column.name.clone()).collect::<Vec<_>>();
         let transcoder = Transcoder::new(schema, &layout)
             .filter(|_| key(layout.schema()) == key(stream.schema()))
             .ok_or_else(|| Error::changed("the copy has yet to follow a change to the table"))?;

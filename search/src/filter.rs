@@ -1,6 +1,8 @@
 //! Conditions on further columns. They are joined to the scope with AND, so they can only narrow it.
 
 use serde_json::Value as Json;
+use tidemark_schemas::casts::Cast;
+use tidemark_schemas::clickhouse::casts::any;
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::ident;
 use tidemark_schemas::stream::Column;
@@ -20,6 +22,7 @@ pub struct Filter {
     values: Vec<Option<Value<'static>>>,
     /// The field that is NULL when the column is. For an array, that is its shape.
     nullable: String,
+    cast: Option<Cast>,
 }
 
 impl Filter {
@@ -68,18 +71,23 @@ impl Filter {
         };
         let values = json.as_array().map_or(std::slice::from_ref(json), Vec::as_slice);
         let values = values.iter().map(value).collect::<Result<_>>()?;
-        Ok(Self { column: column.clone(), values, nullable: shape.unwrap_or(column).field.clone() })
+        let cast = stream.schema().serving.casts.get(&column.field).cloned();
+        Ok(Self { column: column.clone(), values, cast, nullable: shape.unwrap_or(column).field.clone() })
     }
 
     /// An empty list of values matches nothing.
     pub fn predicate(&self, parameters: &mut Parameters) -> String {
         let (field, kind) = (ident(&self.column.field), self.column.kind());
-        let matches = |value: &Option<Value<'_>>| match value {
-            None => format!(" OR isNull({})", ident(&self.nullable)),
-            Some(value) if self.column.is_scalar() => {
-                format!(" OR {field} = {}", parameters.value(value, kind))
+        let matches = |value: &Option<Value<'_>>| {
+            let Some(value) = value else { return format!(" OR isNull({})", ident(&self.nullable)) };
+            let given = parameters.value(value, kind);
+            match &self.cast {
+                Some(cast) => {
+                    format!(" OR {}", any(self.column.column_type, &field, |text| cast.equals(text, &given)))
+                }
+                None if self.column.is_scalar() => format!(" OR {field} = {given}"),
+                None => format!(" OR has({field}, {given})"),
             }
-            Some(value) => format!(" OR has({field}, {})", parameters.value(value, kind)),
         };
         format!("(0{})", self.values.iter().map(matches).collect::<String>())
     }

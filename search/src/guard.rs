@@ -155,6 +155,9 @@ impl Guard {
             keys.push(stream.table.layout().key_to_text(&candidate.key)?);
         }
         let unfit = outside(scope, &keys);
+        let places = stream.schema().lookup_key();
+        keys.iter_mut()
+            .for_each(|key| *key = places.iter().map(|place| std::mem::take(&mut key[*place])).collect());
         // PostgreSQL's text cannot hold NUL, so only damage can have put such a key into the copy.
         keys.iter_mut().flatten().for_each(|part| part.retain(|c| c != '\0'));
         let (names, values) = settings(scope, &reader)?;
@@ -216,7 +219,8 @@ impl Guard {
         let state = store.streams().await?.into_iter().find(|state| state.binding.name() == stream.name());
         let removed =
             || Error::refused(format!("stream {} is not installed", stream.name()), "run `tidemark init`");
-        let reader = Arc::new(RowReader::new(state.ok_or_else(removed)?.binding, max_bytes).marked());
+        let reader =
+            Arc::new(RowReader::new(state.ok_or_else(removed)?.binding.by_lookup_key(), max_bytes).marked());
         readers().insert(wanted, (Instant::now(), reader.clone()));
         Ok(reader)
     }

@@ -262,25 +262,33 @@ impl Rows<'_> {
         if keys.len() > MAX_LIMIT {
             return Err(too_large());
         }
-        let keys: Vec<_> = keys.iter().map(|key| self.stored_key(key)).collect::<Result<_>>()?;
+        let schema = self.scope.stream().schema();
+        let places = schema.lookup_key();
+        let columns: Vec<_> = places.iter().map(|place| &schema.key[*place]).collect();
+        let keys: Vec<_> = keys.iter().map(|key| self.stored_key(&columns, key)).collect::<Result<_>>()?;
         let (table, mut parameters) =
             (&self.scope.stream().table, Parameters::new(&self.scope.stream().table));
         let on_key = match keys.concat() {
             all if all.len() > MAX_BOUND_BYTES => return Err(too_large()),
             all if all.is_empty() => return Ok(Vec::new()),
             all => {
-                let given = parameters.rows(table.schema().key.iter().map(Column::kind), &all);
-                Some(format!("({}) IN {given}", table.queries.key()))
+                let given = parameters.rows(columns.iter().map(|column| column.kind()), &all);
+                let fields: Vec<_> = columns.iter().map(|column| ident(&column.field)).collect();
+                Some(format!("({}) IN {given}", fields.join(", ")))
             }
         };
         let mut found =
             self.select(Selection { parameters, on_key, limit: MAX_LIMIT, ..self.everything() }).await?;
-        found.sort_by_cached_key(|candidate| keys.iter().position(|key| *key == candidate.key));
+        found.sort_by_cached_key(|candidate| {
+            let parts = table.layout().split_key(&candidate.key).ok()?;
+            let its_key =
+                places.iter().map(|place| parts.get(*place).copied()).collect::<Option<Vec<_>>>()?.concat();
+            keys.iter().position(|key| *key == its_key)
+        });
         Ok(found)
     }
 
-    fn stored_key(&self, given: &Object) -> Result<Vec<u8>> {
-        let columns = &self.scope.stream().schema().key;
+    fn stored_key(&self, columns: &[&Column], given: &Object) -> Result<Vec<u8>> {
         let refusal = |name: &str, flaw: &str| {
             let names: Vec<_> = columns.iter().map(|column| column.name.as_str()).collect();
             let mend = format!("give [{}], of which the scope's may be left out", names.join(", "));

@@ -6,6 +6,7 @@ use std::hash::BuildHasher;
 use bytes::Bytes;
 use tidemark_connect::clickhouse::{Hole, ParkedRecord, Table};
 use tidemark_rules::Seq;
+use tidemark_schemas::fit::Fit;
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::targets::Lane;
@@ -23,6 +24,8 @@ pub struct Rows {
     partitions: Vec<i32>,
     /// The [`key_digest`] of each row.
     pub keys: Vec<u64>,
+    /// What the views need for them.
+    pub fit: Fit,
 }
 
 /// Of a key as the table stores it.

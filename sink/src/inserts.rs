@@ -88,6 +88,12 @@ pub async fn send(sink: &Sink, target: &Target, rows: &[Bytes]) -> Result<()> {
 
 /// Returns the rows that ClickHouse refused.
 async fn insert(sink: &Sink, target: &Target, rows: Rows) -> Result<Vec<(ParkedRecord, Bytes)>> {
+    let mut fit = target.fit.lock().await;
+    if !fit.covers(&rows.fit) {
+        let widen = || async { sink.clickhouse.maker().await?.widen(&target.table, &rows.fit).await };
+        *fit = Box::pin(sink.repeating(Error::is_servers, widen)).await?;
+    }
+    drop(fit);
     let (stream, (chunks, partitions)) = ([target.table.stream()], rows.into_parts());
     let refused = match send(sink, target, &chunks).await {
         Err(error) if error.kind == ErrorKind::BadData => {

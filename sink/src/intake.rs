@@ -262,8 +262,9 @@ impl Intake {
         self.batch.bytes += self.row.len();
         let rows = self.batch.rows.entry(lane.stream).or_default();
         rows.push(&self.row, lane.partition);
-        rows.keys
-            .extend(self.targets.streams[lane.stream].table.layout().read_key(&self.row).map(key_digest));
+        let layout = self.targets.streams[lane.stream].table.layout();
+        rows.keys.extend(layout.read_key(&self.row).map(key_digest));
+        layout.measure(&self.row, &mut rows.fit).expect("the row was written in this layout");
     }
 
     /// Keeps an older version of a parked row from passing for the current one. If this seq was published

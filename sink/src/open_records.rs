@@ -24,12 +24,11 @@ impl OpenRecords {
     /// `count` is how many the books have.
     pub async fn read(clickhouse: &ClickHouse, table: &Table, count: i64) -> Result<Self> {
         let (mut keys, mut page) = (HashSet::new(), Vec::new());
-        while count <= MAX_KEYS {
+        let mut has_more = count <= MAX_KEYS;
+        while has_more {
             page = clickhouse.parked(std::slice::from_ref(table), ParkedState::Dropped, page.last()).await?;
             keys.extend(page.iter().filter_map(|record| Some(key_digest(&record.stored_key(table)?))));
-            if page.is_empty() {
-                break;
-            }
+            has_more = !page.is_empty();
         }
         Ok(Self { count, keys, read_at: Instant::now() })
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use tidemark_connect::clickhouse::ParkedRecord;
 use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_schemas::clickhouse::layout::FITS_ITS_TYPE;
 use tidemark_schemas::codec::key_text;
 
 use crate::Sink;
@@ -29,8 +30,14 @@ pub struct Refused<'a> {
 fn of_whole_stream(error: Error, what: &str) -> Error {
     let mut error = error.during(what);
     let blocker = error.named.blocker.as_deref().unwrap_or("what is attached to the table");
-    error.problem.mend =
-        format!("correct or drop {blocker}; a tombstone has `_deleted` set, and no values beside its key");
+    error.problem.mend = match blocker.ends_with(FITS_ITS_TYPE) {
+        true => {
+            "under `types`, give that column a type that holds its values, and run `tidemark init`".to_owned()
+        }
+        false => {
+            format!("correct or drop {blocker}; a tombstone has `_deleted` set, and no values beside its key")
+        }
+    };
     error
 }
 

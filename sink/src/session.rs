@@ -88,6 +88,7 @@ async fn watch_tables(
     latest: watch::Receiver<Arc<Manifest>>,
 ) -> Result<Infallible> {
     let (mut published, mut looked, mut watermark) = (Instant::now(), Instant::now(), 0);
+    let mut suspected = BTreeSet::new();
     loop {
         tokio::time::sleep(IDLE_CHECK * 2).await;
         if latest.borrow().watermark > std::mem::replace(&mut watermark, latest.borrow().watermark) {
@@ -105,6 +106,7 @@ async fn watch_tables(
             return Err(Error::changed("the ClickHouse tables have a new owner"));
         }
         let Ok(tables) = sink.clickhouse.tables().await else { continue };
+        let mut ours = Vec::new();
         for was in targets.streams.iter().map(|target| &target.table) {
             let gone = || {
                 Error::changed(format!(
@@ -116,6 +118,17 @@ async fn watch_tables(
             table.check_intact().map_err(|error| Error::changed(error.problem.cause))?;
             if table.layout().dialect() != was.layout().dialect() {
                 return Err(Error::changed("ClickHouse's version has changed"));
+            }
+            ours.extend((table.schema() == was.schema()).then_some(table));
+        }
+        // At the second look, because another process may be replacing them just now.
+        let earlier = std::mem::take(&mut suspected);
+        for table in sink.clickhouse.with_outdated_views(ours).await.unwrap_or_default() {
+            let show = async { sink.clickhouse.maker().await?.show_again(table).await };
+            if !earlier.contains(&table.uuid) {
+                suspected.insert(table.uuid.clone());
+            } else if let Err(error) = Box::pin(show).await {
+                tracing::warn!(stream = table.stream(), "its views cannot be brought up to date: {error}");
             }
         }
     }

@@ -15,6 +15,7 @@ use tidemark_rules::backoff::Backoff;
 use tidemark_rules::ledger::Span;
 use tidemark_rules::ownership::Owner;
 use tidemark_schemas::codec::Transcoder;
+use tidemark_schemas::fit::Fit;
 use tidemark_schemas::records::{Manifest, StreamProgress};
 use tidemark_schemas::stream::StreamSchema;
 
@@ -31,6 +32,8 @@ pub struct Target {
     pub table: Table,
     /// An earlier generation's table is still there.
     pub has_predecessor: bool,
+    /// What the stored fit and the views are known to cover.
+    pub fit: tokio::sync::Mutex<Fit>,
     /// By frame. `None` is a schema of an earlier generation, whose events are passed over.
     decoders: Vec<(Vec<u8>, Option<Transcoder>)>,
     /// The highest served watermark that this session has seen.
@@ -111,7 +114,16 @@ impl Targets {
             match table.and_then(|table| Ok((decoders(&control, &table)?, table))) {
                 Ok((decoders, table)) => {
                     let has_predecessor = table.awaits_swap() || listed.iter().any(is_earlier);
-                    streams.push(Target { decoders, topic, info, table, has_predecessor, served: 0.into() })
+                    let fit = table.shown.clone().unwrap_or_default().into();
+                    streams.push(Target {
+                        fit,
+                        decoders,
+                        topic,
+                        info,
+                        table,
+                        has_predecessor,
+                        served: 0.into(),
+                    })
                 }
                 Err(error) if error.kind == ErrorKind::Changed => return Err(error),
                 Err(error) => unready.push(Unready { schema: (*schema).clone(), error }),

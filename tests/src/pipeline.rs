@@ -272,15 +272,32 @@ impl Pipeline {
         self.try_clickhouse(sql).await.unwrap_or_else(|error| panic!("{sql}: {error}"))
     }
 
+    /// How many stored rows a query reads.
+    pub async fn rows_read(&self, sql: &str) -> u64 {
+        let answer: Json =
+            serde_json::from_str(&self.clickhouse(&format!("{sql} FORMAT JSON")).await).expect("it is JSON");
+        assert_ne!(answer["rows"], 0, "{sql} finds nothing");
+        answer["statistics"]["rows_read"].as_u64().expect("the answer has statistics")
+    }
+
     /// Compares `columns` of a table and of the stream with its name, as the two servers print them.
     pub async fn assert_equal(&self, table: &str, columns: &str) {
+        self.assert_equal_in(table, table, columns).await;
+    }
+
+    /// The same for the stream's exact view.
+    pub async fn assert_exact(&self, table: &str, columns: &str) {
+        self.assert_equal_in(table, &format!("{table}__exact"), columns).await;
+    }
+
+    async fn assert_equal_in(&self, table: &str, view: &str, columns: &str) {
         let sorted = |text: String| {
             let mut lines: Vec<String> = text.lines().map(str::to_owned).collect();
             lines.sort();
             lines
         };
         let source = sorted(self.sql(&format!("SELECT {columns} FROM {table}")).await);
-        let copy = sorted(self.clickhouse(&format!("SELECT {columns} FROM {{db}}.{table}")).await);
+        let copy = sorted(self.clickhouse(&format!("SELECT {columns} FROM {{db}}.{view}")).await);
         let first = source.iter().zip(&copy).find(|(source, copy)| source != copy);
         assert!(
             source == copy,

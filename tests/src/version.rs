@@ -6,6 +6,8 @@ use crate::Pipeline;
 pub struct ClickHouseVersion {
     pub has_time: bool,
     pub has_all_years: bool,
+    /// It can use skip indexes under `FINAL`, and has the type `JSON`.
+    pub is_after_24: bool,
     /// It folds the case of letters whose other case is not one letter of the same length.
     pub folds_all_letters: bool,
 }
@@ -18,6 +20,7 @@ impl Pipeline {
         ClickHouseVersion {
             has_time: numbers[..] >= [26, 3][..],
             folds_all_letters: numbers[..] >= [25, 8][..],
+            is_after_24: numbers[0] > 24,
             has_all_years: numbers[..] >= [26, 7][..],
         }
     }

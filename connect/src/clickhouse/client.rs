@@ -31,7 +31,11 @@ const HEARTBEAT: Duration = Duration::from_secs(10);
 /// How long a request is repeated for a quorum that is still forming.
 const QUORUM_PATIENCE: Duration = Duration::from_secs(5);
 
-const INSERT_SETTINGS: [(&str, &str); 5] = [
+const INSERT_SETTINGS: [(&str, &str); 7] = [
+    // A load goes by the table's own key, so one batch can touch every partition of `partition_by`.
+    ("max_partitions_per_insert_block", "2000"),
+    // For `Float64` under `types`, which is otherwise not always the nearest.
+    ("precise_float_parsing", "1"),
     // An insert must be on disk when it is answered.
     ("async_insert", "0"),
     // Deduplication would drop the replay of rows that were lost.

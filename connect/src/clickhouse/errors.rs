@@ -29,7 +29,10 @@ fn kind_and_mend(code: u32) -> Option<(ErrorKind, &'static str)> {
         }
         164 | 497 => (Refused, "grant that to this stage's ClickHouse user, as docs/security.md lists"),
         452 => (Refused, "lift that constraint from the profile of this stage's ClickHouse user"),
-        252 | 692 => (Unavailable, "it resumes when merges have caught up"),
+        252 | 692 => (
+            Unavailable,
+            "it resumes when merges have caught up; if the stream's `partition_by` makes over 2,000 partitions, choose a coarser one and run `tidemark init`",
+        ),
         254 | 265 | 285 | 286 | 289 | 319 | 341 | 369 | 384 | 517 | 571 => {
             (Unavailable, "it resumes when enough replicas are up and have caught up")
         }

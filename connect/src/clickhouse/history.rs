@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use tidemark_rules::Seq;
+use tidemark_schemas::clickhouse::ddl::{self, Migration};
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history::{self, FLOORS, History};
-use tidemark_schemas::clickhouse::{ddl, labels, literal, rows_table};
+use tidemark_schemas::clickhouse::views::View;
+use tidemark_schemas::clickhouse::{literal, rows_table};
 use tidemark_schemas::stream::StreamSchema;
 
 use super::tables::Listed;
@@ -45,14 +47,13 @@ impl ClickHouse {
         existing: Option<&StreamSchema>,
         schema: &StreamSchema,
         dialect: Dialect,
-        serves: bool,
-    ) -> Vec<String> {
+    ) -> Migration {
         let is_wanted = schema.serving.pin_retention.is_some();
         match existing {
             Some(existing) if is_wanted && HistoryTables::find(listed, schema).is_some() => {
-                self.history(schema).follow(existing, dialect, serves)
+                self.history(schema).follow(existing, dialect)
             }
-            _ => self.history_removal(listed, schema, !is_wanted),
+            _ => Migration { before: self.history_removal(listed, schema, !is_wanted), after: Vec::new() },
         }
     }
 
@@ -61,14 +62,16 @@ impl ClickHouse {
         &self,
         listed: &[Listed],
         schema: &StreamSchema,
-        view: bool,
+        views: bool,
     ) -> Vec<String> {
         let tables = [history::feed(schema), history::history_table(schema)];
-        let view_name = history::pinned_view(&schema.stream);
-        let is_our_view = |listed: &&Listed| listed.name == view_name && !listed.label.is_empty();
-        let view = listed.iter().filter(|_| view).find(is_our_view).map(|listed| &listed.name);
+        let is_our_view = |listed: &&Listed| {
+            !listed.label.is_empty()
+                && View::ALL.iter().any(|it| it.is_pinned && it.name(&schema.stream) == listed.name)
+        };
+        let views = listed.iter().filter(|_| views).filter(is_our_view).map(|listed| &listed.name);
         let present = tables.iter().filter(|name| uuid_of(listed, name).is_some());
-        view.into_iter().chain(present).map(|name| ddl::drop_table(&self.names, name)).collect()
+        views.chain(present).map(|name| ddl::drop_table(&self.names, name)).collect()
     }
 
     /// Makes and seeds the history if it is wanted and is new, or has lost a part.
@@ -92,13 +95,6 @@ impl ClickHouse {
             }
             table.history = HistoryTables::find(&self.list().await?, &schema);
             self.seed(table).await?;
-        }
-        let label = labels::of_pinned_rows(&schema);
-        if !table.awaits_swap()
-            && !listed.iter().any(|listed| listed.label == label && self.has_its_rights(listed))
-        {
-            self.check_names_are_free(&[&history::pinned_view(table.stream())]).await?;
-            self.mutate(&history.create_view()).await?;
         }
         Ok(())
     }

@@ -3,21 +3,24 @@
 use std::time::Duration;
 
 use tidemark_schemas::CLICKHOUSE_FORMAT;
+use tidemark_schemas::clickhouse::ddl::Migration;
 use tidemark_schemas::clickhouse::dialect::Dialect;
+use tidemark_schemas::clickhouse::views::View;
 use tidemark_schemas::clickhouse::{ddl, history, rows_table};
 use tidemark_schemas::stream::StreamSchema;
 
 use super::cluster::Replicas;
+use super::layouts::TRIAL;
 use super::tables::{Listed, viewed};
 use super::{ClickHouse, Table};
-use crate::{Error, ErrorKind, Result, Server};
+use crate::{Error, ErrorKind, Result, Server, failpoint};
 
 fn latest<'a>(tables: &'a [Table], stream: &str) -> Option<&'a Table> {
     tables.iter().rfind(|table| table.stream() == stream)
 }
 
 /// The server carries on with a statement that is no longer waited for.
-async fn within(patience: Duration, step: impl Future<Output = Result<()>>) -> Result<()> {
+async fn within<T>(patience: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
     tokio::time::timeout(patience, step).await.unwrap_or_else(|_| {
         let cause = "ClickHouse is still changing its table";
         Err(Error::new(ErrorKind::Busy, cause, "it resumes when that is done; see system.mutations")
@@ -33,13 +36,21 @@ fn own<T>(outcome: Result<T>) -> Result<Result<T>> {
     }
 }
 
+/// What one table needs.
+struct Work<'a> {
+    migration: Migration,
+    schema: &'a StreamSchema,
+    dialect: Dialect,
+    serves: bool,
+}
+
 impl ClickHouse {
     /// Refuses to put a view where someone else's table is.
     pub async fn check_names_are_free(&self, streams: &[&str]) -> Result<()> {
         self.check_among(&self.list().await?, streams)
     }
 
-    fn check_among(&self, listed: &[Listed], streams: &[&str]) -> Result<()> {
+    pub(super) fn check_among(&self, listed: &[Listed], streams: &[&str]) -> Result<()> {
         let is_foreign =
             |listed: &&Listed| streams.contains(&listed.name.as_str()) && listed.label.is_empty();
         match listed.iter().find(is_foreign) {
@@ -92,21 +103,26 @@ impl ClickHouse {
         let mut tables = self.recognise(&listed).await?;
         let (mut outcomes, mut has_changed) = (Vec::new(), false);
         for schema in schemas {
-            let statements = self.statements(&listed, latest(&tables, &schema.stream), schema, server);
-            has_changed |= !statements.is_empty();
+            let work = self.work(&listed, latest(&tables, &schema.stream), schema, server);
+            has_changed |= work.is_some();
             let run = async {
                 self.check_among(&listed, &[&schema.stream])?;
-                for statement in &statements {
-                    within(patience, self.mutate(statement)).await?;
+                let is_left_behind =
+                    |table: &&Table| table.schema().generation < schema.generation && !table.awaits_swap();
+                if let Some(table) = latest(&tables, &schema.stream).filter(is_left_behind) {
+                    Box::pin(self.hide_unfilled(table)).await?;
                 }
-                Ok(())
+                match work {
+                    Some(work) => Box::pin(self.carry_out(work, patience)).await,
+                    None => Ok(()),
+                }
             };
             outcomes.push(own(run.await)?);
         }
         if has_changed {
             tables = self.tables().await?;
         }
-        let mut ensured = Vec::new();
+        let (mut ensured, fits) = (Vec::new(), self.fits(schemas.to_vec()).await?);
         for (schema, outcome) in schemas.iter().zip(outcomes) {
             let finish = async {
                 outcome?;
@@ -119,44 +135,77 @@ impl ClickHouse {
                     ))
                 })?;
                 table.check_intact()?;
-                within(patience, self.ensure_history(&mut table)).await.map(|()| table)
+                within(patience, self.ensure_history(&mut table)).await?;
+                let lacks_rights = |view: &Listed| {
+                    View::ALL.iter().any(|it| it.name(table.stream()) == view.name)
+                        && !self.has_its_rights(view)
+                };
+                if fits.finds_outdated(&table) || listed.iter().any(lacks_rights) {
+                    table.shown = Some(within(patience, Box::pin(self.show_again(&table))).await?);
+                } else if let Some(fit) = &table.shown {
+                    self.reindex(table.schema(), fit, &table.indexes).await?;
+                }
+                Ok(table)
             };
             ensured.push(own(finish.await)?);
         }
         Ok(ensured)
     }
 
-    /// What leads from a stream's latest table to `schema`. The view stays with an earlier generation that has it.
-    fn statements(
+    /// What leads from a stream's latest table to `schema`. The views stay with an earlier generation that has them.
+    fn work<'a>(
         &self,
         listed: &[Listed],
-        table: Option<&Table>,
-        schema: &StreamSchema,
+        table: Option<&'a Table>,
+        schema: &'a StreamSchema,
         server: Dialect,
-    ) -> Vec<String> {
-        let mut statements = Vec::new();
+    ) -> Option<Work<'a>> {
         let table = table.filter(|table| table.schema().generation >= schema.generation);
         let (existing, dialect) =
             table.map_or((None, server), |it| (Some(&**it.schema()), it.layout().dialect()));
+        let mut migration = Migration::default();
         if let Some(table) = table {
             let restore = |column| ddl::restore_column(&self.names, table.schema(), column, dialect);
-            statements.extend(table.lost_columns().map(restore));
+            migration.before.extend(table.lost_columns().map(restore));
         }
-        match table.filter(|table| table.schema().rank() >= schema.rank()) {
-            Some(table) => {
-                let has_rights =
-                    listed.iter().any(|view| view.name == table.stream() && self.has_its_rights(view));
-                if !(table.awaits_swap() || table.has_view && has_rights) {
-                    statements.push(ddl::create_view(&self.names, table.schema()));
-                }
-            }
-            None => {
-                let serves = viewed(listed, schema).is_none_or(|viewed| viewed >= schema.generation);
-                statements.extend(self.history_migration(listed, existing, schema, dialect, serves));
-                statements.extend(ddl::migrate(&self.names, existing, schema, dialect, serves));
-            }
+        if let Some(table) = table.filter(|table| table.schema().rank() >= schema.rank()) {
+            let serves = !table.awaits_swap();
+            let is_needed = !migration.before.is_empty() || serves && !table.has_view;
+            return is_needed.then_some(Work { migration, schema: table.schema(), dialect, serves });
         }
-        statements
+        for step in [
+            self.history_migration(listed, existing, schema, dialect),
+            ddl::migrate(&self.names, existing, schema, dialect),
+        ] {
+            migration.before.extend(step.before);
+            migration.after.extend(step.after);
+        }
+        let serves = viewed(listed, schema).is_none_or(|viewed| viewed >= schema.generation);
+        Some(Work { migration, schema, dialect, serves })
+    }
+
+    async fn carry_out(
+        &self,
+        Work { migration, schema, dialect, serves }: Work<'_>,
+        patience: Duration,
+    ) -> Result<()> {
+        let run = async |statements: &[String]| {
+            for statement in statements {
+                within(patience, self.mutate(statement)).await?;
+                failpoint("in_migration");
+            }
+            Ok::<_, Error>(())
+        };
+        run(&migration.before).await?;
+        within(patience, self.show(schema, dialect, serves)).await?;
+        run(&migration.after).await
+    }
+
+    /// Makes a table's constraint, views and comment anew, in today's format. Call it on a [`Self::maker`].
+    pub async fn remake(&self, table: &Table) -> Result<()> {
+        let (schema, dialect) = (&**table.schema(), table.layout().dialect());
+        let migration = ddl::migrate(&self.names, Some(schema), schema, dialect);
+        Box::pin(self.carry_out(Work { migration, schema, dialect, serves: true }, Duration::MAX)).await
     }
 
     /// Drops a stream's tables below `generation`, and its view if that is all of them.
@@ -173,7 +222,7 @@ impl ClickHouse {
         }
         let mut names: Vec<String> = doomed.map(|table| rows_table(table.schema())).collect();
         if generation.is_none() && !names.is_empty() {
-            names.insert(0, stream.to_owned());
+            names.splice(..0, View::all(false).map(|view| view.name(stream)));
         }
         // One that something depends on must not keep the others.
         let mut outcome = Ok(());
@@ -188,7 +237,7 @@ impl ClickHouse {
         for table in self.tables().await? {
             self.drop_stream(table.stream(), None).await?;
         }
-        for name in [history::FLOORS].into_iter().chain(ddl::BOOKKEEPING) {
+        for name in [history::FLOORS, TRIAL].into_iter().chain(ddl::BOOKKEEPING) {
             self.mutate(&ddl::drop_table(&self.names, name)).await?;
         }
         if self.list().await?.is_empty() {

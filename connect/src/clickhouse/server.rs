@@ -25,6 +25,8 @@ const ABILITIES: &str = "SELECT version() AS version, \
      AND countIf(name = 'enable_time_time64_type' AND (value = '0' OR `default` = '0')) = 0) AS has_time, \
      toBool(toYear(addDays(toDate32('1900-01-01'), -1)) = 1899 \
      AND toYear(fromUnixTimestamp64Micro(toInt64(253402300799999999), 'UTC')) = 9999) AS has_all_years, \
+     toBool(countIf(name = 'use_skip_indexes_if_final_exact_mode')) AS skips_exactly, \
+     toBool(countIf(name = 'allow_experimental_correlated_subqueries')) AS has_correlation, \
      toBool(countIf(name = 'cloud_mode' AND value = '1')) AS is_cloud FROM system.settings";
 
 #[derive(Clone, Debug, Deserialize)]
@@ -32,6 +34,9 @@ pub struct Abilities {
     pub version: String,
     has_time: bool,
     has_all_years: bool,
+    skips_exactly: bool,
+    /// Correlated subqueries.
+    pub has_correlation: bool,
     /// ClickHouse Cloud, which replicates every table by itself.
     pub(super) is_cloud: bool,
 }
@@ -39,7 +44,11 @@ pub struct Abilities {
 impl Abilities {
     /// That of a new table.
     pub fn dialect(&self) -> Dialect {
-        Dialect { has_time: self.has_time, has_all_years: self.has_all_years }
+        Dialect {
+            has_time: self.has_time,
+            has_all_years: self.has_all_years,
+            skips_exactly: self.skips_exactly,
+        }
     }
 }
 

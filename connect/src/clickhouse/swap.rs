@@ -1,7 +1,6 @@
 //! Gives a stream's views to its new generation. Every step can be repeated, and the last one is the swap.
 
 use tidemark_schemas::clickhouse::heartbeats::vouch_for;
-use tidemark_schemas::clickhouse::{ddl, history};
 
 use super::{ClickHouse, SERVED, Table};
 use crate::{Result, failpoint};
@@ -21,18 +20,32 @@ impl ClickHouse {
         Ok(books.open_holes(table) == 0 && books.parked_waiting(table) == 0)
     }
 
+    /// Takes out of a table's views the new columns that it was still filling when a rebuild began. They would fail every
+    /// `SELECT *` until the swap.
+    pub(super) async fn hide_unfilled(&self, table: &Table) -> Result<()> {
+        let mut schema = (**table.schema()).clone();
+        for column in &table.schema().values {
+            let Some(after) = column.filled_after else { continue };
+            let unfilled = table.queries.live_keys(&format!("_seq <= {after}"));
+            if self.count(&format!("SELECT count() FROM ({unfilled} LIMIT 1)")).await? > 0 {
+                schema.values.retain(|kept| kept.field != column.field);
+                schema.serving.expiry.take_if(|field| *field == column.field);
+            }
+        }
+        if schema != **table.schema() {
+            self.show(&schema, table.layout().dialect(), true).await?;
+        }
+        Ok(())
+    }
+
     /// Call it on a [`Self::maker`].
     pub async fn swap(&self, table: &Table) -> Result<()> {
-        let schema = table.schema();
         failpoint("before_swap");
         if table.history.is_some() {
             // A pin from the time of the load would find only a part of the rows.
             self.raise_floor(table, self.ledger().await?.through(table, SERVED).unwrap_or(0)).await?;
-            self.check_names_are_free(&[&history::pinned_view(table.stream())]).await?;
-            self.mutate(&self.history(schema).create_view()).await?;
-            failpoint("in_swap");
         }
-        self.mutate(&ddl::create_view(&self.names, schema)).await?;
+        self.show(table.schema(), table.layout().dialect(), true).await?;
         failpoint("after_swap");
         Ok(())
     }

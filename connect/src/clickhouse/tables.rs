@@ -9,11 +9,13 @@ use tidemark_schemas::CLICKHOUSE_FORMAT;
 use tidemark_schemas::clickhouse::ddl::TableComment;
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::rows::TableQueries;
-use tidemark_schemas::clickhouse::{labels, literal, rows_table};
+use tidemark_schemas::clickhouse::{labels, layout, literal, rows_table};
 use tidemark_schemas::codec::{RowLayout, StoredRow};
+use tidemark_schemas::fit::Fit;
 use tidemark_schemas::stream::{Column, StreamSchema};
 use tidemark_schemas::types::Kind;
 
+use super::showing::shown_fit;
 use super::{ClickHouse, HistoryTables};
 use crate::{Error, ErrorKind, Result, Server};
 
@@ -31,6 +33,9 @@ pub struct Table {
     columns: Vec<(String, String)>,
     /// The stream's view is the one for this table and its schema.
     pub(super) has_view: bool,
+    /// What its views were made for, if it has them all.
+    pub shown: Option<Fit>,
+    pub(super) indexes: Vec<String>,
     /// The generation that the stream's view reads, if that has a table.
     pub viewed: Option<u32>,
     pub history: Option<HistoryTables>,
@@ -72,8 +77,12 @@ impl Table {
         self.check_engine()?;
         let (table, stream) = (self.queries.table(), self.stream());
         let is_retyped = |column: &&Column| {
+            let converted = layout::converted_field(&column.field);
             self.type_of(column)
-                .is_some_and(|kind| kind != self.layout().dialect().type_of(column.column_type))
+                .is_some_and(|kind| kind != self.layout().dialect().stored_type(self.schema(), column))
+                || self.schema().layout.types.contains_key(&column.field)
+                    && self.has_view
+                    && !self.columns.iter().any(|(name, _)| *name == converted)
         };
         let cause = if let Some(column) = self.schema().columns().find(is_retyped) {
             let cause = format!("column {:?} of table {table} was given another type", column.field);
@@ -96,7 +105,7 @@ impl Table {
             "an engine other than ReplacingMergeTree(_rank)"
         } else if self.engine.contains(" TTL ") || self.has_column_ttl {
             "a TTL"
-        } else if self.engine.contains("PARTITION BY") {
+        } else if self.engine.contains("PARTITION BY") && self.schema().layout.partition_by.is_none() {
             "a partition expression"
         } else {
             return Ok(());
@@ -122,6 +131,11 @@ pub(super) struct Listed {
     /// Empty unless it is a view of ours.
     pub label: String,
     viewed: u32,
+    pub fit: Vec<u8>,
+    /// Of its columns.
+    pub has_comments: bool,
+    /// Those that are ours.
+    pub indexes: Vec<String>,
     /// A view that reads with its maker's rights. Those of earlier releases do not.
     pub is_definer: bool,
 }
@@ -149,15 +163,29 @@ impl Listed {
 
 impl ClickHouse {
     pub(super) async fn list(&self) -> Result<Vec<Listed>> {
+        self.list_among(None).await
+    }
+
+    pub(super) async fn list_among(&self, names: Option<&[String]>) -> Result<Vec<Listed>> {
         let database = literal(self.names.pipeline());
+        let [among_columns, among_tables] = ["table", "name"].map(|column| {
+            let literals =
+                |names: &[String]| names.iter().map(|name| literal(name)).collect::<Vec<_>>().join(", ");
+            names.map(|names| format!(" AND {column} IN ({})", literals(names))).unwrap_or_default()
+        });
         self.rows(&format!(
-            "SELECT name, uuid, engine_full, comment, columns, {} AS label, {} AS viewed, \
+            "SELECT name, uuid, engine_full, comment, columns, toBool(commented) AS has_comments, {} AS label, {} AS viewed, \
+             {} AS fit, extractAll(create_table_query, {}) AS indexes, \
              create_table_query LIKE '% TTL % ENGINE = %' AS has_column_ttl, \
              toBool(create_table_query LIKE '% SQL SECURITY DEFINER %') AS is_definer \
              FROM system.tables \
-             LEFT JOIN (SELECT table AS owner, groupArray([name, type]) AS columns FROM system.columns \
-             WHERE database = {database} GROUP BY table) described ON owner = name WHERE database = {database}",
- labels::label(), labels::generation()
+             LEFT JOIN (SELECT table AS owner, groupArray([name, type]) AS columns, max(comment != '') AS commented \
+             FROM system.columns WHERE database = {database}{among_columns} GROUP BY table) described \
+             ON owner = name WHERE database = {database}{among_tables}",
+            labels::label(),
+            labels::generation(),
+            labels::fit(),
+            literal(layout::INDEX_NAMES)
         ))
         .await
     }
@@ -180,7 +208,7 @@ impl ClickHouse {
                 let history = HistoryTables::find(all, &schema);
                 let (label, viewed) = (labels::of_live_rows(&schema), viewed(all, &schema));
                 let has_view = all.iter().any(|view| view.name == schema.stream && view.label == label);
-                let dialect = listed.dialect(&schema, server);
+                let (dialect, shown) = (listed.dialect(&schema, server), shown_fit(all, &schema));
                 let queries =
                     TableQueries::new(&self.names, RowLayout::new(Arc::new(schema)).in_dialect(dialect));
                 tables.push(Table {
@@ -191,6 +219,8 @@ impl ClickHouse {
                     has_column_ttl: listed.has_column_ttl != 0,
                     columns: listed.columns.clone(),
                     has_view,
+                    shown,
+                    indexes: listed.indexes.clone(),
                     viewed,
                     history,
                 });

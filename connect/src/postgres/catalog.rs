@@ -116,11 +116,12 @@ impl Postgres {
         let [lc_monetary, time_zone] = [0, 1].map(|place| rows[place].get::<_, Option<String>>(0));
         if let Some(locale) = lc_monetary.as_deref().filter(|locale| !matches!(*locale, "C" | "C.UTF-8")) {
             let in_locale = self.under(&Needs { lc_monetary: Some(locale), ..Needs::default() }.prelude());
-            if !in_locale.one("SELECT scale(0::money::numeric) = 2", &[]).await?.get::<_, bool>(0) {
-                return Ok(Defaults { lc_monetary, time_zone });
+            let scale: i32 = in_locale.one("SELECT scale(0::money::numeric)", &[]).await?.get(0);
+            if scale != 2 {
+                return Ok(Defaults { lc_monetary, money_scale: scale.try_into().ok(), time_zone });
             }
         }
-        Ok(Defaults { lc_monetary: lc_monetary.map(|_| "C".to_owned()), time_zone })
+        Ok(Defaults { lc_monetary: lc_monetary.map(|_| "C".to_owned()), money_scale: None, time_zone })
     }
 
     pub async fn describe_one(&self, relation: u32, function: u32) -> Result<Relation> {

@@ -76,6 +76,11 @@ pub async fn init(context: &Context, request: &Request, report: Reporter) -> Res
             format!("{}; if only the likes of Debezium read it, add --allow-publication", problem.mend);
         return Err(Error::refused(problem.cause, mend));
     }
+    for Binding { schema, .. } in plan.bindings() {
+        if !tables.iter().any(|table| **table.schema() == *schema) {
+            Box::pin(maker.try_layout(schema)).await.map_err(|error| error.of_stream(&schema.stream))?;
+        }
+    }
     exposure::announce(&plan, &kafka, report).await?;
     let published = manifest.map_or(0, |manifest| manifest.watermark);
     let setup = Setup { context, request, report, store, kafka, maker, plan, control, published, tables };

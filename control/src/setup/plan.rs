@@ -8,7 +8,9 @@ use tidemark_schemas::binding::Binding;
 use tidemark_schemas::clickhouse::ddl::{create_bookkeeping, migrate};
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history::History;
+use tidemark_schemas::clickhouse::views::{View, Views};
 use tidemark_schemas::evolve::rebuild_mend;
+use tidemark_schemas::fit::Fit;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::{ddl, support};
 use tidemark_schemas::spec::{OutboxSpec, StreamSpec};
@@ -225,11 +227,11 @@ impl<'a> Plan<'a> {
     pub fn clickhouse_sql(&self, dialect: Dialect) -> Vec<String> {
         let names = &self.store.names;
         let tables = self.bindings().flat_map(|Binding { schema, .. }| {
-            let mut statements = migrate(names, None, schema, dialect, true);
-            if schema.serving.pin_retention.is_some() {
-                let history = History { names, schema };
-                statements.extend(history.create(dialect).into_iter().chain([history.create_view()]));
-            }
+            let mut statements = migrate(names, None, schema, dialect).before;
+            let has_history = schema.serving.pin_retention.is_some();
+            statements.extend(History { names, schema }.create(dialect).into_iter().filter(|_| has_history));
+            let views = Views { names, schema, dialect, fit: &Fit::default() };
+            statements.extend(View::all(has_history).flat_map(|view| views.create(view)));
             statements
         });
         create_bookkeeping(names).into_iter().chain(tables).collect()

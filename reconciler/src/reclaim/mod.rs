@@ -14,7 +14,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tidemark_connect::clickhouse::{ClickHouse, PARKED, ParkedState, Table};
 use tidemark_connect::kafka::{Kafka, PartitionReader, Reach};
-use tidemark_connect::{Error, Result, failpoint};
+use tidemark_connect::{Error, ErrorKind, Result, failpoint};
 use tidemark_control::{Store, Survey};
 use tidemark_rules::Seq;
 use tidemark_rules::reclaim::removable_through;
@@ -83,7 +83,11 @@ impl<'a> Reclaimer<'a> {
         // The view has left these, so no reader can see them empty out.
         for old in &earlier {
             for name in names_of(old) {
-                done.versions_removed += self.purge.delete(&name, "1").await?;
+                match self.purge.delete(&name, "1").await {
+                    // A sink has dropped it meanwhile.
+                    Err(error) if error.kind == ErrorKind::Missing => {}
+                    removed => done.versions_removed += removed?,
+                }
             }
             self.purge.delete(PARKED, &of_table(&old.uuid)).await?;
         }

@@ -3,13 +3,13 @@
 use serde::{Deserialize, Serialize};
 
 use super::cluster::{and_caught_up, everywhere, on_cluster, replicated, view_settings};
-use super::dialect::{Dialect, clamped};
-use super::merged::select_final;
+use super::dialect::Dialect;
 use super::{
-    MARKS, heartbeats, ident, is_live, key_fields, labels, list, literal, of_current_tables, qualified,
-    rows_table, suspensions,
+    MARKS, fits, heartbeats, ident, key_fields, labels, layout, list, literal, of_current_tables, rows_table,
+    suspensions,
 };
 use crate::CLICKHOUSE_FORMAT;
+use crate::fit::Fit;
 use crate::names::Names;
 use crate::postgres::render;
 use crate::stream::{Column, StreamSchema};
@@ -50,13 +50,14 @@ fn comment(schema: Option<&StreamSchema>) -> String {
 pub const SERVED_VIEW: &str = "_tidemark_served";
 pub const OWNER: &str = "_tidemark_owner";
 /// The tables that [`create_bookkeeping`] makes, in the order in which to drop them.
-pub const BOOKKEEPING: [&str; 7] = [
+pub const BOOKKEEPING: [&str; 8] = [
     SERVED_VIEW,
     "_tidemark_ledger",
     "_tidemark_holes",
     "_tidemark_parked",
     heartbeats::TABLE,
     suspensions::TABLE,
+    fits::TABLE,
     OWNER,
 ];
 
@@ -82,11 +83,12 @@ pub fn create_bookkeeping(names: &Names) -> Vec<String> {
     sql.split_terminator(";\n").map(|statement| statement.trim().to_owned()).collect()
 }
 
-fn definition(column: &Column, dialect: Dialect) -> String {
-    format!("{} {}", ident(&column.field), dialect.type_of(column.column_type))
+fn definition(schema: &StreamSchema, column: &Column, dialect: Dialect) -> String {
+    let codec = schema.layout.codecs.get(&column.field).map(|codec| format!(" {codec}"));
+    format!("{} {}{}", ident(&column.field), dialect.stored_type(schema, column), codec.unwrap_or_default())
 }
 
-fn alter(table: &str, changes: Vec<String>) -> Option<String> {
+pub(super) fn alter(table: &str, changes: Vec<String>) -> Option<String> {
     (!changes.is_empty()).then(|| format!("ALTER TABLE {table} {}", list(changes)))
 }
 
@@ -98,17 +100,21 @@ pub(super) fn widen(
     dialect: Dialect,
 ) -> Option<String> {
     let change = |column: &Column| match existing.values.iter().find(|old| old.field == column.field) {
-        None => Some(format!("ADD COLUMN IF NOT EXISTS {}", definition(column, dialect))),
+        None => Some(format!("ADD COLUMN IF NOT EXISTS {}", definition(schema, column, dialect))),
         Some(old) if dialect.type_of(old.column_type) == dialect.type_of(column.column_type) => None,
-        Some(_) => Some(format!("MODIFY COLUMN {}", definition(column, dialect))),
+        Some(_) => Some(format!("MODIFY COLUMN {}", definition(schema, column, dialect))),
     };
     alter(table, schema.values.iter().filter_map(change).collect())
 }
 
 /// Drops the columns that were retired.
-pub(super) fn narrow(table: &str, existing: &StreamSchema, schema: &StreamSchema) -> Option<String> {
-    let dropped = existing.values.iter().filter(|old| schema.retired.contains(&old.field));
-    alter(table, dropped.map(|old| format!("DROP COLUMN IF EXISTS {}", ident(&old.field))).collect())
+pub(super) fn narrow(table: &str, existing: &StreamSchema, schema: &StreamSchema) -> Vec<String> {
+    let dropped = existing.values.iter().map(|old| &old.field).filter(|field| schema.retired.contains(field));
+    let converted = dropped.clone().filter(|field| existing.layout.types.contains_key(*field));
+    let columns = dropped.map(|field| format!("DROP COLUMN IF EXISTS {}", ident(field))).collect();
+    let changes =
+        converted.flat_map(|field| layout::unconvert(field)).map(|change| vec![change]).chain([columns]);
+    changes.filter_map(|changes| alter(table, changes)).collect()
 }
 
 const TOMBSTONE_CONSTRAINT: &str = "tombstone_has_no_content";
@@ -140,34 +146,45 @@ pub fn restore_column(names: &Names, schema: &StreamSchema, column: &Column, dia
     format!(
         "ALTER TABLE {} ADD COLUMN IF NOT EXISTS {}",
         everywhere(names, &rows_table(schema)),
-        definition(column, dialect)
+        definition(schema, column, dialect)
     )
 }
 
-/// Brings a stream's table from `existing` to `schema`, while the view keeps answering. Unless it `serves`, the view is
-/// another generation's.
+/// Statements to run before and after the views are replaced, so that those keep answering.
+#[derive(Debug, Default)]
+pub struct Migration {
+    pub before: Vec<String>,
+    pub after: Vec<String>,
+}
+
+/// Brings a stream's table from `existing` to `schema`.
 pub fn migrate(
     names: &Names,
     existing: Option<&StreamSchema>,
     schema: &StreamSchema,
     dialect: Dialect,
-    serves: bool,
-) -> Vec<String> {
-    let (table, view) = (everywhere(names, &rows_table(schema)), serves.then(|| create_view(names, schema)));
+) -> Migration {
+    let table = everywhere(names, &rows_table(schema));
     let change = |change: String| alter(&table, vec![change]);
-    let steps = match existing {
-        None => vec![Some(create_table(names, schema, dialect)), view],
-        Some(existing) => vec![
-            tombstone_check(existing)
-                .and_then(|_| change(format!("DROP CONSTRAINT IF EXISTS {TOMBSTONE_CONSTRAINT}"))),
-            widen(&table, existing, schema, dialect),
-            view,
-            narrow(&table, existing, schema),
-            tombstone_check(schema).and_then(|check| change(format!("ADD CONSTRAINT IF NOT EXISTS {check}"))),
-        ],
-    };
-    let ready = change(format!("MODIFY COMMENT {}", literal(&comment(Some(schema)))));
-    steps.into_iter().chain([ready]).flatten().collect()
+    let mut migration = Migration::default();
+    let Migration { before, after } = &mut migration;
+    match existing {
+        None => before.push(create_table(names, &rows_table(schema), schema, dialect)),
+        Some(existing) => {
+            before.extend(
+                tombstone_check(existing)
+                    .and_then(|_| change(format!("DROP CONSTRAINT IF EXISTS {TOMBSTONE_CONSTRAINT}"))),
+            );
+            before.extend(widen(&table, existing, schema, dialect));
+            after.extend(narrow(&table, existing, schema));
+            after.extend(
+                tombstone_check(schema)
+                    .and_then(|check| change(format!("ADD CONSTRAINT IF NOT EXISTS {check}"))),
+            );
+        }
+    }
+    after.extend(change(format!("MODIFY COMMENT {}", literal(&comment(Some(schema))))));
+    migration
 }
 
 pub(super) fn column_definitions(schema: &StreamSchema, dialect: Dialect) -> String {
@@ -175,9 +192,10 @@ pub(super) fn column_definitions(schema: &StreamSchema, dialect: Dialect) -> Str
     let rank = format!("_rank UInt128 MATERIALIZED {RANK}");
     schema
         .columns()
-        .map(|column| definition(column, dialect))
+        .map(|column| definition(schema, column, dialect))
         .chain(marks)
         .chain([rank])
+        .chain(layout::converted_columns(schema))
         .collect::<Vec<_>>()
         .join(",\n    ")
 }
@@ -193,64 +211,25 @@ pub(super) fn table_settings(names: &Names, schema: &StreamSchema) -> String {
     }
 }
 
-fn create_table(names: &Names, schema: &StreamSchema, dialect: Dialect) -> String {
+pub fn create_table(names: &Names, name: &str, schema: &StreamSchema, dialect: Dialect) -> String {
+    let indexes =
+        layout::indexes(schema, &Fit::default()).into_values().map(|index| format!("INDEX {index}"));
+    let parts: Vec<_> = [column_definitions(schema, dialect)]
+        .into_iter()
+        .chain(indexes)
+        .chain(tombstone_check(schema).map(|check| format!("CONSTRAINT {check}")))
+        .chain(layout::constraints(schema, dialect))
+        .collect();
     format!(
-        "CREATE TABLE IF NOT EXISTS {} (\n    {}{}\n) \
-         ENGINE = {}ReplacingMergeTree(_rank) ORDER BY ({})\nSETTINGS {} COMMENT {}",
-        everywhere(names, &rows_table(schema)),
-        column_definitions(schema, dialect),
-        tombstone_check(schema).map(|check| format!(",\n    CONSTRAINT {check}")).unwrap_or_default(),
+        "CREATE TABLE IF NOT EXISTS {} (\n    {}\n) \
+         ENGINE = {}ReplacingMergeTree(_rank){} ORDER BY ({})\nSETTINGS {} COMMENT {}",
+        everywhere(names, name),
+        parts.join(",\n    "),
         replicated(names),
+        schema.layout.partition_by.as_ref().map(|term| format!(" PARTITION BY {term}")).unwrap_or_default(),
         key_fields(schema),
         table_settings(names, schema),
         literal(&comment(Some(schema)))
-    )
-}
-
-/// `value`, in a query that fails on a version which lacks it. ClickHouse leaves out the whole expression where the
-/// column is not read. It may evaluate it before the view has passed over a tombstone.
-fn refusing_unfilled(value: &str, row: &str, column: &Column) -> String {
-    let Some(after) = column.filled_after else { return value.to_owned() };
-    let message = format!(
-        "column {} was added after this version of a row was copied: leave it out, or read again after \
-         `tidemark wait`, and at a later pin",
-        column.name
-    );
-    format!(
-        "if(throwIf({row}._seq <= {after} AND NOT {row}._deleted, {}), defaultValueOfArgumentType({value}), {value})",
-        literal(&message)
-    )
-}
-
-/// Selects the columns of `rows` under their PostgreSQL names, and in that order.
-pub(super) fn select_named(schema: &StreamSchema, rows: &str) -> String {
-    let mut columns: Vec<_> = schema.columns().collect();
-    columns.sort_by_key(|column| (column.attribute, column.is_shape));
-    // If a column were named `live`, `live.size` would be read as a part of that column.
-    let mut live = "live".to_owned();
-    while columns.iter().any(|column| column.name.starts_with(&live) || column.field == live) {
-        live.push('_');
-    }
-    let named = |column: &&Column| {
-        let mut value = format!("{live}.{}", ident(&column.field));
-        if schema.serving.clamp_dates.contains(&column.field) {
-            value = clamped(&value, column.column_type);
-        }
-        format!("{} AS {}", refusing_unfilled(&value, &live, column), ident(&column.name))
-    };
-    format!("SELECT {}\nFROM ({rows}) AS {live}", list(columns.iter().map(named)))
-}
-
-pub fn create_view(names: &Names, schema: &StreamSchema) -> String {
-    let (table, label) = (qualified(names, &rows_table(schema)), labels::of_live_rows(schema));
-    let is_shown = format!("{} AND {}", is_live(schema), labels::carrying(&label));
-    format!(
-        "CREATE OR REPLACE VIEW {}{} AS ({}{})\nCOMMENT {}",
-        everywhere(names, &schema.stream),
-        security(names),
-        select_named(schema, &select_final(schema, "*", &table, &is_shown)),
-        view_settings(names),
-        literal(&label)
     )
 }
 

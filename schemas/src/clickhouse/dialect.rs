@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use crate::stream::{Column, StreamSchema};
 use crate::types::{ColumnType, Kind};
 use crate::value::{MICROS_PER_DAY, infinities};
 
@@ -15,10 +16,12 @@ pub struct Dialect {
     pub has_time: bool,
     /// Otherwise a date outside [`NARROW_YEARS`] is stored whole, and shown as another.
     pub has_all_years: bool,
+    /// Otherwise a skip index under `FINAL` can pass over a row's newest version, and show an older one.
+    pub skips_exactly: bool,
 }
 
 impl Dialect {
-    pub const NEWEST: Self = Self { has_time: true, has_all_years: true };
+    pub const NEWEST: Self = Self { has_time: true, has_all_years: true, skips_exactly: true };
 
     pub fn name_of(self, kind: Kind) -> String {
         match kind {
@@ -47,6 +50,17 @@ impl Dialect {
             ColumnType::Vector => format!("Array({kind})"),
         }
     }
+
+    /// The type in the table, whose bytes on the wire are those of [`Self::type_of`].
+    pub fn stored_type(self, schema: &StreamSchema, column: &Column) -> String {
+        match column.column_type {
+            plain if !schema.layout.dictionaries.contains(&column.field) => self.type_of(plain),
+            ColumnType::Array(kind) => {
+                format!("Array(LowCardinality({}))", self.type_of(ColumnType::Nullable(kind)))
+            }
+            scalar => format!("LowCardinality({})", self.type_of(scalar)),
+        }
+    }
 }
 
 /// Whether a server without all years shows this date or timestamp as what it is. An infinity shows as the end of the
@@ -59,18 +73,13 @@ pub fn is_in_narrow_years(value: i64, kind: Kind) -> bool {
     }
 }
 
-/// An expression for a column's dates or timestamps, each brought to the nearest within [`NARROW_YEARS`].
-pub(super) fn clamped(column: &str, column_type: ColumnType) -> String {
-    let [first, last] = match column_type.kind() {
+/// An expression for the date or timestamp within [`NARROW_YEARS`] that is nearest to `value`.
+pub(super) fn clamped(value: &str, kind: Kind) -> String {
+    let [first, last] = match kind {
         Kind::Date => ["1900-01-01", "2299-12-31"].map(|day| format!("toDate32('{day}')")),
         _ => ["1900-01-01 00:00:00", "2299-12-31 23:59:59.999999"]
             .map(|moment| format!("toDateTime64('{moment}', 6, 'UTC')")),
     };
     // `least` and `greatest` would turn NULL into a date on newer servers.
-    let nearest =
-        |value: &str| format!("if({value} < {first}, {first}, if({value} > {last}, {last}, {value}))");
-    match column_type {
-        ColumnType::Array(_) => format!("arrayMap(element -> {}, {column})", nearest("element")),
-        _ => nearest(column),
-    }
+    format!("if({value} < {first}, {first}, if({value} > {last}, {last}, {value}))")
 }

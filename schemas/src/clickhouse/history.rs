@@ -4,10 +4,11 @@
 //! even a sink that has yet to hear of it. The floor, the lowest pin that can be answered, is tied to the UUIDs
 //! of all three, so that it is void as soon as one of them is lost.
 
-use super::cluster::{everywhere, replicated, view_settings};
-use super::ddl;
+use super::cluster::{everywhere, replicated};
+use super::ddl::{self, Migration};
 use super::dialect::Dialect;
-use super::{MARKS, ident, key_fields, labels, list, literal, of_generation, qualified, rows_table};
+use super::layout::all_columns;
+use super::{MARKS, ident, key_fields, list, literal, of_generation, qualified, rows_table};
 use crate::names::Names;
 use crate::stream::StreamSchema;
 
@@ -19,10 +20,6 @@ pub fn history_table(schema: &StreamSchema) -> String {
 
 pub fn feed(schema: &StreamSchema) -> String {
     of_generation(schema, "feed")
-}
-
-pub fn pinned_view(stream: &str) -> String {
-    format!("{stream}_at")
 }
 
 /// SQL expressions for what the books say of a stream's table. Each is one value.
@@ -95,17 +92,18 @@ impl History<'_> {
     }
 
     /// Runs ahead of the table's own migration, so that the feed has every column before a sink writes it.
-    pub fn follow(&self, existing: &StreamSchema, dialect: Dialect, serves: bool) -> Vec<String> {
+    pub fn follow(&self, existing: &StreamSchema, dialect: Dialect) -> Migration {
         let [rows, history, feed] =
             [rows_table, history_table, feed].map(|name| everywhere(self.names, &name(self.schema)));
-        let steps = [
+        let before = [
             ddl::widen(&rows, existing, self.schema, dialect),
             ddl::widen(&history, existing, self.schema, dialect),
             Some(format!("ALTER TABLE {feed} MODIFY QUERY {}", self.copy())),
-            serves.then(|| self.create_view()),
-            ddl::narrow(&history, existing, self.schema),
         ];
-        steps.into_iter().flatten().collect()
+        Migration {
+            before: before.into_iter().flatten().collect(),
+            after: ddl::narrow(&history, existing, self.schema),
+        }
     }
 
     /// What a pin means, for every reader: each key's highest seq up to the watermark, and of two events with
@@ -113,7 +111,8 @@ impl History<'_> {
     pub fn versions_at(&self, watermark: &str, condition: &str) -> String {
         let key = key_fields(self.schema);
         format!(
-            "SELECT * FROM {} WHERE _seq <= {watermark} AND {condition} ORDER BY {key}, _rank DESC LIMIT 1 BY {key}",
+            "SELECT {} FROM {} WHERE _seq <= {watermark} AND {condition} ORDER BY {key}, _rank DESC LIMIT 1 BY {key}",
+            all_columns(self.schema),
             self.table()
         )
     }
@@ -147,7 +146,8 @@ impl History<'_> {
         }
     }
 
-    pub fn create_view(&self) -> String {
+    /// A view's query for the live rows that meet `condition`, at the pin in its parameter.
+    pub(super) fn pinned_rows(&self, condition: &str) -> String {
         let (database, watermark) = (literal(self.names.pipeline()), "{watermark:Int64}");
         let Standing { served, floor, is_in_gap, .. } = self.standing(watermark, |name| {
             format!(
@@ -161,19 +161,9 @@ impl History<'_> {
              + throwIf(ifNull({watermark} < {floor}, 1), 'this pin is below the history that is retained') \
              + throwIf(ifNull({is_in_gap}, 1), 'an event up to this pin was held back, lost or parked')) = 0"
         );
-        let label = labels::of_pinned_rows(self.schema);
-        let rows = format!(
-            "SELECT * FROM ({}) WHERE NOT _deleted AND {checks} AND {}",
-            self.versions_at(watermark, "1"),
-            labels::carrying(&label)
-        );
         format!(
-            "CREATE OR REPLACE VIEW {}{} AS ({}{})\nCOMMENT {}",
-            everywhere(self.names, &pinned_view(&self.schema.stream)),
-            ddl::security(self.names),
-            ddl::select_named(self.schema, &rows),
-            view_settings(self.names),
-            literal(&label)
+            "SELECT * FROM ({}) WHERE NOT _deleted AND {checks} AND {condition}",
+            self.versions_at(watermark, "1")
         )
     }
 

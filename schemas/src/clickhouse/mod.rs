@@ -1,16 +1,21 @@
 //! The SQL that Tidemark runs in ClickHouse.
 
+pub mod casts;
 pub mod cluster;
 pub mod ddl;
 pub mod dialect;
+pub mod fits;
 pub mod heartbeats;
 pub mod history;
 pub mod labels;
+pub mod layout;
 pub mod merged;
 pub mod profile;
+pub mod readers;
 pub mod rows;
 pub mod suspensions;
 pub mod versions;
+pub mod views;
 
 use crate::list;
 use crate::names::Names;

@@ -6,9 +6,10 @@ use super::Result;
 use super::reader::Reader;
 use super::rowbinary::{RowLayout, put_value, skip, value};
 use crate::clickhouse::dialect::is_in_narrow_years;
+use crate::fit::{Fit, Measure, scale_of};
 use crate::stream::Column;
 use crate::types::{ColumnType, Kind};
-use crate::value::Value;
+use crate::value::{Value, infinities};
 
 impl RowLayout {
     /// The bytes of each column of a row's content.
@@ -30,22 +31,51 @@ impl RowLayout {
         let (schema, mut reader) = (self.schema(), Reader(row));
         schema.columns().find(|column| {
             if column.kind().has_year() && !schema.serving.clamp_dates.contains(&column.field) {
-                read_has_far_date(&mut reader, column.column_type).unwrap_or(false)
+                let kind = column.kind();
+                let is_far = |value: Value<'_>| {
+                    u8::from(matches!(value, Value::Int(moment) if !is_in_narrow_years(moment, kind)))
+                };
+                read_highest(&mut reader, column.column_type, is_far).is_ok_and(|found| found > 0)
             } else {
                 _ = skip(&mut reader, column.column_type);
                 false
             }
         })
     }
+
+    /// Raises `fit` to what a row needs.
+    pub fn measure(&self, row: &[u8], fit: &mut Fit) -> Result<()> {
+        let (mut reader, mut place) = (Reader(row), 0);
+        for (column, measure) in self.schema().columns().zip(&self.measures) {
+            let Some(measure) = measure else {
+                skip(&mut reader, column.column_type)?;
+                continue;
+            };
+            let (first, last) = infinities(column.kind());
+            let of_value = |value: Value<'_>| match (measure, value) {
+                (Measure::Scale { .. }, Value::Bytes(text)) => scale_of(&text),
+                (_, value) => u8::from(value == Value::Int(first) || value == Value::Int(last)),
+            };
+            fit.raise(place, read_highest(&mut reader, column.column_type, of_value)?);
+            place += 1;
+        }
+        Ok(())
+    }
 }
 
-fn read_has_far_date(reader: &mut Reader<'_>, column_type: ColumnType) -> Result<bool> {
+/// The highest that `of_value` gives for a cell's value or its elements, or 0.
+fn read_highest(
+    reader: &mut Reader<'_>,
+    column_type: ColumnType,
+    of_value: impl Fn(Value<'_>) -> u8 + Copy,
+) -> Result<u8> {
     let kind = column_type.kind();
     match column_type {
-        ColumnType::Nullable(_) if reader.flag()? => Ok(false),
-        ColumnType::Array(_) => (0..reader.varint()?)
-            .try_fold(false, |found, _| Ok(read_has_far_date(reader, ColumnType::Nullable(kind))? || found)),
-        _ => Ok(matches!(value(reader, kind)?, Value::Int(moment) if !is_in_narrow_years(moment, kind))),
+        ColumnType::Nullable(_) if reader.flag()? => Ok(0),
+        ColumnType::Array(_) => (0..reader.varint()?).try_fold(0, |highest, _| {
+            Ok(read_highest(reader, ColumnType::Nullable(kind), of_value)?.max(highest))
+        }),
+        _ => value(reader, kind).map(of_value),
     }
 }
 

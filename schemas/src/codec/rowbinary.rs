@@ -14,6 +14,7 @@ use super::reader::{Reader, put_varint};
 use super::{CodecError, Result};
 use crate::clickhouse::MARKS;
 use crate::clickhouse::dialect::Dialect;
+use crate::fit::Measure;
 use crate::stream::StreamSchema;
 use crate::types::{ColumnType, Kind};
 use crate::value::Value;
@@ -129,11 +130,15 @@ pub struct StoredRow<'a> {
 pub struct RowLayout {
     schema: Arc<StreamSchema>,
     dialect: Dialect,
+    /// For each column up to the last that has one.
+    pub(super) measures: Vec<Option<Measure>>,
 }
 
 impl RowLayout {
     pub fn new(schema: Arc<StreamSchema>) -> Self {
-        Self { schema, dialect: Dialect::NEWEST }
+        let mut measures: Vec<_> = schema.columns().map(|column| schema.measure_of(column)).collect();
+        measures.truncate(measures.iter().rposition(Option::is_some).map_or(0, |last| last + 1));
+        Self { schema, dialect: Dialect::NEWEST, measures }
     }
 
     pub fn in_dialect(self, dialect: Dialect) -> Self {
@@ -155,7 +160,8 @@ impl RowLayout {
 
     /// The same for rows that go on with further columns, given by name and type.
     pub fn header_with(&self, further: &[(&str, &str)]) -> Vec<u8> {
-        let columns = self.schema.columns().map(|c| (c.field.as_str(), self.dialect.type_of(c.column_type)));
+        let columns =
+            self.schema.columns().map(|c| (c.field.as_str(), self.dialect.stored_type(&self.schema, c)));
         let columns: Vec<_> = columns
             .chain(MARKS.iter().chain(further).map(|(name, kind)| (*name, kind.to_string())))
             .collect();

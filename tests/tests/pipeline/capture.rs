@@ -153,7 +153,8 @@ async fn a_writers_settings_cannot_change_a_key() {
         )
         .await;
     pipeline.wait().await;
-    let copied = pipeline.clickhouse("SELECT day, at, span, hex(bytes), ratio, v FROM {db}.items").await;
+    let copied =
+        pipeline.clickhouse("SELECT day, at, span, hex(bytes), ratio, v FROM {db}.items__exact").await;
     assert_eq!(copied, "2024-02-03\t2024-02-03 10:00:00.000000\t-1 days -02:00:00\t00FF\t0.1234567891234\ta");
 }
 

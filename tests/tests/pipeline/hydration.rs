@@ -62,7 +62,7 @@ async fn a_key_that_changes_only_in_spelling_leaves_a_tombstone() {
     for change in ["name = name", "name = 'bob'", "amount = 1.00", "mood = 'glad', code = 'b'"] {
         pipeline.sql(&format!("UPDATE items SET {change}")).await;
         pipeline.wait().await;
-        pipeline.assert_equal("items", "*").await;
+        pipeline.assert_exact("items", "*").await;
     }
 }
 

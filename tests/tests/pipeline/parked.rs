@@ -60,10 +60,10 @@ async fn events_of_format_1_are_stored_and_its_parked_ones_close() {
     pipeline.ok(&["init"]).await;
     let _stage = pipeline.run();
     until_parked(&pipeline, 1).await;
-    assert_eq!(pipeline.clickhouse("SELECT id FROM {db}.items").await, "$1,234.50");
+    assert_eq!(pipeline.clickhouse("SELECT id FROM {db}.items__exact").await, "$1,234.50");
     pipeline.sql("UPDATE items SET price = 2 WHERE price = 'NaN'").await;
     pipeline.wait().await;
-    pipeline.assert_equal("items", "id").await;
+    pipeline.assert_exact("items", "id").await;
     assert_eq!(pipeline.topic("items").records().len(), 3);
 }
 

@@ -204,7 +204,8 @@ async fn random_values_of_every_type_arrive_exact_as_columns_and_as_keys() {
     assert_events_are_the_oracles(&pipeline, &rows);
     let kept = (0..ROWS).filter(|id| id % 3 > 0).collect();
     for (table, read, ids) in [("items", all, (0..ROWS).collect::<Vec<_>>()), ("keyed", keys, kept)] {
-        let sql = format!("SELECT {} FROM {{db}}.{table} ORDER BY id", each(&read, |column| column.read()));
+        let sql =
+            format!("SELECT {} FROM {{db}}.{table}__exact ORDER BY id", each(&read, |column| column.read()));
         let copied = pipeline.clickhouse(&sql).await;
         assert_eq!(copied.lines().count(), ids.len(), "rows of {table}");
         for (id, line) in ids.into_iter().zip(copied.lines()) {

@@ -142,7 +142,10 @@ async fn a_type_in_a_private_schema_works_or_the_grant_is_named() {
         )
         .await;
     pipeline.wait().await;
-    assert_eq!(pipeline.clickhouse("SELECT * FROM {db}.moods ORDER BY id").await, "glad\t[]\nsad\t[1,2]");
+    assert_eq!(
+        pipeline.clickhouse("SELECT * FROM {db}.moods__exact ORDER BY id").await,
+        "glad\t[]\nsad\t[1,2]"
+    );
 
     pipeline.init(&streams(&["moods", "names"])).await;
     pipeline.sql("INSERT INTO names VALUES ('Bob')").await;
@@ -176,9 +179,10 @@ async fn money_is_read_in_the_databases_locale_and_follows_a_change_of_it() {
     pipeline.sql("UPDATE coins SET id = id * 5").await;
     pipeline.wait().await;
     let copied = async || {
-        pipeline.clickhouse("SELECT total, parts[1], v, c.id FROM {db}.bills, {db}.lines, {db}.coins c").await
+        pipeline.clickhouse("SELECT total, parts[1], v, c.id FROM {db}.bills__exact, {db}.lines__exact, {db}.coins__exact c").await
     };
     assert_eq!(copied().await, "￥1,234\t￥5\t(￥6)\t￥500");
+    assert_eq!(pipeline.clickhouse("SELECT total + parts[1] FROM {db}.bills").await, "1239");
 
     set_locale("DATABASE", "C").await;
     assert_mentions(&pipeline.refused(&["wait"]).await, &["lc_monetary"]);

@@ -186,7 +186,7 @@ async fn every_type_arrives_exact_by_first_load_and_by_stream() {
         .collect();
     let rows = pipeline
         .clickhouse(&format!(
-            "SELECT {} FROM {{db}}.items ORDER BY id SETTINGS session_timezone = 'Asia/Tokyo'",
+            "SELECT {} FROM {{db}}.items__exact ORDER BY id SETTINGS session_timezone = 'Asia/Tokyo'",
             reads.join(", ")
         ))
         .await;

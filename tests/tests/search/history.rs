@@ -54,7 +54,7 @@ async fn a_history_answers_only_from_where_it_was_seeded_and_follows_the_columns
     write(&pipeline, "unpinned").await;
     let tables =
         "SELECT name FROM system.tables WHERE database = '{db}' AND name LIKE 'notes%' ORDER BY name";
-    assert_eq!(pipeline.clickhouse(tables).await, "notes\nnotes__rows");
+    assert_eq!(pipeline.clickhouse(tables).await, "notes\nnotes__exact\nnotes__rows");
 }
 
 #[tokio::test]

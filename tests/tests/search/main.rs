@@ -4,6 +4,7 @@ mod absence;
 mod chat;
 mod guard;
 mod history;
+mod layout;
 mod leaks;
 mod pins;
 mod rebuild;

@@ -172,7 +172,7 @@ async fn an_older_view_gets_its_makers_rights_only_where_no_row_policy_would_sto
     std::fs::remove_file(policy).unwrap();
     set_users(&server, &grants, "").await;
     pipeline.ok(&["init"]).await;
-    assert_eq!(pipeline.clickhouse(definers).await, "2");
+    assert_eq!(pipeline.clickhouse(definers).await, "3");
     assert_eq!(query_as(&pipeline, "analyst", "SELECT count() FROM {db}.items").await, Ok("0".to_owned()));
     pipeline.remove().await;
 }

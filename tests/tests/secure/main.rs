@@ -12,5 +12,6 @@ mod oauth;
 mod pooler;
 mod postgres;
 mod profiles;
+mod readers;
 mod rights;
 mod support;

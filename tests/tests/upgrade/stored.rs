@@ -225,3 +225,32 @@ async fn a_sink_reads_the_releases_manifests_and_a_suspension_from_one_topic() {
         shop.try_clickhouse(&format!("SELECT id FROM {{db}}.orders_at(watermark = {within})")).await;
     assert_mentions(&skipped.unwrap_err(), &["held back"]);
 }
+
+#[tokio::test]
+async fn the_releases_views_get_types_for_querying_without_a_reload() {
+    let mut shop = Shop::released().await;
+    shop.sql(
+        "CREATE TYPE mood AS ENUM ('sad', 'glad'); ALTER TABLE orders ADD rate numeric, ADD mood mood, ADD code char(3), ADD due date;
+         UPDATE orders SET rate = CASE id WHEN 1 THEN 1499.155 ELSE 999.96 END, code = 'DE', due = 'infinity',
+           mood = CASE id WHEN 1 THEN mood 'glad' ELSE 'sad' END",
+    )
+    .await;
+    let run = shop.run();
+    let pin = shop.wait().await;
+    run.stop().await;
+    let ask = |view: &str| {
+        format!(
+            "SELECT max(rate), max(mood), countIf(code = 'DE'), countIf(due + 1 > today()) FROM {{db}}.{view}"
+        )
+    };
+    let as_text = shop.clickhouse(&ask("orders")).await;
+    assert_eq!(as_text, "999.96\tsad\t0\t0");
+    shop.upgrade().await;
+    for view in ["orders".to_owned(), format!("orders_at(watermark = {pin})")] {
+        assert_eq!(shop.clickhouse(&ask(&view)).await, "1499.155\tglad\t50\t50");
+    }
+    assert_eq!(shop.clickhouse(&ask("orders__exact")).await, as_text);
+    let _run = shop.run();
+    shop.wait().await;
+    shop.assert_clean_pass().await;
+}

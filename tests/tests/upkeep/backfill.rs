@@ -121,7 +121,8 @@ async fn times_agree_to_the_microsecond_by_stream_backfill_and_repair() {
     let expected = moments.map(|(_, micros)| format!("{micros}\t{micros}")).join("\n");
     let assert_exact = async || {
         pipeline.wait().await;
-        let copied = "SELECT reinterpretAsInt64(at), reinterpretAsInt64(local) FROM {db}.moments ORDER BY at";
+        let copied =
+            "SELECT reinterpretAsInt64(at), reinterpretAsInt64(local) FROM {db}.moments__exact ORDER BY at";
         assert_eq!(pipeline.clickhouse(copied).await, expected);
         assert_proven_equal(&pipeline).await;
         pipeline.clickhouse("TRUNCATE {db}.moments__rows").await;

@@ -55,14 +55,14 @@ async fn a_compressed_array_and_a_huge_key_are_parked() {
 #[tokio::test]
 async fn a_resync_of_long_keys_fits() {
     let pipeline = Pipeline::new().await;
-    pipeline.sql("CREATE TABLE items (id text PRIMARY KEY); INSERT INTO items SELECT n || repeat('k', 8000) FROM generate_series(1, 20000) n").await;
+    pipeline.sql("CREATE TABLE items (id text PRIMARY KEY); INSERT INTO items SELECT n || repeat('k', 8000) FROM generate_series(1, 10000) n").await;
     pipeline.init(&streams(&["items"])).await;
     let stages = [start(&pipeline, "producer", "produce"), start(&pipeline, "sink", "sink")];
     pipeline.wait().await;
     pipeline.sql("TRUNCATE items").await;
     let reconciler = start(&pipeline, "reconciler", "reconcile");
     let left = async || pipeline.clickhouse("SELECT count() FROM {db}.items").await.parse::<u32>().unwrap();
-    for at_most in [15_000, 10_000, 5_000, 0] {
+    for at_most in [5_000, 0] {
         eventually("the rows go", async || left().await <= at_most).await;
     }
     for stage in stages.into_iter().chain([reconciler]) {

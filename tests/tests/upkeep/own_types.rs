@@ -1,6 +1,6 @@
 //! Enums, domains, composites and ranges change under the tables that use them.
 
-use tidemark_tests::{Pipeline, assert_mentions};
+use tidemark_tests::{Pipeline, eventually};
 
 use crate::support::*;
 
@@ -33,7 +33,7 @@ async fn a_change_to_how_values_read_is_followed_at_any_depth() {
         pipeline.sql(change).await;
         pipeline.wait().await;
         for table in tables {
-            pipeline.assert_equal(table, "id, v").await;
+            pipeline.assert_exact(table, "id, v").await;
         }
     }
 }
@@ -48,11 +48,13 @@ async fn a_row_that_commits_after_its_keys_label_was_renamed_arrives() {
     let writer = pipeline.session().await;
     writer.sql("BEGIN; INSERT INTO items VALUES ('new')").await;
     pipeline.sql("ALTER TYPE mood RENAME VALUE 'new' TO 'old'").await;
-    assert_mentions(&pipeline.refused(&["reconcile", "--once", "--repair"]).await, &["an open transaction"]);
+    // Before that, a pass may give up on the stages, which are replacing the view.
+    let pass = async || pipeline.refused(&["reconcile", "--once", "--repair"]).await;
+    eventually("a pass waits for the writer", async || pass().await.contains("an open transaction")).await;
     writer.sql("COMMIT").await;
     let _service = pipeline.start(&["reconcile"]);
     pipeline.wait().await;
-    pipeline.assert_equal("items", "id").await;
+    pipeline.assert_exact("items", "id").await;
 }
 
 #[tokio::test]
@@ -92,5 +94,5 @@ async fn a_type_that_is_renamed_or_moved_owes_nothing() {
     }
     pipeline.sql("UPDATE items SET m = 'paid'").await;
     pipeline.wait().await;
-    pipeline.assert_equal("items", "id, m, s, v").await;
+    pipeline.assert_exact("items", "id, m, s, v").await;
 }

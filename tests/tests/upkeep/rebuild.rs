@@ -75,7 +75,7 @@ async fn the_swap_survives_a_kill_at_each_step_and_is_safe_to_ask_for_twice() {
         pipeline.start_failing(&["produce"], "after_load_chunk=return(SIGKILL)").exited().await;
 
         let _producer = pipeline.start(&["produce"]);
-        for step in ["before_swap", "in_swap"] {
+        for step in ["before_swap", "before_view"] {
             pipeline.start_failing(&["sink"], &format!("{step}=return(SIGKILL)")).exited().await;
             assert_eq!(type_of_v(&pipeline).await, "Nullable(String)");
             let served =
@@ -121,4 +121,18 @@ async fn a_generation_that_differs_or_has_parked_a_row_does_not_get_the_view() {
     pipeline.sql("UPDATE items SET v = 'small' WHERE id = 0").await;
     pipeline.wait().await;
     assert_eq!(pipeline.clickhouse("SELECT count() FROM {db}.items").await, "21");
+}
+
+#[tokio::test]
+async fn a_column_that_was_still_being_filled_does_not_fail_the_old_view() {
+    let (pipeline, run) = serving(ROWS, "").await;
+    run.stop().await;
+    pipeline.configure(&format!("{ITEMS}[producer]\nload_rows_per_second = 10"));
+    let _run = pipeline.run();
+    pipeline.sql("ALTER TABLE items ADD flag int NOT NULL DEFAULT 7").await;
+    let last =
+        async || pipeline.try_clickhouse(&format!("SELECT * FROM {{db}}.items WHERE id = {ROWS}")).await;
+    eventually("the view has the column", async || last().await.is_err()).await;
+    pipeline.sql("ALTER TABLE items ALTER v TYPE int USING id").await;
+    eventually("the view answers", async || last().await == Ok(format!("{ROWS}\tv{ROWS}"))).await;
 }

@@ -113,9 +113,11 @@ impl Writer {
     }
 }
 
-/// Waits until ClickHouse has just these tables and views of `items`, a line each.
+/// Waits until ClickHouse has just these tables and views of `items`, a line each, beside the exact views.
 pub async fn until_tables_are(pipeline: &Pipeline, names: &str) {
-    let listed = async || pipeline.clickhouse("SHOW TABLES FROM {db} LIKE 'items%'").await;
+    let listed = async || {
+        pipeline.clickhouse("SELECT name FROM system.tables WHERE database = '{db}' AND match(name, '^items') AND NOT match(name, '__exact') ORDER BY name").await
+    };
     eventually(&format!("the tables are {names:?}"), async || listed().await == names).await;
 }
 

@@ -67,7 +67,7 @@ async fn a_type_change_that_rewrites_nothing_and_prints_differently_is_followed(
     pipeline.wait().await;
     pipeline.sql("ALTER TABLE items ALTER v TYPE inet").await;
     pipeline.wait().await;
-    assert_eq!(pipeline.clickhouse("SELECT v, at FROM {db}.items").await, "192.0.2.1\t(1,2)");
+    assert_eq!(pipeline.clickhouse("SELECT v, at FROM {db}.items__exact").await, "192.0.2.1\t(1,2)");
 }
 
 #[tokio::test]
