@@ -17,14 +17,16 @@ use crate::pipeline::Pipeline;
 const FIRST_ROWS: usize = 300;
 pub const TABLES: &str = "CREATE TABLE side (id bigserial PRIMARY KEY, value bigint NOT NULL); \
      INSERT INTO side (value) SELECT generate_series(1, 300); \
-     CREATE TABLE late AS SELECT * FROM side; ALTER TABLE late ADD PRIMARY KEY (id)";
+     CREATE TABLE late AS SELECT * FROM side; ALTER TABLE late ADD PRIMARY KEY (id); \
+     CREATE TABLE moved (LIKE side INCLUDING ALL); INSERT INTO moved SELECT * FROM side WHERE id <= 40";
 
 pub struct Side<'a> {
     pipeline: &'a Pipeline,
     /// The seqs of the added rows that are known to have committed.
     added: RefCell<Vec<Seq>>,
-    /// No earlier pin is asked for, since it may lie within the first load.
-    loaded_at: Seq,
+    /// Watermarks that any stream was seen to serve after the first load, also while this one was suspended. A seq within
+    /// a batch is no pin: a key that the batch has twice is published under the later one.
+    pins: RefCell<Vec<Seq>>,
     most_rows: Cell<usize>,
     pub is_written: Cell<bool>,
     pub reads: Cell<usize>,
@@ -34,7 +36,15 @@ pub struct Side<'a> {
 impl<'a> Side<'a> {
     pub fn new(pipeline: &'a Pipeline, loaded_at: Seq) -> Self {
         let (added, most_rows, reads, violations) = Default::default();
-        Self { pipeline, added, loaded_at, most_rows, is_written: Cell::new(true), reads, violations }
+        Self {
+            pipeline,
+            added,
+            pins: vec![loaded_at].into(),
+            most_rows,
+            is_written: Cell::new(true),
+            reads,
+            violations,
+        }
     }
 
     /// A request that fails because a server is away records nothing.
@@ -71,6 +81,14 @@ impl<'a> Side<'a> {
                 "INSERT INTO side VALUES ({id}, {value}) ON CONFLICT (id) DO UPDATE SET value = {value}"
             ),
         };
+        // The same for the stream that is sorted by `value`, with many more moves than other writes.
+        let moves = format!(
+            "{}; UPDATE moved SET value = value + {value} WHERE id % 8 = {}",
+            change.replace("side", "moved"),
+            value % 8
+        );
+        // By itself: a writer that has drawn a seq and then waits for a lock holds every stream.
+        client.batch_execute(&moves).await?;
         client.batch_execute(&format!("{change}; INSERT INTO side (value) VALUES ({value})")).await?;
         let seq = client.query_typed(&format!("SELECT {}", self.pipeline.own_seq()), &[]).await?[0].get(0);
         self.added.borrow_mut().push(seq);
@@ -98,7 +116,11 @@ impl<'a> Side<'a> {
         let rows = self.number("count()", "side WHERE id > 0").await?;
         self.require(Breach::FalseWatermark, rows, due(served), format!("at watermark {served}"));
         self.require(Breach::Regression, rows, self.most_rows.replace(rows), "in a later read".to_owned());
-        let pin = (served - random.i64(0..400)).max(self.loaded_at);
+        let latest = self.number("max(watermark)", "_tidemark_served").await? as Seq;
+        self.pins.borrow_mut().push(latest);
+        let pin = random
+            .choice(self.pins.borrow().iter().rev().take(40).copied().collect::<Vec<_>>())
+            .unwrap_or(latest);
         let rows = self.number("count()", &format!("side_at(watermark = {pin}) WHERE id > 0")).await?;
         self.require(Breach::FlippedPin, rows, due(pin), format!("at pin {pin}"));
         Ok(())

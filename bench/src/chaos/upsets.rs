@@ -21,12 +21,17 @@ const HOLD_LIMIT: Duration = Duration::from_secs(150);
 const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
 const PINNED: &str = "pin_retention = '24h'\n";
 
-/// The file, whose third stream has this number.
+/// The file, whose third stream has this number. With it, the fourth changes its layout.
 pub fn file(pipeline: &Pipeline, late: u32, settings: &str) -> String {
     let stream = |name: &str, table| format!("[[stream]]\nname = '{name}'\ntable = '{table}'\n");
+    let moved = format!(
+        "{}order_by = ['value']\npartition_by = 'value % {}'\n",
+        stream("moved", "moved"),
+        2 + late / 2 % 2
+    );
     let (items, side, late) =
         (stream("items", "items"), stream("side", "side"), stream(&format!("late{late}"), "late"));
-    format!("name = '{}'\n{items}{PINNED}{side}{PINNED}{late}{settings}", pipeline.name)
+    format!("name = '{}'\n{items}{PINNED}{side}{PINNED}{late}{moved}{settings}", pipeline.name)
 }
 
 pub struct Upsets<'a> {
@@ -130,12 +135,14 @@ impl Upsets<'_> {
         }
     }
 
-    /// With the faults and the writes over, requires that the other two streams become equal to their tables.
+    /// With the faults and the writes over, requires that the other streams become equal to their tables.
     pub async fn settle(&self) -> Result<()> {
         let pipeline = self.pipeline;
         persistently(async || pipeline.run("init", &[0]).await).await?;
         pipeline.run("wait --timeout 3m", &[0]).await?;
-        for (table, stream) in [("side", "side".to_owned()), ("late", format!("late{}", self.late.get()))] {
+        for (table, stream) in
+            [("side", "side"), ("moved", "moved"), ("late", &format!("late{}", self.late.get()))]
+        {
             let rows =
                 format!("SELECT string_agg(id || E'\\t' || value || E'\\n', '' ORDER BY id) FROM {table}");
             let source: String = pipeline.connect().await?.query_one(&rows, &[]).await?.get(0);

@@ -1,10 +1,11 @@
 //! The configuration file, as an operator keeps it.
 
 use anyhow::Result;
+use serde_json::Value as Json;
 use tokio_postgres::Client;
 
 use super::oracle::{Names, Relation};
-use super::step::Stream;
+use super::step::{ORDER_COLUMN, Stream};
 
 /// Shorter flushes would spend in CPU what they save in waiting. No routine pass covers for a missed change.
 const SETTINGS: &str = r#"
@@ -63,11 +64,23 @@ impl Entry {
     pub async fn corrected(&self, postgres: &Client, names: &Names) -> Result<Option<Self>> {
         let Some((table, read)) = self.relations(postgres).await? else { return Ok(None) };
         let mut stream = Stream { table: table.name.clone(), ..self.stream.clone() };
-        for marker in [&mut stream.soft_delete, &mut stream.expiry] {
+        for marker in [&mut stream.soft_delete, &mut stream.expiry, &mut stream.order_by] {
             *marker = marker.take().and_then(|name| names.find(&read, &name)).map(|it| it.name.clone());
         }
         Ok(Some(Self { stream, seen: (table.name, table.oid) }))
     }
+}
+
+/// A renamed column is not partitioned by, so a rename also changes the layout.
+fn layout(column: &Json) -> String {
+    let partitioned = if column == ORDER_COLUMN {
+        format!("partition_by = 'cityHash64({ORDER_COLUMN}) % 3'\n")
+    } else {
+        String::new()
+    };
+    format!(
+        "order_by = [{column}]\ncodecs = {{ {column} = 'ZSTD' }}\nindexes = {{ {column} = 'set(8)' }}\n{partitioned}"
+    )
 }
 
 pub fn text(name: &str, entries: &[Entry]) -> String {
@@ -75,7 +88,10 @@ pub fn text(name: &str, entries: &[Entry]) -> String {
     for entry in entries {
         text += "\n[[stream]]\n";
         // A JSON string is a TOML string too.
-        text.extend(entry.stream.settings().map(|(key, value)| format!("{key} = {value}\n")));
+        text.extend(entry.stream.settings().map(|(key, value)| match key {
+            "order_by" => layout(&value),
+            _ => format!("{key} = {value}\n"),
+        }));
     }
     text
 }

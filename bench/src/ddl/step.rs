@@ -28,6 +28,9 @@ impl Actor {
     }
 }
 
+/// The name that a column of `order_by` starts with.
+pub const ORDER_COLUMN: &str = "sorted";
+
 /// A `[[stream]]` of the configuration file.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stream {
@@ -36,12 +39,19 @@ pub struct Stream {
     pub view: Option<String>,
     pub soft_delete: Option<String>,
     pub expiry: Option<String>,
+    /// One column, which also gets the other settings of a layout.
+    pub order_by: Option<String>,
 }
 
 impl Stream {
     /// The keys that are set.
     pub fn settings(&self) -> impl Iterator<Item = (&'static str, Json)> {
-        let optional = [("view", &self.view), ("soft_delete", &self.soft_delete), ("expiry", &self.expiry)];
+        let optional = [
+            ("view", &self.view),
+            ("soft_delete", &self.soft_delete),
+            ("expiry", &self.expiry),
+            ("order_by", &self.order_by),
+        ];
         let set = optional.into_iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
         let all = [("name", &self.name), ("table", &self.table)].into_iter().chain(set);
         all.map(|(key, value)| (key, value.as_str().into()))
@@ -51,7 +61,14 @@ impl Stream {
         let settings: Json = serde_json::from_str(text)?;
         let get = |key: &str| settings[key].as_str().map(str::to_owned);
         let (name, table) = get("name").zip(get("table")).context("a stream needs a name and a table")?;
-        Ok(Self { name, table, view: get("view"), soft_delete: get("soft_delete"), expiry: get("expiry") })
+        Ok(Self {
+            name,
+            table,
+            view: get("view"),
+            soft_delete: get("soft_delete"),
+            expiry: get("expiry"),
+            order_by: get("order_by"),
+        })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The benchmarks. A figure counts only once both databases have been seen to be equal.
 
+mod analytics;
 mod application;
 mod backfill;
 mod churn;
@@ -96,6 +97,8 @@ enum Workload {
     Locked,
     /// Find and mend one fault of each kind under live writes, once
     Repair,
+    /// Time ten analytical queries over ten times the rows: on the view, on a plain MergeTree and on PostgreSQL
+    Analytics,
     /// Time text and vector search, now and at a pin, beside PostgreSQL
     Search,
 }
@@ -152,6 +155,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Latency => Box::pin(backfill::run(options.rows, figures)),
             Locked => Box::pin(locked::run(figures)),
             Repair => Box::pin(repair::run(options.rows, figures)),
+            Analytics => Box::pin(analytics::run(options, figures)),
             Search => Box::pin(search::run(options.search_rows, figures)),
             FirstLoad | Backlog | Steady | Vectors | Rollbacks | HotKeys | Streams => continue,
         };

@@ -82,7 +82,7 @@ pub enum Role {
     Partition,
     Plain,
     Generated,
-    /// Of `soft_delete` or `expiry`.
+    /// Of `soft_delete`, `expiry` or `order_by`.
     Marker,
     /// A `soft_delete` that is a time.
     DeletedAt,

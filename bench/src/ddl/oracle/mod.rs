@@ -20,13 +20,21 @@ pub async fn compare(operator: &Operator<'_>) -> Result<Likeness> {
     let (pipeline, mut worst) = (&operator.pipeline, Likeness::Equal);
     for entry in &operator.entries {
         let name = &entry.stream.name;
-        let query = format!("SELECT * FROM {}.{name} FORMAT RowBinaryWithNamesAndTypes", pipeline.name);
+        let query =
+            format!("SELECT * FROM {}.{name}__exact FORMAT RowBinaryWithNamesAndTypes", pipeline.name);
         let source = source::read(&pipeline.postgres, entry, &operator.names).await?;
         let likeness = match (source, pipeline.clickhouse_bytes(query.into()).await) {
             (Some(source), Ok(copy)) => source.sheet.compare(&copy::decode(&copy)?),
             (None, _) => Likeness::Different("its table is gone".to_owned()),
             (_, Err(error)) => Likeness::Different(format!("{error:#}")),
         };
+        let for_querying =
+            pipeline.clickhouse(&format!("SELECT * FROM {}.{name} FORMAT Null", pipeline.name)).await;
+        if let Some(error) =
+            for_querying.err().map(|error| format!("{error:#}")).filter(|it| !it.contains("cannot hold"))
+        {
+            return Ok(Likeness::Different(format!("{name}: {error}")));
+        }
         match likeness {
             Likeness::Equal => {}
             Likeness::UnderFormerNames(how) => worst = Likeness::UnderFormerNames(format!("{name}: {how}")),

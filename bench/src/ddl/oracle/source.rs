@@ -40,7 +40,11 @@ pub async fn fix_settings(postgres: &Client) -> Result<()> {
 pub async fn read(postgres: &Client, entry: &Entry, names: &Names) -> Result<Option<Source>> {
     postgres.batch_execute(MONEY_AS_DOCUMENTED).await?;
     let Some((table, read)) = entry.relations(postgres).await? else { return Ok(None) };
-    let is_key = |column: &Column| table.columns.iter().any(|it| it.is_key && it.name == column.name);
+    let ordering = entry.stream.order_by.as_ref().and_then(|name| names.find(&read, name));
+    let is_key = |column: &Column| {
+        table.columns.iter().any(|it| it.is_key && it.name == column.name)
+            || ordering.is_some_and(|it| it.number == column.number)
+    };
     let fields: Vec<Field> =
         read.columns.iter().flat_map(|it| fields(it, is_key(it), names.allowed(&read, it))).collect();
 
