@@ -92,8 +92,11 @@ impl Pipeline {
         Ok(text)
     }
 
+    /// At once, since a stage may be starting.
     pub fn write_file(&self, text: &str) -> Result<()> {
-        Ok(std::fs::write(self.folder.path().join("tidemark.toml"), text)?)
+        let next = self.folder.path().join("next.toml");
+        std::fs::write(&next, text)?;
+        Ok(std::fs::rename(next, self.folder.path().join("tidemark.toml"))?)
     }
 
     pub fn start(&self, arguments: &str) -> Result<Process> {

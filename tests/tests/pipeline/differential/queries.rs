@@ -149,7 +149,7 @@ impl Query<'_> {
             Shape::IsNull => ids(write("c IS NULL")?),
             Shape::InSubquery => {
                 let coarser = match column.declared {
-                    "timestamp" => "CAST('2024-02-29' AS date)",
+                    "timestamp" => "CAST('2024-11-03' AS date)",
                     _ if column.names.contains(&"`numeric`") && can(Ability::Arithmetic).is_some() => {
                         "CAST(id AS numeric(9, 0))"
                     }
