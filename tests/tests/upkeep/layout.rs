@@ -136,9 +136,9 @@ async fn a_type_of_the_users_is_shown_and_a_value_that_it_cannot_hold_exactly_is
     let pin = pipeline.wait().await;
     for view in ["items".to_owned(), format!("items_at(watermark = {pin})")] {
         let read = format!(
-            "SELECT ratio, price, small, ratios, toTypeName((ratio, price, small)) FROM {{db}}.{view} WHERE country = 'DE'"
+            "SELECT ratio, price, small, ratios, toTypeName(ratio), toTypeName(price), toTypeName(small) FROM {{db}}.{view} WHERE country = 'DE'"
         );
-        let types = "Tuple(Nullable(Float64), Decimal(9, 2), Nullable(UInt8))";
+        let types = "Nullable(Float64)\tDecimal(9, 2)\tNullable(UInt8)";
         assert_eq!(
             pipeline.clickhouse(&read).await,
             format!("0.3333333333333333\t1.5\t200\t[0.5,NULL]\t{types}")
