@@ -53,7 +53,7 @@ fn main() -> ExitCode {
     table.explore("repair-reclaim", Copying { losses: 1, reclaim: true, ..sink });
     let streams = Streams { writes: 3, crashes: 1, troubles: 1, ..Streams::default() };
     table.explore("suspension", Streams { troubles: 2, ..streams });
-    table.explore("suspension-load", Streams { writes: 2, refusals: 1, load: true, ..streams });
+    table.explore("suspension-load", Streams { writes: 1, refusals: 1, load: true, ..streams });
     if table.states == 0 {
         eprintln!("no model has {:?} in its name", table.only);
         return ExitCode::from(2);

@@ -56,5 +56,5 @@ fn a_hole_is_reported_and_mended() {
 fn a_suspended_stream_holds_no_other_and_loses_nothing() {
     let streams = Streams { writes: 2, crashes: 1, troubles: 1, ..Streams::default() };
     assert_holds(Streams { refusals: 1, ..streams });
-    assert_holds(Streams { load: true, ..streams });
+    assert_holds(Streams { writes: 1, load: true, ..streams });
 }

@@ -3,6 +3,8 @@
 mod producer;
 mod sink;
 
+use std::collections::BTreeSet;
+
 use stateright::Property;
 use tidemark_rules::Seq;
 use tidemark_rules::pins::is_in_hole;
@@ -102,6 +104,8 @@ struct Manifest {
 struct Kafka {
     events: [Vec<Event>; 2],
     manifest: Manifest,
+    /// Of every manifest so far. Only these can be pins.
+    watermarks: BTreeSet<Seq>,
 }
 
 #[derive(Clone, Debug, Default, Hash, PartialEq, Eq)]
@@ -153,6 +157,10 @@ impl State {
         let postgres = &self.postgres;
         self.sink.served[stream] >= postgres.head().max(postgres.loaded_through)
             && (stream == UNTOUCHED || !postgres.is_load_pending)
+    }
+
+    fn pins(&self) -> impl Iterator<Item = Seq> {
+        self.kafka.watermarks.range(..=self.sink.served[TROUBLED]).copied()
     }
 
     fn is_pinnable(&self, pin: Seq) -> bool {
@@ -254,7 +262,7 @@ impl System for Streams {
                 })
             }),
             Property::always(PIN_IS_WHOLE, |_, state: &State| {
-                let mut pins = (1..=state.sink.served[TROUBLED]).filter(|pin| state.is_pinnable(*pin));
+                let mut pins = state.pins().filter(|pin| state.is_pinnable(*pin));
                 pins.all(|pin| state.sink.content(TROUBLED, pin) >= state.postgres.due(TROUBLED, pin))
             }),
             Property::always(NO_DEADLOCK, |_, state: &State| {
@@ -267,7 +275,7 @@ impl System for Streams {
                     state.postgres.has_kept_key && state.sink.served[UNTOUCHED] > state.sink.served[TROUBLED]
                 }),
                 Property::sometimes("a pin is refused", |_, state: &State| {
-                    (1..=state.sink.served[TROUBLED]).any(|pin| !state.is_pinnable(pin))
+                    state.pins().any(|pin| !state.is_pinnable(pin))
                 }),
             ]);
         }

@@ -173,9 +173,10 @@ impl Term {
         (postgres.is_load_pending, postgres.loaded_through) = (false, self.chunk_through.take().unwrap_or(0));
     }
 
-    fn commit(&mut self, Kafka { events, manifest }: &mut Kafka, variant: Option<Variant>) {
+    fn commit(&mut self, Kafka { events, manifest, watermarks }: &mut Kafka, variant: Option<Variant>) {
         let batch = self.intended.remove(0);
         manifest.watermark = batch.through;
+        watermarks.insert(batch.through);
         for (stream, progress) in manifest.streams.iter_mut().enumerate() {
             let (last, mark) = progress.get_or_insert_default();
             mark.follow(batch.held.filter(|_| stream == TROUBLED), batch.through);
