@@ -105,7 +105,7 @@ impl Store {
 
     /// [`Self::resyncs`], and those that are still in the outbox. A heartbeat would otherwise vouch for the copy as
     /// soon as their seqs were served. The outbox is read first, since they pass from there.
-    pub(crate) async fn resyncs_with_queued(&self, survey: &Survey) -> Result<Vec<Resync>> {
+    pub async fn resyncs_with_queued(&self, survey: &Survey) -> Result<Vec<Resync>> {
         let mut queued = Vec::new();
         let joins = survey.streams.iter().any(|stream| !stream.binding().joined().is_empty());
         if joins && survey.outbox.mapping.is_none() {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use tidemark_connect::clickhouse::{ParkedRecord, ParkedState};
-use tidemark_connect::{ErrorKind, Result, failpoint, metrics};
+use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
 use tidemark_rules::batching::{KeyBudget, PageSize};
 use tidemark_rules::comparison::brakes;
 use tidemark_schemas::binding::Problem;
@@ -291,6 +291,12 @@ impl<'a> Pass<'a> {
         }
         let rows = self.brake_rows().await?;
         if brakes(deletions, rows, share) {
+            let (subject, stream) = (self.subject, &self.report.stream);
+            let resyncs = subject.store.resyncs_with_queued(&subject.survey).await?;
+            let is_explained = resyncs.iter().any(|resync| resync.stream == *stream && resync.explained);
+            if is_explained && self.options.depth == Depth::Full && !subject.binding().loses_changes() {
+                return Err(Error::changed("a change that takes many rows away came during the pass"));
+            }
             let brake = Problem::new(
                 format!(
                     "the pass ended with nothing deleted, because {deletions} of {rows} rows are not in PostgreSQL, \

@@ -170,3 +170,19 @@ async fn what_a_functions_text_calls_is_followed_and_what_it_reads_is_refused() 
     pipeline.wait().await;
     pipeline.assert_equal("shown", "id, label").await;
 }
+
+#[tokio::test]
+async fn a_joined_write_during_a_routine_pass_does_not_trip_the_brake() {
+    let pipeline = with_view("SELECT i.id, label FROM items i JOIN users USING (owner) WHERE consent").await;
+    pipeline.ok(&["init"]).await;
+    let _run = pipeline.run();
+    pipeline.wait().await;
+    let mut pass =
+        pipeline.start_failing(&["reconcile", "--once", "--repair"], "before_walk=1*return(SIGSTOP)");
+    pass.paused().await;
+    pipeline.sql("UPDATE users SET consent = false WHERE owner = 0").await;
+    pass.resume();
+    pass.exited().await;
+    pipeline.wait().await;
+    pipeline.assert_equal("shown", "id, label").await;
+}
