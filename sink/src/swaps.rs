@@ -38,12 +38,8 @@ async fn finish(sink: &Sink, ours: &Table, suspensions: &Suspensions, is_ready: 
         *is_ready = clickhouse.is_ready_to_serve(ours).await?;
     }
     let maker = clickhouse.maker().await?;
-    let tables = maker.tables().await?;
-    let newest = tables.iter().rfind(|table| table.stream() == ours.stream());
     // A later schema means that this session is about to end.
-    let Some(table) = newest.filter(|it| (&it.uuid, it.schema()) == (&ours.uuid, ours.schema())) else {
-        return Ok(());
-    };
+    let Some(table) = &maker.still_latest(ours).await? else { return Ok(()) };
     if table.awaits_swap() {
         let swapped = maker.swap(table).await;
         suspensions.note_swap(table.stream(), &swapped);

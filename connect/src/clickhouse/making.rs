@@ -45,6 +45,12 @@ struct Work<'a> {
 }
 
 impl ClickHouse {
+    /// `table` as it is now, unless its stream has a later schema or another table.
+    pub async fn still_latest(&self, table: &Table) -> Result<Option<Table>> {
+        let is_same = |now: &&Table| (&now.uuid, now.schema()) == (&table.uuid, table.schema());
+        Ok(latest(&self.tables().await?, table.stream()).filter(is_same).cloned())
+    }
+
     /// Refuses to put a view where someone else's table is.
     pub async fn check_names_are_free(&self, streams: &[&str]) -> Result<()> {
         self.check_among(&self.list().await?, streams)

@@ -88,8 +88,7 @@ impl ClickHouse {
         self.append(fits::TABLE, &raised.collect::<Vec<_>>()).await?;
         failpoint("in_widening");
         // Only now, so that a swap either is seen here or sees that fit.
-        let newest = self.tables().await?.into_iter().rfind(|now| now.stream() == table.stream());
-        match newest.filter(|now| (&now.uuid, now.schema()) == (&table.uuid, table.schema())) {
+        match self.still_latest(table).await? {
             Some(now) => self.show_again(&now).await,
             None => Err(Error::changed(format!("the table of stream {} has changed", table.stream()))),
         }
