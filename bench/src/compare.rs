@@ -74,7 +74,8 @@ async fn columns(pipeline: &Pipeline, table: &str) -> Result<(String, String)> {
     let sql = "SELECT string_agg(quote_ident(attname), ', ' ORDER BY attnum),
                       string_agg(format(CASE atttypid
                           WHEN 'timestamptz'::regtype THEN $$to_char(%I AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS.US')$$
-                          WHEN 'bpchar'::regtype THEN '%I::text'
+                          WHEN 'timestamp'::regtype THEN $$to_char(%I, 'YYYY-MM-DD HH24:MI:SS.US')$$
+                    WHEN 'bpchar'::regtype THEN '%I::text'
                           ELSE '%I' END, attname), ', ' ORDER BY attnum)
                  FROM pg_attribute WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped";
     let row = pipeline.postgres.query_one(sql, &[&table]).await?;

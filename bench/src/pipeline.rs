@@ -92,6 +92,13 @@ impl Pipeline {
         Ok(text)
     }
 
+    /// The same for the tables that match.
+    pub fn configure_pattern(&self, pattern: &str) -> Result<String> {
+        let text = format!("name = \"{}\"\n[[tables]]\ninclude = [\"{pattern}\"]\n", self.name);
+        self.write_file(&text)?;
+        Ok(text)
+    }
+
     /// At once, since a stage may be starting.
     pub fn write_file(&self, text: &str) -> Result<()> {
         let next = self.folder.path().join("next.toml");

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use tidemark_rules::Seq;
+use tidemark_schemas::patterns::Pattern;
 use tidemark_search::Object;
 use tidemark_sink::replay;
 
@@ -39,6 +40,12 @@ pub enum LogFormat {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Print a configuration file for the database, with the decisions that are left; it changes nothing
+    Discover {
+        /// Such as public.* [default: every table]
+        #[arg(value_name = "PATTERN", value_parser = |text: &str| Pattern::try_from(text.to_owned()))]
+        patterns: Vec<Pattern>,
+    },
     /// Create the outbox, triggers, topics and tables, or bring them in line with the file
     Init(Init),
     /// Test connections, rights and assumptions, and say how to mend each failure
@@ -83,6 +90,9 @@ pub enum Command {
     /// List, retry or drop the records that were set aside
     #[command(subcommand)]
     Parked(Parked),
+    /// List or erase the rows that the copy keeps of dropped partitions
+    #[command(subcommand)]
+    Archive(Archive),
     /// Remove the triggers and the pipeline's tables from PostgreSQL
     Uninstall(Uninstall),
     /// Print a completion script for a shell
@@ -115,6 +125,9 @@ pub struct Status {
     /// Print one JSON object; with --watch, one a line
     #[arg(long)]
     pub json: bool,
+    /// Show every stream and every problem, even where they do not fit a screen
+    #[arg(long, conflicts_with = "watch")]
+    pub all: bool,
     /// Exit with 1 unless the pipeline is clean
     #[arg(long, conflicts_with = "watch")]
     pub check: bool,
@@ -140,10 +153,16 @@ pub struct Init {
     /// Also drop the topics and tables of streams that are no longer in the file
     #[arg(long)]
     pub drop_data: bool,
+    /// Let --drop-data destroy archived rows, which exist nowhere else
+    #[arg(long, requires = "drop_data")]
+    pub drop_archive: bool,
+    /// For a run on a schedule: do nothing unless the file is the one that is installed, and the tables have changed
+    #[arg(long, conflicts_with_all = ["print", "rebuild", "drop_data", "take_over"])]
+    pub scheduled: bool,
     /// Use topics and tables that were set up from another database, and replace its copy
     #[arg(long)]
     pub take_over: bool,
-    /// Apply a changed `soft_delete` or `expiry` even if it removes more rows than `max_delete_share`
+    /// Apply a changed `where`, `soft_delete` or `expiry` even if it removes more rows than `max_delete_share`
     #[arg(long)]
     pub allow_deletes: bool,
     /// Set up although a FOR ALL TABLES publication will send Tidemark's tables to its subscribers
@@ -162,6 +181,9 @@ pub struct Uninstall {
     /// Also drop the topics and the ClickHouse tables
     #[arg(long)]
     pub drop_data: bool,
+    /// Let --drop-data destroy archived rows, which exist nowhere else
+    #[arg(long, requires = "drop_data")]
+    pub drop_archive: bool,
     /// How long to keep trying for each table's lock
     #[arg(long, default_value = "2m", value_parser = duration)]
     pub timeout: Duration,
@@ -265,6 +287,30 @@ pub enum Parked {
         #[arg(long, conflicts_with = "ids")]
         all: bool,
     },
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Archive {
+    /// Show the archived ranges, and how many rows each has
+    List {
+        /// [default: every stream]
+        stream: Option<String>,
+        /// Print one JSON array
+        #[arg(long)]
+        json: bool,
+    },
+    /// Delete archived rows for good
+    Erase {
+        stream: String,
+        /// The rows that meet this ClickHouse condition, on the columns of STREAM__exact
+        #[arg(long = "where", value_name = "CONDITION")]
+        condition: String,
+        /// Change nothing, and count them
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Accept that an archive lacks the changes that `status` reports
+    Accept { stream: String },
 }
 
 #[derive(Debug, Args)]

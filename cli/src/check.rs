@@ -21,11 +21,17 @@ use crate::output::{self, NO};
 #[derive(Default)]
 struct Checklist {
     failures: usize,
+    /// What passes is not shown.
+    is_terse: bool,
 }
+
+/// With more streams, only those that fail get lines of their own.
+const FEW_STREAMS: usize = 10;
 
 impl Checklist {
     fn record<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
         match &outcome {
+            Ok(_) if self.is_terse => {}
             Ok(_) => output::line(format_args!("ok    {what}")),
             Err(Error { problem, .. }) => {
                 self.failures += 1;
@@ -46,20 +52,27 @@ impl Checklist {
 pub async fn run(context: &Context) -> Result<ExitCode> {
     let mut list = Checklist::default();
     list.record("the configuration file", Ok(()));
-    let (mut survey, mut is_new, mut schemas) = (None, false, Vec::new());
+    let request = Request { timeout: Duration::from_secs(5), ..Request::default() };
+    let (mut survey, mut plan, mut is_new) = (None, None, false);
     let store =
         list.record("PostgreSQL answers, is a primary, and is version 14 or later", context.store().await);
     if let Some(store) = &store {
         list.warn(exposure::publication(store).await.ok().flatten().map(|(problem, _)| problem));
         match store.installed().await {
-            Ok(None) => (is_new, schemas) = (true, before_init(&mut list, context, store).await),
+            Ok(None) => (is_new, plan) = (true, before_init(&mut list, context, store, &request).await),
             _ => survey = Box::pin(installed(&mut list, context, store)).await,
         }
+        if survey.as_ref().is_some_and(|survey| context.unapplied_edit(survey).is_some()) {
+            plan = Box::pin(Plan::new(context, store, &request, &[], drop)).await.ok();
+        }
     }
-    let kafka = kafka(&mut list, context, survey.as_ref(), is_new).await;
-    schemas.extend(
-        survey.iter().flat_map(|survey| &survey.streams).map(|stream| stream.current().schema.clone()),
-    );
+    let kafka = kafka(&mut list, context, survey.as_ref(), plan.as_ref()).await;
+    let schemas: Vec<_> = match (&plan, &survey) {
+        (Some(plan), _) => plan.bindings().map(|binding| binding.schema.clone()).collect(),
+        (_, survey) => {
+            survey.iter().flat_map(|it| &it.streams).map(|it| it.current().schema.clone()).collect()
+        }
+    };
     let clickhouse = clickhouse(&mut list, context, survey.as_ref(), &schemas).await;
     if let (Some(store), Some(kafka), Some(clickhouse)) = (&store, &kafka, &clickhouse)
         && (is_new || survey.is_some())
@@ -81,15 +94,24 @@ pub async fn run(context: &Context) -> Result<ExitCode> {
     Ok(ExitCode::from(if list.failures > 0 { NO } else { 0 }))
 }
 
-/// Returns the schemas that the streams would get.
-async fn before_init(list: &mut Checklist, context: &Context, store: &Store) -> Vec<StreamSchema> {
-    let request = Request { timeout: Duration::from_secs(5), ..Request::default() };
-    let plan = Box::pin(Plan::new(context, store, &request, &[], drop)).await;
-    let plan = list.record("the tables can be read and have usable keys", plan);
+async fn before_init<'a>(
+    list: &mut Checklist,
+    context: &'a Context,
+    store: &'a Store,
+    request: &'a Request,
+) -> Option<Plan<'a>> {
+    const WHAT: &str = "the tables can be read and have usable keys";
+    let plan = Box::pin(Plan::new(context, store, request, &[], drop)).await;
+    let plan = match plan {
+        Ok(plan) if !plan.refused.is_empty() => {
+            plan.refused.iter().for_each(|error| _ = list.record::<()>(WHAT, Err(error.clone())));
+            Some(plan)
+        }
+        plan => list.record(WHAT, plan),
+    };
     list.record("the pipeline's schema can be created", probes::may_install(store).await);
-    let bindings = || plan.iter().flat_map(Plan::bindings);
-    bindings().for_each(|binding| list.warn(exposure::policy(binding)));
-    bindings().map(|binding| binding.schema.clone()).collect()
+    plan.iter().flat_map(Plan::bindings).for_each(|binding| list.warn(exposure::policy(binding)));
+    plan
 }
 
 async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Option<Survey> {
@@ -111,7 +133,10 @@ async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Op
         list.warn(probes::unreadable_sequences(store).await.ok().flatten());
     }
     store.abandoned_capture(&survey).await.into_iter().flatten().for_each(|problem| list.warn(Some(problem)));
+    let mut fit = 0;
+    list.is_terse = survey.streams.len() > FEW_STREAMS;
     for stream in &survey.streams {
+        let failures = list.failures;
         let (binding, name) = (stream.current(), stream.binding().name());
         let problem =
             stream.blocked().cloned().or_else(|| Some(binding.warnings().into_iter().next()?.problem));
@@ -136,6 +161,13 @@ async fn installed(list: &mut Checklist, context: &Context, store: &Store) -> Op
             let what = format!("policies can apply to the guard of stream {name}");
             list.record(&what, probes::guard(store, binding, role).await);
         }
+        fit += usize::from(list.failures == failures);
+    }
+    if std::mem::take(&mut list.is_terse) {
+        list.record(
+            &format!("{fit} streams fit their tables, are captured, and can be read and queued"),
+            Ok(()),
+        );
     }
     Some(survey)
 }
@@ -145,7 +177,7 @@ async fn kafka(
     list: &mut Checklist,
     context: &Context,
     survey: Option<&Survey>,
-    is_new: bool,
+    plan: Option<&Plan<'_>>,
 ) -> Option<Kafka> {
     let reached = async {
         let kafka = context.kafka()?;
@@ -154,9 +186,8 @@ async fn kafka(
     };
     let kafka = list.record("Kafka answers, and has transactions", reached.await)?;
     let config = &context.config;
-    if is_new || survey.is_some_and(|survey| context.unapplied_edit(survey).is_some()) {
-        let topics = kafka.topics(config.streams.iter().map(|spec| spec.name.as_str()));
-        let missing = list.record("the topics can be created", kafka.plan_topics(&topics, config).await);
+    if let Some(plan) = plan {
+        let missing = list.record("the topics can be created", plan.missing_topics(&kafka).await);
         list.warn(row_limit(missing.and_then(|missing| missing.max_record_bytes()), config));
     }
     if let Some(survey) = survey {
@@ -166,7 +197,7 @@ async fn kafka(
 }
 
 async fn topics(list: &mut Checklist, kafka: &Kafka, survey: &Survey, config: &Config) -> Option<()> {
-    let topics = kafka.topics(survey.streams.iter().map(|stream| stream.binding().name()));
+    let topics = kafka.topics(survey.schemas());
     let inspection = list
         .record("the topics exist, with the right cleanup policies", kafka.inspect_topics(&topics).await)?;
     list.record("the control topics are as durable as the data", inspection.check_control_topics());
@@ -221,7 +252,13 @@ async fn clickhouse(
         Ok([clickhouse.quorum_warning().await?, clickhouse.why_views_stay_invoker().await?])
     };
     list.record(what, fit.await).into_iter().flatten().for_each(|warning| list.warn(warning));
-    let names: Vec<&str> = context.config.streams.iter().map(|spec| spec.name.as_str()).collect();
+    let names: Vec<&str> = context
+        .config
+        .streams
+        .iter()
+        .map(|spec| &*spec.name)
+        .chain(schemas.iter().map(|it| &*it.stream))
+        .collect();
     list.record("no other table has a stream's name", clickhouse.check_names_are_free(&names).await);
     let Some(survey) = survey else { return Some(clickhouse) };
     let tables = async {

@@ -1,5 +1,6 @@
 //! `/metrics`, `/healthz` and `/readyz`.
 
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use axum::Router;
@@ -39,9 +40,10 @@ pub async fn start(config: &Config, health: Health, clickhouse: Option<ClickHous
     metrics::BUILD.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
     let pipeline = config.name.clone();
     let streams: Vec<_> = config.streams.iter().map(|stream| stream.name.clone()).collect();
+    let (has_patterns, matched) = (!config.tables.is_empty(), Arc::default());
     let scrape = move || async move {
         if let Some(clickhouse) = &clickhouse {
-            export_verdicts(clickhouse, &streams).await;
+            export_verdicts(clickhouse, streams, has_patterns.then_some(&matched)).await;
         }
         ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], metrics::render(&pipeline))
     };
@@ -54,12 +56,27 @@ pub async fn start(config: &Config, health: Health, clickhouse: Option<ClickHous
     Ok(())
 }
 
-/// Reads `_tidemark_served` for each scrape, so the two cannot differ.
-async fn export_verdicts(clickhouse: &ClickHouse, streams: &[String]) {
+/// Reads `_tidemark_served` for each scrape, so the two cannot differ. With patterns, that also says which streams
+/// there are beside the file's, and `matched` remembers them for when it cannot be read.
+async fn export_verdicts(
+    clickhouse: &ClickHouse,
+    mut streams: Vec<String>,
+    matched: Option<&Arc<Mutex<Vec<String>>>>,
+) {
     let recorded = tokio::time::timeout(VERDICT_TIMEOUT, Box::pin(clickhouse.recorded_verdicts())).await;
     let recorded = recorded.ok().and_then(Result::ok);
     let unlisted = if recorded.is_some() { verdict::Reason::Lag } else { verdict::Reason::Unobserved };
-    for stream in streams {
+    if let Some(mut matched) = matched.map(|matched| matched.lock().unwrap_or_else(PoisonError::into_inner)) {
+        if let Some(recorded) = &recorded {
+            let fed = recorded.iter().filter(|row| !row.reasons.contains(&verdict::Reason::NotFed));
+            *matched = fed.map(|row| row.stream.clone()).collect();
+            // Scrapes are served on one thread, so none sees them gone.
+            metrics::VERDICT.reset();
+            metrics::AS_OF.reset();
+        }
+        streams.extend(matched.iter().cloned());
+    }
+    for stream in &streams {
         let row = recorded.iter().flatten().find(|row| row.stream == *stream);
         let state = row.map_or(unlisted.state(), |row| row.verdict);
         for each in verdict::State::ALL {

@@ -1,9 +1,11 @@
 //! The `tidemark` command.
 
 mod allocator;
+mod archive;
 mod arguments;
 mod backfill;
 mod check;
+mod discover;
 mod http;
 mod output;
 mod parked;
@@ -61,6 +63,9 @@ async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
         output::line(String::from_utf8_lossy(&script));
         return Ok(ExitCode::SUCCESS);
     }
+    if let Command::Discover { patterns } = arguments.command {
+        return Box::pin(discover::run(patterns)).await.map(|()| ExitCode::SUCCESS);
+    }
     let context = &Context::load(&arguments.config)?;
     let done = |()| ExitCode::SUCCESS;
     match arguments.command {
@@ -84,6 +89,9 @@ async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
         Command::Replay(options) => replay::run(context, options).await,
         Command::Reclaim(options) => Box::pin(reclaim::run(context, &options)).await.map(done),
         Command::Parked(command) => parked::run(context, command).await,
-        Command::Completions { .. } => unreachable!("it needs no configuration, and was handled above"),
+        Command::Archive(command) => Box::pin(archive::run(context, command)).await.map(done),
+        Command::Completions { .. } | Command::Discover { .. } => {
+            unreachable!("these need no configuration, and were handled above")
+        }
     }
 }

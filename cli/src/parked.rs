@@ -9,6 +9,7 @@ use tidemark_connect::{Error, Result};
 use tidemark_control::assess::{parked_problem, until_served};
 use tidemark_control::{Context, Store, Survey, tables};
 use tidemark_rules::Seq;
+use tidemark_rules::provenance::Provenance;
 
 use crate::arguments::Parked;
 use crate::output::{self, NO};
@@ -150,7 +151,7 @@ async fn retry(
             .collect();
         for chunk in keyed.chunks(QUEUE_CHUNK) {
             let keys: Vec<_> = chunk.iter().map(|(_, key)| key.clone()).collect();
-            let seq = store.queue_keys(&survey.outbox, binding, &keys).await?;
+            let seq = store.queue_keys(&survey.outbox, binding, Provenance::Repair, &keys).await?;
             retried.extend(chunk.iter().map(|(record, _)| (*record, seq)));
         }
     }

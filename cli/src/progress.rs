@@ -11,6 +11,8 @@ use tidemark_control::{Store, StreamState};
 
 pub static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
+/// More loads than this share one bar.
+const MAX_BARS: usize = 10;
 const LOG_INTERVAL: Duration = Duration::from_secs(3);
 
 /// Bars by label. They are cleared when this is dropped.
@@ -39,7 +41,12 @@ impl Progress {
         }
     }
 
-    fn keep_only(&self, labels: &[String]) {
+    pub fn show_only(&self, label: &str, done: u64, total: u64) {
+        self.keep_only(&[label.to_owned()]);
+        self.show(label, done, total);
+    }
+
+    pub fn keep_only(&self, labels: &[String]) {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).retain(|label, _| labels.contains(label));
     }
 }
@@ -49,6 +56,8 @@ impl Progress {
 pub struct LoadBars {
     progress: Progress,
     estimates: HashMap<i64, u64>,
+    /// The most loads that there were at once.
+    most: usize,
 }
 
 impl LoadBars {
@@ -58,6 +67,11 @@ impl LoadBars {
         streams: impl Iterator<Item = &StreamState> + Clone,
         loads: &[Load],
     ) -> Result<()> {
+        if loads.len() > MAX_BARS {
+            self.most = self.most.max(loads.len());
+            self.progress.show_only("loading tables", (self.most - loads.len()) as u64, self.most as u64);
+            return Ok(());
+        }
         let mut labels = Vec::new();
         self.estimates.retain(|id, _| loads.iter().any(|load| load.id == *id));
         for load in loads.iter().filter(|load| !load.has_failed()) {

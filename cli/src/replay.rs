@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
+use tidemark_connect::Result;
 use tidemark_connect::health::StageHealth;
-use tidemark_connect::{Error, Result};
 use tidemark_control::Context;
 use tidemark_control::assess::hole_problem;
 use tidemark_sink::{Sink, replay};
@@ -14,15 +14,6 @@ use crate::output::{self, or_dash};
 use crate::progress::Progress;
 
 pub async fn run(context: &Context, Replay { stream, from, dry_run }: Replay) -> Result<ExitCode> {
-    if let Some(unknown) =
-        stream.as_ref().filter(|name| !context.config.streams.iter().any(|spec| spec.name == **name))
-    {
-        let known: Vec<_> = context.config.streams.iter().map(|spec| spec.name.as_str()).collect();
-        return Err(Error::refused(
-            format!("there is no stream {unknown:?}"),
-            format!("choose among: {}", known.join(", ")),
-        ));
-    }
     // Cancelled from the start, so that the sink's code reports a failure instead of waiting it out.
     let impatient = CancellationToken::new();
     impatient.cancel();

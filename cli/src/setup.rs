@@ -1,5 +1,7 @@
 //! `init` and `uninstall`.
 
+use std::sync::LazyLock;
+
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_control::Context;
@@ -10,14 +12,34 @@ use tidemark_schemas::postgres::settings::begin_printed;
 
 use crate::arguments::{Database, Init, Uninstall};
 use crate::output;
+use crate::progress::Progress;
+
+/// So few are done before a bar could be read.
+const FEW_STREAMS: usize = 10;
+
+static PROGRESS: LazyLock<Progress> = LazyLock::new(Progress::default);
 
 fn print(report: Report) {
     match report {
         Report::Done(what) => output::line(what),
+        Report::Progress(what, done, total) if total > FEW_STREAMS => {
+            PROGRESS.show_only(what, done as u64, total as u64)
+        }
+        Report::Progress(..) => {}
         Report::Note(what) => output::note(what),
         Report::Warning(problem) => {
             output::line(format_args!("warning: {}\n  mend: {}", problem.cause, problem.mend))
         }
+    }
+}
+
+/// Standard output is the SQL's alone.
+fn beside_sql(report: Report) {
+    match report {
+        Report::Warning(problem) => {
+            output::note(format_args!("warning: {}\n  mend: {}", problem.cause, problem.mend))
+        }
+        other => print(other),
     }
 }
 
@@ -26,11 +48,25 @@ fn print_transactions(blocks: &[String]) {
 }
 
 pub async fn init(context: &Context, options: &Init) -> Result<()> {
-    let &Init { once, drop_data, take_over, allow_deletes, allow_publication, timeout, .. } = options;
+    if options.scheduled
+        && let Some(why) = context.why_init_can_wait().await?
+    {
+        output::line(format_args!("nothing to do: {why}"));
+        return Ok(());
+    }
+    let outcome = apply(context, options).await;
+    PROGRESS.keep_only(&[]);
+    outcome
+}
+
+async fn apply(context: &Context, options: &Init) -> Result<()> {
+    let &Init { once, drop_data, drop_archive, take_over, allow_deletes, allow_publication, timeout, .. } =
+        options;
     let request = Request {
         rebuild: options.rebuild.clone(),
         once,
         drop_data,
+        drop_archive,
         take_over,
         allow_deletes,
         allow_publication,
@@ -46,13 +82,17 @@ pub async fn init(context: &Context, options: &Init) -> Result<()> {
         output::line(
             "-- Run this in ClickHouse as an administrator, and again after adding a stream. Then grant the role to each reader.",
         );
-        let statements =
-            readers::statements(&context.config.names(), &context.config.streams, has_correlation);
+        let specs = match context.config.tables.is_empty() {
+            true => context.config.streams.clone(),
+            false => context.store().await?.expand(&context.config, &[]).await?.specs,
+        };
+        let statements = readers::statements(&context.config.names(), &specs, has_correlation);
         statements.iter().for_each(|statement| output::script(format_args!("{statement};")));
         return Ok(());
     }
     let store = context.store().await?;
-    let plan = Plan::new(context, &store, &request, &[], print).await?;
+    let plan = Plan::new(context, &store, &request, &[], beside_sql).await?;
+    plan.refused.iter().for_each(|error| beside_sql(Report::Warning(error.problem.clone())));
     if database == Database::Clickhouse {
         let dialect = match ClickHouse::if_configured(&store.names)? {
             Some(clickhouse) => clickhouse.abilities().await?.dialect(),
@@ -70,7 +110,7 @@ pub async fn init(context: &Context, options: &Init) -> Result<()> {
         return Ok(());
     }
     if let Some((problem, _)) = exposure::publication(&store).await? {
-        output::note(format_args!("warning: {}\n  mend: {}", problem.cause, problem.mend));
+        beside_sql(Report::Warning(problem));
     }
     output::line(
         "-- Run this in PostgreSQL as the tables' owner. Then run `tidemark init`, which needs no right to change them.",
@@ -82,7 +122,13 @@ pub async fn init(context: &Context, options: &Init) -> Result<()> {
 
 pub async fn uninstall(context: &Context, options: &Uninstall) -> Result<()> {
     if !options.print {
-        return setup::uninstall(context, options.drop_data, options.timeout, print).await;
+        let &Uninstall { drop_data, drop_archive, timeout, .. } = options;
+        return setup::uninstall(
+            context,
+            &Request { drop_data, drop_archive, timeout, ..Request::default() },
+            print,
+        )
+        .await;
     }
     print_transactions(&setup::uninstall_sql(&context.store().await?).await?);
     Ok(())

@@ -8,7 +8,7 @@ use tidemark_connect::health::Health;
 use tidemark_connect::{Result, metrics};
 use tidemark_control::assess::until_served;
 use tidemark_control::loads::Load;
-use tidemark_control::{Context, Resync};
+use tidemark_control::{Context, Resync, StreamCache, StreamState};
 use tidemark_producer::Producer;
 use tidemark_reconciler::Reconciler;
 use tidemark_search::Server;
@@ -127,15 +127,15 @@ async fn spawned(stage: Option<impl Future<Output = Result<()>> + Send + 'static
 }
 
 /// Counts the work without which the copy is not whole, however little it lags.
-fn export_owed(context: &Context, loads: &[Load], resyncs: &[Resync]) {
+fn export_owed(streams: &[StreamState], loads: &[Load], resyncs: &[Resync]) {
     let running = |stream: &str| metrics::LOADS.with_label_values(&[stream, "running"]);
     let failed = |stream: &str| metrics::LOADS.with_label_values(&[stream, "failed"]);
     let owed = |stream: &str| metrics::RESYNCS.with_label_values(&[stream]);
     // Scrapes are served on this thread, so none sees the counts half made.
     metrics::LOADS.reset();
     metrics::RESYNCS.reset();
-    for stream in &context.config.streams {
-        _ = (running(&stream.name), failed(&stream.name), owed(&stream.name));
+    for stream in streams.iter().map(|stream| stream.binding.name()) {
+        _ = (running(stream), failed(stream), owed(stream));
     }
     for load in loads {
         if load.has_failed() { failed(&load.stream) } else { running(&load.stream) }.inc();
@@ -151,11 +151,11 @@ async fn watch_loads(context: &Context) -> Infallible {
         if let Some(problem) = context.unapplied_edit(&survey) {
             tracing::warn!("{problem}");
         }
+        let (outbox, mut cache) = ({ survey }.outbox, StreamCache::default());
         loop {
-            let loads = store.loads().await?;
-            let streams = if loads.is_empty() { Vec::new() } else { store.streams().await? };
-            export_owed(context, &loads, &store.resyncs().await?);
-            store.outbox_size(&survey.outbox).await?.export();
+            let (loads, streams) = (store.loads().await?, cache.read(&store).await?);
+            export_owed(streams, &loads, &store.resyncs().await?);
+            store.outbox_size(&outbox).await?.export();
             bars.show(&store, streams.iter(), &loads).await?;
             tokio::time::sleep(Duration::from_millis(if loads.is_empty() { 3000 } else { 250 })).await;
         }

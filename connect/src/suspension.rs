@@ -52,6 +52,9 @@ impl Announcer {
     }
 
     pub fn announce(&mut self, troubles: BTreeMap<String, Trouble>) {
+        if troubles == self.announced {
+            return;
+        }
         let (stage, before) = (self.stage, self.withdraw());
         for stream in before.keys().filter(|stream| !troubles.contains_key(*stream)) {
             tracing::info!(stage, stream, "the stream resumes");

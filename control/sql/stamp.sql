@@ -1,5 +1,5 @@
 -- Changes whenever DDL touches the columns of the relations in $1, the members in $2, the types in $3 or the functions
--- in $4, or the relations named in $5, or a stream is edited.
+-- in $4, or the relations named in $5, or a stream is edited ($6, or any).
 -- It is far cheaper than describing them, and says nothing of what changed. It must
 -- cover all that describe.sql reads, or a change is seen by `wait` and never by the producer.
 SELECT concat(count(*), '/', sum(version::text::int8))
@@ -20,7 +20,7 @@ FROM (
     UNION ALL SELECT xmin FROM pg_type WHERE oid = ANY ($3)
     UNION ALL SELECT xmin FROM pg_enum WHERE enumtypid = ANY ($3)
     UNION ALL SELECT xmin FROM pg_proc WHERE oid = ANY ($4)
-    UNION ALL SELECT (hashtext(concat(name, revision)) & 2147483647)::text::xid FROM {schema}.streams
+    UNION ALL SELECT (hashtext(concat(name, revision)) & 2147483647)::text::xid FROM {schema}.streams WHERE name = coalesce($6, name)
     UNION ALL SELECT xmin FROM pg_namespace WHERE oid IN (
         SELECT relnamespace FROM pg_class WHERE oid = ANY ($2) UNION ALL SELECT typnamespace FROM pg_type WHERE oid = ANY ($3))
 ) catalog (version)

@@ -5,6 +5,7 @@
 use tidemark_connect::Result;
 use tidemark_connect::postgres::{KeyText, Param, Postgres, transpose};
 use tidemark_rules::Seq;
+use tidemark_rules::provenance::Provenance;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::postgres::literal;
 use tidemark_schemas::postgres::outbox::Outbox;
@@ -115,7 +116,8 @@ impl Transaction<'_> {
             return Ok(None);
         };
         let taken = format!("{parts} AND id OPERATOR(pg_catalog.<=) {through}");
-        let queue = outbox.queue(list.binding, &list.keys_of(&taken))?;
+        let provenance = if list.id == 0 { Provenance::Requeued } else { Provenance::Load };
+        let queue = outbox.queue(list.binding, provenance, &list.keys_of(&taken))?;
         let queued = self.under(&outbox.brief_queue_prelude(list.binding)).one(&queue, &[]).await?;
         self.query(&format!("DELETE FROM {taken}"), &[]).await?;
         Ok(Some(Requeued { keys: queued.get(0), last_seq: queued.get(1), has_more: last > Some(through) }))

@@ -1,13 +1,16 @@
 //! The pipeline's state, and the only code with SQL on its PostgreSQL tables: how it is set up and migrated, whose
 //! it is, what work is pending, and whether the copy is whole.
 
+pub mod archive;
 pub mod assess;
 pub mod capture;
 mod context;
+pub mod discovery;
 mod key_lists;
 pub mod lease;
 pub mod loads;
 mod lockers;
+pub mod matching;
 pub mod migrations;
 mod outbox;
 pub mod ownership;
@@ -28,5 +31,5 @@ pub use outbox::{Blocker, Gap, Guard};
 pub use pipeline::PipelineState;
 pub use resyncs::Resync;
 pub use store::{Store, Transaction};
-pub use streams::StreamState;
-pub use survey::{Survey, Surveyed};
+pub use streams::{StreamCache, StreamState};
+pub use survey::{Survey, Surveyed, no_such_stream};

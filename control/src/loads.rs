@@ -92,9 +92,14 @@ impl fmt::Display for Load {
 
 impl Store {
     pub async fn loads(&self) -> Result<Vec<Load>> {
+        self.loads_of(None).await
+    }
+
+    /// Those of one stream, or of all.
+    pub async fn loads_of(&self, stream: Option<&str>) -> Result<Vec<Load>> {
         let sql = format!(
             "SELECT id, stream, reason, is_first, partition_oid, predicate, after_key, scanned, error, is_needed, is_listed \
-             FROM {}.loads WHERE list IS NULL ORDER BY id",
+             FROM {}.loads WHERE list IS NULL AND stream = coalesce($1, stream) ORDER BY id",
             self.schema
         );
         let load = |row: tokio_postgres::Row| Load {
@@ -109,7 +114,7 @@ impl Store {
             is_needed: row.get(9),
             is_listed: row.get(10),
         };
-        Ok(self.with_keys().query(&sql, &[]).await?.into_iter().map(load).collect())
+        Ok(self.with_keys().query(&sql, &[&stream]).await?.into_iter().map(load).collect())
     }
 
     pub async fn step_load(&self, load: &Load, step: Step<'_>) -> Result<()> {
@@ -189,7 +194,7 @@ impl Transaction<'_> {
             Origin::Backfill => ("backfill", false, true),
         };
         let mut is_needed = !is_backfill;
-        for old in self.loads().await?.iter().filter(|old| old.stream == stream) {
+        for old in &self.loads_of(Some(stream)).await? {
             if replaces(&scope, is_backfill, &old.scope, old.phase(), old.is_first) {
                 is_needed |= old.is_needed;
                 self.step_load(old, Step::Cancelled).await?;

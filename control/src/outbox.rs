@@ -9,6 +9,7 @@ use tidemark_connect::postgres::{Param, standby, transpose};
 use tidemark_connect::{Error, Result};
 use tidemark_rules::Seq;
 use tidemark_rules::frontier::Holder;
+use tidemark_rules::provenance::Provenance;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::rows::RowQueries;
@@ -237,7 +238,7 @@ impl Store {
     /// Fails as queuing keys would for want of a right or a fitting value, and queues nothing.
     pub async fn probe_queue(&self, outbox: &Outbox, binding: &Binding) -> Result<()> {
         outbox.page(&[binding])?;
-        self.queue_keys::<&str>(outbox, binding, &[]).await.map(drop)
+        self.queue_keys::<&str>(outbox, binding, Provenance::Repair, &[]).await.map(drop)
     }
 
     /// Puts keys into the outbox, which is the one way into ClickHouse, and returns the highest seq that they drew.
@@ -245,9 +246,10 @@ impl Store {
         &self,
         outbox: &Outbox,
         binding: &Binding,
+        provenance: Provenance,
         keys: &[Vec<S>],
     ) -> Result<Seq> {
-        let sql = outbox.queue(binding, &RowQueries::new(binding).given_keys())?;
+        let sql = outbox.queue(binding, provenance, &RowQueries::new(binding).given_keys())?;
         let columns =
             transpose(keys.iter().map(|key| key.iter().map(AsRef::as_ref)), binding.schema.key.len());
         let params: Vec<&dyn Param> = columns.iter().map(|column| column as &dyn Param).collect();

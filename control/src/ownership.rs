@@ -185,6 +185,7 @@ impl Store {
     pub async fn require_installed(&self) -> Result<PipelineState> {
         let state = self.installed().await?.ok_or_else(|| self.not_set_up())?;
         check_format(&state)?;
+        self.check_places(&state)?;
         self.check_is_original(&state).await.map(|()| state)
     }
 

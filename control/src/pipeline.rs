@@ -1,11 +1,15 @@
 //! The pipeline's one row, and the schemas that it has published.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value as Json, json};
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::{Home, ServerRun};
 use tidemark_rules::recovery::Mark;
 use tidemark_schemas::binding::Problem;
+use tidemark_schemas::names::Places;
+use tidemark_schemas::patterns::TablesSpec;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::spec::OutboxSpec;
 
@@ -24,6 +28,8 @@ pub struct PipelineState {
     /// When it last had a leader that published, in milliseconds since 1970.
     pub led_at: Option<i64>,
     pub outbox: Option<OutboxSpec>,
+    pub patterns: Vec<TablesSpec>,
+    pub places: Places,
     pub epoch: i64,
     /// The producer whose lease has not run out.
     pub leader: Option<String>,
@@ -78,6 +84,8 @@ impl Store {
             rival: columns["rival"].as_i64(),
             led_at: row.get(13),
             outbox: row.get::<_, Option<Json>>(2).map(from_json).transpose()?,
+            patterns: from_json::<Option<_>>(columns["patterns"].take())?.unwrap_or_default(),
+            places: from_json::<Option<_>>(columns["places"].take())?.unwrap_or_default(),
             epoch: row.get(3),
             leader: row.get(4),
             intent: Mark { epoch: row.get(5), watermark: row.get(6) },
@@ -104,11 +112,45 @@ impl Store {
         self.query(&sql, &[&mapping.map(|mapping| json!(mapping))]).await.map(drop)
     }
 
+    pub(crate) async fn set_patterns(&self, patterns: &[TablesSpec]) -> Result<()> {
+        let sql = format!(
+            "UPDATE {}.pipeline SET patterns = $1, places = $2 WHERE (patterns, places) <> ($1, $2)",
+            self.schema
+        );
+        self.query(&sql, &[&json!(patterns), &json!(self.names.places())]).await.map(drop)
+    }
+
+    /// Refuses a file that has the topics or the ClickHouse database elsewhere than they were set up.
+    pub(crate) fn check_places(&self, state: &PipelineState) -> Result<()> {
+        let (installed, ours) = (&state.places, self.names.places());
+        let (key, value) = match () {
+            () if installed.database != ours.database => ("clickhouse.database", &installed.database),
+            () if installed.topic_template != ours.topic_template => {
+                ("kafka.topic_template", &installed.topic_template)
+            }
+            () => return Ok(()),
+        };
+        let value = value.as_ref().map_or("its default".to_owned(), |value| format!("{value:?}"));
+        Err(Error::refused(
+            format!("the pipeline was set up with `{key}` at {value}, and the file says otherwise"),
+            "put it back; to move the pipeline, run `tidemark uninstall` first, and everything is loaded again",
+        ))
+    }
+
     /// The keys and records of the published schemas that are not among `known`.
     pub async fn schemas_other_than(&self, known: Vec<String>) -> Result<Vec<(String, Vec<u8>)>> {
         let sql = format!("SELECT key, record::text FROM {}.schemas WHERE key <> ALL ($1)", self.schema);
         let rows = self.query(&sql, &[&known]).await?;
         Ok(rows.iter().map(|row| (row.get(0), row.get::<_, String>(1).into_bytes())).collect())
+    }
+
+    pub async fn schema_keys(&self) -> Result<BTreeSet<String>> {
+        Ok(self
+            .query(&format!("SELECT key FROM {}.schemas", self.schema), &[])
+            .await?
+            .iter()
+            .map(|row| row.get(0))
+            .collect())
     }
 
     /// Records with one frame read alike, so the first under each key is enough to decode its events.

@@ -1,5 +1,7 @@
 //! The streams as they are installed.
 
+use std::collections::HashMap;
+
 use serde_json::json;
 use tidemark_connect::Result;
 use tidemark_connect::postgres::Param;
@@ -8,6 +10,7 @@ use tidemark_rules::loads::Scope;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::evolve::{Evolution, Owed};
 use tidemark_schemas::postgres::outbox::Outbox;
+use tokio_postgres::Row;
 
 use crate::loads::Origin;
 use crate::store::{Store, Transaction, from_json};
@@ -20,22 +23,55 @@ pub struct StreamState {
     pub verified_seconds_ago: Option<f64>,
 }
 
+/// Saves a process that asks often from reading every binding each time.
+#[derive(Default)]
+pub struct StreamCache(Vec<StreamState>, Vec<String>);
+
+/// Tells a stream's row from all that it was before.
+const VERSION: &str = "concat(name, ' ', xmin, ' ', revision)";
+
+impl StreamCache {
+    /// [`Store::streams`].
+    pub async fn read(&mut self, store: &Store) -> Result<&[StreamState]> {
+        let Self(states, versions) = std::mem::take(self);
+        let rows = store.stream_rows(None, &versions).await?;
+        let mut known: HashMap<_, _> = versions.into_iter().zip(states).collect();
+        for row in rows {
+            let version: String = row.get(4);
+            self.0.push(state_of(&row, known.remove(&version).map(|state| state.binding))?);
+            self.1.push(version);
+        }
+        Ok(&self.0)
+    }
+}
+
+fn state_of(row: &Row, known: Option<Binding>) -> Result<StreamState> {
+    Ok(StreamState {
+        binding: known.map_or_else(|| from_json(row.get(0)), Ok)?,
+        revision: row.get(1),
+        verified: row.get(2),
+        verified_seconds_ago: row.get(3),
+    })
+}
+
 impl Store {
-    /// In any format.
-    pub async fn streams(&self) -> Result<Vec<StreamState>> {
+    async fn stream_rows(&self, only: Option<&str>, known: &Vec<String>) -> Result<Vec<Row>> {
         let sql = format!(
-            "SELECT binding, revision, verified, date_part('epoch', now() - verified_at) FROM {}.streams ORDER BY name",
+            "SELECT CASE WHEN {VERSION} <> ALL ($2) THEN binding END, revision, verified, \
+             date_part('epoch', now() - verified_at), {VERSION} FROM {}.streams WHERE name = coalesce($1, name) ORDER BY name",
             self.schema
         );
-        let state = |row: tokio_postgres::Row| {
-            Ok(StreamState {
-                binding: from_json(row.get(0))?,
-                revision: row.get(1),
-                verified: row.get(2),
-                verified_seconds_ago: row.get(3),
-            })
-        };
-        self.query(&sql, &[]).await?.into_iter().map(state).collect()
+        self.query(&sql, &[&only, known]).await
+    }
+
+    /// In any format.
+    pub async fn streams(&self) -> Result<Vec<StreamState>> {
+        self.streams_named(None).await
+    }
+
+    /// The one of that name, or all.
+    pub async fn streams_named(&self, only: Option<&str>) -> Result<Vec<StreamState>> {
+        self.stream_rows(only, &Vec::new()).await?.iter().map(|row| state_of(row, None)).collect()
     }
 
     /// Its loads and resyncs go with it.
@@ -57,8 +93,10 @@ impl Store {
 impl Transaction<'_> {
     /// Starts a stream, or a new generation of it, with its first load. A pause stays.
     pub async fn start_stream(&self, binding: &Binding) -> Result<()> {
-        let (name, schema) = (binding.name(), &self.schema);
-        let params: [&dyn Param; 3] = [&name, &json!(binding), &(binding.schema.generation > 1)];
+        let (name, schema, mut started) = (binding.name(), &self.schema, binding.clone());
+        started.schema.start_archive();
+        self.doubt_skipped_changes(&started).await?;
+        let params: [&dyn Param; 3] = [&name, &json!(started), &(binding.schema.generation > 1)];
         // The stages may update a stream, and not insert one.
         let restart = format!(
             "UPDATE {schema}.streams SET revision = revision + 1, binding = $2, is_unverified = $3, suspension = NULL, \
@@ -85,8 +123,25 @@ impl Transaction<'_> {
         let published = format!("SELECT greatest(intent, unmet, published) FROM {}.pipeline", self.schema);
         let published = self.one(&published, &[]).await?.get(0);
         let mut binding = evolution.binding_after(published);
+        let (has_archived, mut covered) = (binding.schema.has_unsealed_archive(), Vec::new());
+        if has_archived {
+            // A partition goes only once its writers have committed.
+            covered = binding.schema.seal_archive(self.head(outbox).await?.max(published));
+        }
         if self.optional(&sql, &[&name, &revision, &json!(binding)]).await?.is_none() {
             return Ok(false);
+        }
+        if has_archived {
+            self.doubt_pending_work(evolution).await?;
+        }
+        for predicate in covered.iter().filter_map(|bounds| binding.condition_within(bounds)) {
+            let scope = Scope { partition: None, predicate: Some(predicate) };
+            self.add_load(
+                name,
+                Origin::Change("another partition may have rows in an archived range"),
+                scope,
+            )
+            .await?;
         }
         for owed in &evolution.owed {
             match owed {

@@ -68,9 +68,22 @@ struct Watched {
     functions: Vec<u32>,
     /// The names of the streams that lack a table or a view, which has no catalog rows to stamp.
     absent: Vec<String>,
+    /// The one stream that is surveyed, if not all.
+    only: Option<String>,
 }
 
 impl Watched {
+    fn of(&self, states: &[StreamState], sources: &[Result<Source, Problem>], outbox: &Outbox) -> Self {
+        let relations = sources.iter().flatten().flat_map(|source| source.view.iter().chain([&source.table]));
+        let adopted = outbox.mapping.is_some().then_some(&outbox.relation);
+        let mut found = Self::over(&relations.chain(adopted).collect::<Vec<_>>());
+        // Of Tidemark's own outbox only the columns, so that giving its space back is no change.
+        found.relations.push(outbox.relation.oid);
+        let absent = states.iter().zip(sources).filter(|(_, source)| source.is_err());
+        found.absent = absent.flat_map(|(state, _)| names_of(&state.binding.source)).collect();
+        Self { only: self.only.clone(), ..found }
+    }
+
     fn over(relations: &[&Relation]) -> Self {
         let all = |of: fn(&Relation) -> Vec<u32>| {
             relations.iter().flat_map(|relation| of(relation)).collect::<BTreeSet<_>>().into_iter().collect()
@@ -82,7 +95,7 @@ impl Watched {
             members: all(|it| it.members.keys().copied().collect()),
             types: all(|it| it.types.clone()),
             functions: all(|it| it.functions.clone()),
-            absent: Vec::new(),
+            ..Self::default()
         }
     }
 }
@@ -101,14 +114,24 @@ fn share_rebuild(streams: &mut [Surveyed]) {
     }
 }
 
+/// Offers the names that are most alike.
+pub fn no_such_stream(name: &str, mut known: Vec<&str>) -> Error {
+    const OFFERED: usize = 10;
+    let more = if known.len() > OFFERED { ", and those that `tidemark status --all` lists" } else { "" };
+    if known.len() > OFFERED {
+        known.sort_by_cached_key(|known| strsim::damerau_levenshtein(known, name));
+        known.truncate(OFFERED);
+    }
+    Error::refused(
+        format!("there is no stream {name:?}"),
+        format!("choose among: {}{more}", known.join(", ")),
+    )
+}
+
 impl Survey {
     pub fn stream(&self, name: &str) -> Result<&Surveyed> {
         self.streams.iter().find(|stream| stream.binding().name() == name).ok_or_else(|| {
-            let known: Vec<_> = self.streams.iter().map(|stream| stream.binding().name()).collect();
-            Error::refused(
-                format!("there is no stream {name:?}"),
-                format!("choose among: {}", known.join(", ")),
-            )
+            no_such_stream(name, self.streams.iter().map(|stream| stream.binding().name()).collect())
         })
     }
 
@@ -126,29 +149,34 @@ impl Survey {
 impl Store {
     /// Changes nothing.
     pub async fn survey(&self) -> Result<Survey> {
+        self.survey_of(None).await
+    }
+
+    /// With `only`, it has no other stream, and costs the same however many there are.
+    async fn survey_of(&self, only: Option<&str>) -> Result<Survey> {
         self.require_installed().await?;
-        self.survey_from(Watched::default()).await
+        self.survey_from(Watched { only: only.map(str::to_owned), ..Watched::default() }).await
     }
 
     /// The stamp is taken first, and over the very relations that are then found. A later change therefore
     /// either shows in this survey or makes the stamp stale.
     async fn survey_from(&self, mut watched: Watched) -> Result<Survey> {
+        // What was stored is usually what is found, which saves describing it all twice.
+        let (stored, outbox) =
+            (self.streams_named(watched.only.as_deref()).await?, self.pipeline().await?.outbox);
+        let sources: Vec<_> = stored.iter().map(|state| Ok(state.binding.source.clone())).collect();
+        watched = watched.of(&stored, &sources, &self.outbox(outbox.as_ref()).await?);
+        drop((stored, sources));
         loop {
             let stamp = self.stamp(&watched).await?;
             let pipeline = self.pipeline().await?;
             check_format(&pipeline)?;
             let outbox = self.outbox(pipeline.outbox.as_ref()).await?;
-            let (states, paused) = (self.streams().await?, self.suspensions().await?.paused);
+            let (states, paused) =
+                (self.streams_named(watched.only.as_deref()).await?, self.suspensions().await?.paused);
             let sources = self.sources(&states, &outbox).await?;
 
-            let relations =
-                sources.iter().flatten().flat_map(|source| source.view.iter().chain([&source.table]));
-            let adopted = outbox.mapping.is_some().then_some(&outbox.relation);
-            let mut found = Watched::over(&relations.chain(adopted).collect::<Vec<_>>());
-            // Of Tidemark's own outbox only the columns, so that giving its space back is no change.
-            found.relations.push(outbox.relation.oid);
-            let absent = states.iter().zip(&sources).filter(|(_, source)| source.is_err());
-            found.absent = absent.flat_map(|(state, _)| names_of(&state.binding.source)).collect();
+            let found = watched.of(&states, &sources, &outbox);
             if found != watched {
                 watched = found;
                 continue;
@@ -179,7 +207,8 @@ impl Store {
             });
         let wanted: Vec<_> = wanted.collect();
         let mut described = self.describe(&wanted).await?.into_iter();
-        let source = |before: &Source| {
+        let source = |state: &StreamState| {
+            let before = &state.binding.source;
             let [mut table, mut view] = [(); 2].map(|()| described.next().flatten());
             // Roles may differ in whether they see the system identifier, and must not differ on what has changed.
             for now in table.iter_mut().chain(&mut view) {
@@ -188,21 +217,24 @@ impl Store {
                 }
             }
             let gone = |relation| {
-                Problem::new(
-                    format!("{relation} was dropped or renamed"),
-                    "correct or remove the stream in the configuration file, then run `tidemark init`",
-                )
+                let mend = match state.binding.spec.is_implied() {
+                    true => "run `tidemark init`, which retires the stream",
+                    false => {
+                        "correct or remove the stream in the configuration file, then run `tidemark init`"
+                    }
+                };
+                Problem::new(format!("{relation} was dropped or renamed"), mend)
             };
             let view = before.view.as_ref().map(|before| view.ok_or_else(|| gone(before))).transpose()?;
             Ok(Source { table: table.ok_or_else(|| gone(&before.table))?, view, outbox_file: outbox.file() })
         };
-        Ok(sources().map(source).collect())
+        Ok(states.iter().map(source).collect())
     }
 
     async fn stamp(&self, watched: &Watched) -> Result<String> {
         let sql = render(STAMP, &[("schema", &self.schema)]);
-        let Watched { relations, members, types, functions, absent } = watched;
-        Ok(self.one(&sql, &[relations, members, types, functions, absent]).await?.get(0))
+        let Watched { relations, members, types, functions, absent, only } = watched;
+        Ok(self.one(&sql, &[relations, members, types, functions, absent, &only.as_deref()]).await?.get(0))
     }
 
     /// Whether nothing that the survey saw has changed since.
@@ -210,9 +242,9 @@ impl Store {
         Ok(self.stamp(&survey.watched).await? == survey.stamp)
     }
 
-    /// Stores every change that can be followed, with the work that it owes.
-    pub async fn follow(&self) -> Result<Survey> {
-        let mut survey = self.survey().await?;
+    /// Stores every change that can be followed, of one stream or of all, with the work that it owes.
+    pub async fn follow(&self, only: Option<&str>) -> Result<Survey> {
+        let mut survey = self.survey_of(only).await?;
         while survey.streams.iter().any(|stream| stream.change_to_store().is_some()) {
             for stream in &survey.streams {
                 if let Some(evolution) = stream.change_to_store() {

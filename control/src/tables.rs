@@ -1,7 +1,5 @@
 //! The streams' ClickHouse tables, as the state says they should be.
 
-use std::time::Duration;
-
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_rules::verdict::Reason;
@@ -21,19 +19,13 @@ pub fn current(tables: Vec<Table>, survey: &Survey) -> Vec<Table> {
     tables.into_iter().filter(is_current).collect()
 }
 
-/// Makes or migrates the table of each schema, and marks the others as not fed. `maker` is a [`ClickHouse::maker`], and
-/// `listed` what it has just listed. [`ClickHouse::ensure_tables`] has the rest.
-pub async fn ensure(
-    maker: &ClickHouse,
-    listed: &[Table],
-    schemas: &[&StreamSchema],
-    patience: Duration,
-) -> Result<Vec<Result<Table>>> {
+/// What comes before [`ClickHouse::ensure_tables`]: migrates the formats, and marks as not fed the tables that are not
+/// those of `schemas`. `maker` is a [`ClickHouse::maker`], and `listed` what it has just listed.
+pub async fn prepare(maker: &ClickHouse, listed: &[Table], schemas: &[&StreamSchema]) -> Result<()> {
     migrate_clickhouse(maker, listed).await?;
     let schema_of = |table: &Table| schemas.iter().find(|schema| schema.stream == table.stream());
     let is_earlier =
         |table: &&Table| schema_of(table).is_some_and(|it| it.generation > table.schema().generation);
     maker.mark_unfed(listed.iter().filter(|table| schema_of(table).is_none()), Reason::NotFed).await?;
-    maker.mark_unfed(listed.iter().filter(is_earlier), Reason::Rebuild).await?;
-    maker.ensure_tables(schemas, patience).await
+    maker.mark_unfed(listed.iter().filter(is_earlier), Reason::Rebuild).await
 }

@@ -63,6 +63,7 @@ impl Stream {
             values: vec![column("v", column_type)],
             layout: Default::default(),
             retired: Vec::new(),
+            topic: None,
             serving: Default::default(),
         });
         let layout = RowLayout::new(schema.clone());

@@ -49,6 +49,8 @@ init:
   enabled: true
   # Such as [--rebuild, orders], which rebuilds once however long it stays here. A rollback never passes them.
   args: []
+  # Such as "*/10 * * * *". It captures the tables that a pattern has come to match, and retires those that are gone.
+  schedule: ""
   retries: 4
   deadlineSeconds: 280
   removeCaptureOnUninstall: false

@@ -28,6 +28,7 @@ pub async fn announce(
     let restored: Vec<SchemaRecord> =
         missing.iter().filter_map(|(_, record)| records::from_json(record).ok()).collect();
 
+    let kept = store.schema_keys().await?;
     let (mut frames, mut away) = (Vec::new(), None);
     for schema in survey.schemas() {
         let is_its = |record: &&SchemaRecord| record.schema.stream == schema.stream;
@@ -51,7 +52,9 @@ pub async fn announce(
             }
         };
         let json = records::to_json(&record);
-        store.keep_schema(&record.key(), &json).await?;
+        if !kept.contains(&record.key()) {
+            store.keep_schema(&record.key(), &json).await?;
+        }
         missing.extend(record.fresh_key(&published).map(|key| (key, json)));
         frames.push(Ok(record.frame()));
     }
@@ -98,7 +101,7 @@ async fn frame(
     // attempt draws another id, and a later term finds the same ones again.
     for attempt in 0..=published.len() {
         let avro = wire::avro(schema, &namespace, Framing::Registry { attempt });
-        let id = registry.register(&names.topic(stream), &avro).await?;
+        let id = registry.register(&names.topic_of(schema), &avro).await?;
         let record = SchemaRecord::new(schema.clone(), avro, Some(id));
         if !published.iter().any(|earlier| record.clashes_with(earlier)) {
             return Ok(record);

@@ -1,13 +1,17 @@
 //! A batch of events, and how each stream's are read.
 
 use std::ops::Range;
+use std::time::SystemTime;
 
 use foldhash::{HashMap, HashSet};
 use tidemark_connect::Result;
 use tidemark_connect::postgres::{Postgres, SourceRow};
 use tidemark_rules::Seq;
+use tidemark_rules::archive::Absence;
+use tidemark_rules::provenance::Provenance;
+use tidemark_schemas::codec::Stamp;
 
-use crate::changes::Change;
+use crate::changes::{Change, unix_micros};
 use crate::plan::StreamPlan;
 use crate::scan::Reservation;
 
@@ -35,6 +39,8 @@ pub struct Events {
     pub events: Vec<Event>,
     /// A row was parked only because of the topic's size limit.
     pub met_topic_limit: bool,
+    /// The keys of the changes whose rows went with their partition before they could be read.
+    pub lost: Vec<String>,
 }
 
 pub struct Event {
@@ -86,18 +92,18 @@ impl Events {
     ) -> Result<Vec<&'a Change<'b>>> {
         let live = || changes.iter().enumerate().filter(|(_, change)| !change.deleted);
         let mut unfound = HashMap::with_capacity_and_hasher(changes.len(), Default::default());
-        unfound.extend(live().map(|(place, change)| (change.record_key, (change.seq, place))));
+        unfound.extend(live().map(|(place, change)| (change.record_key, (change.stamp, place))));
         let (mut key, wanted) = (Vec::new(), live().map(|(_, change)| change.key_part(0)).collect());
         let mut is_found = vec![false; changes.len()];
         let each = |row: SourceRow<'_>| {
             key.clear();
-            let Some((seq, place)) =
+            let Some((stamp, place)) =
                 row.put_record_key(&mut key).ok().and_then(|()| unfound.remove(&key[..]))
             else {
                 return Ok(());
             };
             is_found[place] = true;
-            self.push(stream, seq, &key, &row, None);
+            self.push(stream, stamp, &key, &row, None);
             check_size(self.bytes.len())
         };
         stream.rows.among(postgres, wanted, each).await?;
@@ -117,12 +123,14 @@ impl Events {
         let hydrated: HashSet<_> =
             self.events.iter().map(|event| self.bytes[event.key.clone()].to_vec()).collect();
         self.events.reserve(seqs.len());
+        let loaded =
+            Stamp { seq: 0, queued_at: unix_micros(SystemTime::now()), provenance: Some(Provenance::Load) };
         let (mut unused, mut key, mut fits) = (seqs.iter(), Vec::new(), true);
         let each = |row: SourceRow<'_>| {
             key.clear();
             match (row.put_record_key(&mut key), unused.next()) {
                 (Ok(()), Some(_)) if hydrated.contains(&key) => {}
-                (Ok(()), Some(seq)) => self.push(stream, *seq, &key, &row, None),
+                (Ok(()), Some(&seq)) => self.push(stream, Stamp { seq, ..loaded }, &key, &row, None),
                 _ => fits = false,
             }
             check_size(self.bytes.len())
@@ -139,8 +147,19 @@ impl Events {
         row: &SourceRow<'_>,
         key: &mut Vec<u8>,
     ) {
+        if let Some((places, provenance)) =
+            stream.places.as_ref().zip(change.stamp.provenance).filter(|_| !row.exists())
+        {
+            match places.place(&change.key()).absence(provenance, change.stamp.seq) {
+                Absence::Deleted => {}
+                Absence::Archived => return,
+                Absence::Lost => {
+                    return self.lost.push(String::from_utf8_lossy(change.record_key).into_owned());
+                }
+            }
+        }
         // A lateral join yields all the rows of one key together.
-        let repeated = self.events.pop_if(|event| event.seq == change.seq);
+        let repeated = self.events.pop_if(|event| event.seq == change.stamp.seq);
         if let Some(event) = &repeated {
             self.bytes.truncate(event.key.start);
         }
@@ -148,7 +167,7 @@ impl Events {
         match row.put_record_key(key) {
             Ok(()) => self.push(
                 stream,
-                change.seq,
+                change.stamp,
                 key,
                 row,
                 repeated.map(|_| "the view has several rows for this key"),
@@ -160,7 +179,14 @@ impl Events {
     }
 
     /// With a `fault`, the row is parked.
-    fn push(&mut self, stream: &StreamPlan, seq: Seq, key: &[u8], row: &SourceRow<'_>, fault: Option<&str>) {
+    fn push(
+        &mut self,
+        stream: &StreamPlan,
+        stamp: Stamp,
+        key: &[u8],
+        row: &SourceRow<'_>,
+        fault: Option<&str>,
+    ) {
         let start = self.bytes.len();
         if self.events.len() == SAMPLED_EVENTS {
             // Doubling would copy the buffer, and leave as much again behind.
@@ -172,7 +198,7 @@ impl Events {
         let key = start..self.bytes.len();
         self.bytes.extend_from_slice(&stream.frame);
         let body = self.bytes.len();
-        let mut parked = fault.map(str::to_owned).or_else(|| row.put_event(seq, &mut self.bytes).err());
+        let mut parked = fault.map(str::to_owned).or_else(|| row.put_event(stamp, &mut self.bytes).err());
         let size = self.bytes.len() - start + RECORD_OVERHEAD;
         if parked.is_none() && size > stream.topic_max_bytes {
             self.met_topic_limit = true;
@@ -183,10 +209,10 @@ impl Events {
         }
         if let Some(reason) = &parked {
             self.bytes.truncate(body);
-            row.put_parked(seq, reason, &mut self.bytes).expect("the key was encoded a moment ago");
+            row.put_parked(stamp, reason, &mut self.bytes).expect("the key was encoded a moment ago");
         }
         let value = key.end..self.bytes.len();
-        self.events.push(Event { seq, partition, key, value, parked: parked.map(Into::into) });
+        self.events.push(Event { seq: stamp.seq, partition, key, value, parked: parked.map(Into::into) });
     }
 
     /// Parks a change of which nothing is known but the queued text of its key.
@@ -194,7 +220,7 @@ impl Events {
         // Without a value, a consumer that has the row would take it for deleted.
         let (encoder, mut value) = (&stream.rows.encoder, stream.frame.clone());
         match encoder.key_from_text(&change.key(), &mut value) {
-            Some(()) => encoder.parked(change.seq, &reason, &mut value),
+            Some(()) => encoder.parked(change.stamp, &reason, &mut value),
             None => value.clear(),
         }
         self.push_queued(stream, change, &value, Some(reason));
@@ -212,7 +238,7 @@ impl Events {
         self.bytes.extend_from_slice(change.record_key);
         self.bytes.extend_from_slice(value);
         self.events.push(Event {
-            seq: change.seq,
+            seq: change.stamp.seq,
             partition: stream.partition_of(change.record_key),
             value: key.end..self.bytes.len(),
             key,

@@ -8,7 +8,7 @@ use tidemark_connect::{Result, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_rules::versions::keep_last_of_each_key;
 use tidemark_schemas::binding::Problem;
-use tidemark_schemas::codec::put_key_text;
+use tidemark_schemas::codec::{Stamp, put_key_text};
 use tokio_postgres::Row;
 
 use crate::plan::Plan;
@@ -41,14 +41,14 @@ struct Queued {
 }
 
 struct Entry {
-    seq: Seq,
+    stamp: Stamp,
     deleted: bool,
     record_key_end: usize,
 }
 
 /// A key to hydrate, under the last seq that it has in the batch.
 pub struct Change<'a> {
-    pub seq: Seq,
+    pub stamp: Stamp,
     pub deleted: bool,
     /// As a Kafka record would have it, if the row spells it as it was queued.
     pub record_key: &'a [u8],
@@ -78,9 +78,9 @@ pub struct Changes<'a> {
 }
 
 impl Queued {
-    fn push(&mut self, seq: Seq, key: &[&str], deleted: bool) {
+    fn push(&mut self, stamp: Stamp, key: &[&str], deleted: bool) {
         put_key_text(&mut self.record_keys, key);
-        self.entries.push(Entry { seq, deleted, record_key_end: self.record_keys.len() });
+        self.entries.push(Entry { stamp, deleted, record_key_end: self.record_keys.len() });
         self.bounds.push(self.parts.len());
         for part in key {
             self.parts.push_str(part);
@@ -90,11 +90,11 @@ impl Queued {
 
     fn changes(&self, through: Seq) -> Vec<Change<'_>> {
         let Some(width) = self.bounds.len().checked_div(self.entries.len()) else { return Vec::new() };
-        let admitted = &self.entries[..self.entries.partition_point(|entry| entry.seq <= through)];
+        let admitted = &self.entries[..self.entries.partition_point(|entry| entry.stamp.seq <= through)];
         let mut start = 0;
-        let change = |(&Entry { seq, deleted, record_key_end }, bounds)| {
+        let change = |(&Entry { stamp, deleted, record_key_end }, bounds)| {
             let record_key = &self.record_keys[std::mem::replace(&mut start, record_key_end)..record_key_end];
-            Change { seq, deleted, record_key, parts: &self.parts, bounds }
+            Change { stamp, deleted, record_key, parts: &self.parts, bounds }
         };
         let mut changes = admitted.iter().zip(self.bounds.chunks(width)).map(change).collect();
         keep_last_of_each_key(&mut changes, |change| &change.record_key);
@@ -163,7 +163,9 @@ impl Page {
 
     /// Reads the columns of [`tidemark_schemas::postgres::outbox::PageQuery`].
     fn take(&mut self, plan: &Plan, seq: Seq, row: &Row) -> Result<(), Problem> {
-        for &index in plan.streams_of(row.get(1)) {
+        let (streams, provenance) = plan.streams_of(row.get(1));
+        let stamp = Stamp { seq, provenance, queued_at: row.try_get(3).ok().and_then(unix_micros) };
+        for &index in streams {
             let stream = &plan.streams[index];
             // The first load covers these, and their keys may be an earlier generation's.
             if seq <= stream.binding().schema.since {
@@ -179,7 +181,7 @@ impl Page {
             match key.filter(|key| key.len() == stream.binding().schema.key.len()) {
                 Some(key) => {
                     self.key_bytes += key.iter().map(|part| part.len()).sum::<usize>();
-                    self.by_stream[index].push(seq, &key, deleted);
+                    self.by_stream[index].push(stamp, &key, deleted);
                 }
                 None if plan.survey.outbox.mapping.is_none() => self.unreadable.push((seq, index)),
                 None => {
@@ -192,6 +194,10 @@ impl Page {
         }
         Ok(())
     }
+}
+
+pub fn unix_micros(time: SystemTime) -> Option<i64> {
+    time.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_micros().try_into().ok()
 }
 
 fn is_delete(plan: &Plan, seq: Seq, op: Option<&str>) -> Result<bool, Problem> {

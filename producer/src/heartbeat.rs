@@ -16,6 +16,9 @@ use crate::term::Term;
 /// While a stream is not whole, so that readers soon learn when it is.
 const TROUBLED_POLL: Duration = Duration::from_millis(300);
 
+/// A heartbeat has to fit a Kafka record.
+const MAX_UNCAPTURED: usize = 1000;
+
 pub async fn run(term: &Term<'_>, heartbeats: mpsc::Sender<Heartbeat>) -> Result<Infallible> {
     let survey = term.plan.borrow().survey.clone();
     let mut observer = SourceObserver::new(term.producer.connect().await?, survey);
@@ -30,7 +33,7 @@ pub async fn run(term: &Term<'_>, heartbeats: mpsc::Sender<Heartbeat>) -> Result
             Err(error) if error.kind != ErrorKind::Busy && !error.kind.is_stale() => return Err(error),
             _ => {}
         }
-        tokio::time::sleep(TROUBLED_POLL).await;
+        tokio::time::sleep(observer.rest(TROUBLED_POLL).min(HEARTBEAT_INTERVAL)).await;
         has_news = said.is_empty() && tokio::time::timeout_at(due, term.news.notified()).await.is_ok();
     }
 }
@@ -62,5 +65,6 @@ async fn observe(term: &Term<'_>, observer: &mut SourceObserver) -> Result<Heart
         observed_at: seen.observed.observed_at,
         head: seen.head,
         reasons,
+        uncaptured: seen.uncaptured.into_iter().take(MAX_UNCAPTURED).map(|it| it.stream).collect(),
     })
 }

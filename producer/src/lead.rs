@@ -36,6 +36,12 @@ pub async fn lead(producer: &Producer, lease: Lease, last_term: &mut Option<(i64
     }
 }
 
+pub fn export_counters(stream: &str) {
+    for counter in [&metrics::PUBLISHED_EVENTS, &metrics::PUBLISHED_BYTES, &metrics::LOADED_ROWS] {
+        counter.with_label_values(&[stream]);
+    }
+}
+
 async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, ServerRun)>) -> Result<()> {
     let store = producer.connect().await?;
     let opening =
@@ -50,6 +56,7 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
     let (heartbeats, unsent) = mpsc::channel(1);
     let mut publishing = tokio::task::spawn_blocking(move || publisher.run(pending, unsent));
     let plan = Arc::new(plan);
+    plan.streams.iter().for_each(|stream| export_counters(stream.binding().name()));
     let suspended = plan.streams.iter().enumerate().filter(|(place, _)| aside.is_suspended(*place));
     let term = Term {
         producer,

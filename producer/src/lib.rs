@@ -55,11 +55,7 @@ impl Producer {
         metrics::LEADER.set(0);
         metrics::INCIDENTS.inc_by(0);
         metrics::LAST_INCIDENT.set(0.0);
-        for stream in &self.config.streams {
-            for counter in [&metrics::PUBLISHED_EVENTS, &metrics::PUBLISHED_BYTES, &metrics::LOADED_ROWS] {
-                counter.with_label_values(&[&stream.name]);
-            }
-        }
+        self.config.streams.iter().for_each(|stream| lead::export_counters(&stream.name));
         let (mut has_led, mut last_term) = (false, None);
         while let Some(lease) = self.shutdown.run_until_cancelled(self.stand_by()).await {
             let outcome = match lease {

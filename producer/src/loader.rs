@@ -16,6 +16,7 @@ use tidemark_connect::{ErrorKind, Result, failpoint, metrics};
 use tidemark_control::Store;
 use tidemark_control::loads::{Load, Step};
 use tidemark_rules::Seq;
+use tidemark_rules::provenance::Provenance;
 use tidemark_schemas::postgres::rows::Bounds;
 use tokio::sync::oneshot;
 
@@ -165,10 +166,11 @@ impl Loader<'_> {
     ) -> Result<Option<Seq>> {
         let (stream, revision) = (&plan.streams[index], plan.survey.streams[index].state.revision);
         let (source, serving) = (&stream.binding().source, &stream.binding().schema.serving);
-        // A scan yields no tombstone for a hidden row, and cannot tell that a view repeats a key. The sequence of
-        // an adopted outbox is not ours to draw from.
+        // A scan yields no tombstone for a hidden row, and cannot tell that a view, or a table without a key, repeats
+        // one. The sequence of an adopted outbox is not ours to draw from.
         let is_plain = source.view.is_none() && serving.soft_delete.is_none() && serving.expiry.is_none();
-        let is_scanned = is_plain && plan.survey.outbox.mapping.is_none();
+        let is_scanned =
+            is_plain && stream.binding().keyless.is_none() && plan.survey.outbox.mapping.is_none();
         let Some(partition) = load.partition(stream.binding()).filter(|_| is_scanned) else {
             return Ok(None);
         };
@@ -233,7 +235,7 @@ impl Loader<'_> {
         let prelude = plan.survey.outbox.queue_prelude(stream.binding());
         let row = transaction
             .under(&prelude)
-            .one(&plan.survey.outbox.queue(stream.binding(), &keys)?, &[&lower, &upper])
+            .one(&plan.survey.outbox.queue(stream.binding(), Provenance::Load, &keys)?, &[&lower, &upper])
             .await?;
         let (queued, seq) = (row.get(0), row.get(1));
         let step = if upper.is_some() { Step::Advanced { to: &upper, rows } } else { Step::Finished };

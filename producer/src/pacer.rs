@@ -42,7 +42,7 @@ impl<'a> Pacer<'a> {
         let Some(clickhouse) = self.clickhouse else { return };
         self.pace.queued(self.began.elapsed(), last);
         while self.pace.must_wait(self.began.elapsed()) {
-            let ledger = tokio::time::timeout(LOOK_TIMEOUT, clickhouse.ledger()).await.ok();
+            let ledger = tokio::time::timeout(LOOK_TIMEOUT, clickhouse.ledger_of(&schema.stream)).await.ok();
             if let Some(Err(error)) = &ledger
                 && !std::mem::replace(&mut self.has_warned, true)
             {

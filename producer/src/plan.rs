@@ -7,6 +7,8 @@ use tidemark_connect::Result;
 use tidemark_connect::kafka::TopicInfo;
 use tidemark_connect::postgres::RowReader;
 use tidemark_control::Survey;
+use tidemark_rules::provenance::Provenance;
+use tidemark_schemas::archive::Places;
 use tidemark_schemas::binding::{Binding, Problem};
 use tidemark_schemas::codec::{key_from_record, key_text};
 use tidemark_schemas::postgres::outbox::PageQuery;
@@ -36,6 +38,8 @@ pub struct StreamPlan {
     pub rows: RowReader,
     /// The bytes before each event. Empty if the stream is unregistered.
     pub frame: Vec<u8>,
+    /// If it has an archive.
+    pub places: Option<Places>,
     partitions: usize,
     pub topic_max_bytes: usize,
     pub blocked: Option<Problem>,
@@ -69,7 +73,7 @@ pub struct Plan {
     pub streams: Vec<StreamPlan>,
     pub page: PageQuery,
     /// The streams that each value of the outbox's stream column stands for.
-    by_outbox_value: HashMap<String, Vec<usize>>,
+    by_outbox_value: HashMap<String, (Vec<usize>, Option<Provenance>)>,
     every_stream: Vec<usize>,
 }
 
@@ -82,13 +86,21 @@ impl Plan {
         frames: Vec<Result<Vec<u8>, Problem>>,
     ) -> Result<Self> {
         let bindings: Vec<_> = survey.streams.iter().map(|stream| stream.binding()).collect();
-        let mut by_outbox_value = HashMap::<_, Vec<_>>::default();
+        let mut by_outbox_value = HashMap::default();
+        let provenances = match survey.outbox.mapping {
+            None => Provenance::ALL.map(Some).to_vec(),
+            Some(_) => vec![None],
+        };
         for (index, binding) in bindings.iter().enumerate() {
-            by_outbox_value.entry(binding.spec.outbox_value().to_owned()).or_default().push(index);
+            for &provenance in &provenances {
+                let value =
+                    format!("{}{}", binding.spec.outbox_value(), provenance.map_or("", Provenance::suffix));
+                by_outbox_value.entry(value).or_insert((Vec::new(), provenance)).0.push(index);
+            }
         }
         let max_row_bytes = producer.config.producer.max_row_bytes.as_u64() as usize;
         let streams = survey.streams.iter().zip(frames).map(|(stream, frame)| {
-            let topic = producer.kafka.names().topic(stream.binding().name());
+            let topic = producer.kafka.names().topic_of(&stream.binding().schema);
             // Its rows must not be read as they were, even if the pause has ended since the survey.
             let is_unfollowed = matches!(stream.change, Ok(Some(_)));
             let unfollowed =
@@ -97,6 +109,7 @@ impl Plan {
                 rows: RowReader::new(stream.binding().clone(), max_row_bytes),
                 unregistered: frame.as_ref().err().cloned(),
                 frame: frame.unwrap_or_default(),
+                places: Places::of(stream.binding()),
                 partitions: topics.info[&topic].partitions,
                 topic_max_bytes: topics.max_bytes[&topic],
                 blocked: stream.blocked().cloned().or_else(|| is_unfollowed.then(unfollowed)),
@@ -124,11 +137,13 @@ impl Plan {
         Self::new(producer, survey, self.topics.clone(), frames).map(Some)
     }
 
-    /// The streams that an outbox row is a change to.
-    pub fn streams_of(&self, outbox_value: Option<&str>) -> &[usize] {
+    /// The streams that an outbox row is a change to, and who queued it.
+    pub fn streams_of(&self, outbox_value: Option<&str>) -> (&[usize], Option<Provenance>) {
         if self.survey.outbox.mapping.as_ref().is_some_and(|mapping| mapping.stream.is_none()) {
-            return &self.every_stream;
+            return (&self.every_stream, None);
         }
-        outbox_value.and_then(|value| self.by_outbox_value.get(value)).map_or(&[], Vec::as_slice)
+        outbox_value
+            .and_then(|value| self.by_outbox_value.get(value))
+            .map_or((&[], None), |(streams, by)| (streams, *by))
     }
 }

@@ -13,7 +13,7 @@ use tidemark_connect::kafka::{
 use tidemark_connect::{Error, Result, failpoint, metrics, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_schemas::names::Names;
-use tidemark_schemas::records::{self, Heartbeat, MANIFEST_KEY, Manifest};
+use tidemark_schemas::records::{self, Heartbeat, MANIFEST_KEY, Manifest, StreamProgress};
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 
@@ -125,8 +125,8 @@ impl Transactions {
         if records.is_empty() { Ok(()) } else { self.transact(|| records.iter().try_for_each(send)) }
     }
 
-    fn send_events(&self, stream: &str, events: &Events, lasts: &mut [Seq]) -> Result<()> {
-        let topic = self.names.topic(stream);
+    fn send_events(&self, stream: &str, events: &Events, progress: &mut StreamProgress) -> Result<()> {
+        let (topic, lasts) = (self.names.topic(stream, progress.topic.as_deref()), &mut progress.lasts);
         let (mut seq, mut previous) = (itoa::Buffer::new(), itoa::Buffer::new());
         // One partition after another: the client's thread then finds each request's records side by side in memory.
         let mut order: Vec<_> = events
@@ -192,8 +192,8 @@ impl Publisher {
                 // Only one whose first schema is unregistered is not listed, and that has no events.
                 let Some(progress) = manifest.streams.get_mut(stream) else { continue };
                 progress.mark.follow(batch.held[place], batch.through);
-                if let Some(events) = batch.streams.get(place) {
-                    transactions.send_events(stream, events, &mut progress.lasts)?;
+                if let Some(events) = batch.streams.get(place).filter(|events| !events.events.is_empty()) {
+                    transactions.send_events(stream, events, progress)?;
                 }
             }
             transactions.send_manifest(manifest)

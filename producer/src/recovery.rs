@@ -11,6 +11,7 @@ use tidemark_control::{Store, Survey};
 use tidemark_rules::Seq;
 use tidemark_rules::frontier::Frontier;
 use tidemark_rules::ownership::ServerRun;
+use tidemark_rules::provenance::Provenance;
 use tidemark_rules::recovery::{Mark, Resume, resume};
 use tidemark_schemas::evolve::Evolution;
 use tidemark_schemas::postgres::outbox::Outbox;
@@ -35,13 +36,9 @@ pub async fn open(
     store: &Store,
     last_term: Option<(i64, ServerRun)>,
 ) -> Result<Option<(Plan, Aside, Publisher)>> {
-    let survey = store.follow().await?;
+    let survey = store.follow(None).await?;
     store.guard(&survey.outbox, survey.pipeline.intent.watermark).await?;
-    let topics = Topics::read(
-        producer,
-        producer.kafka.topics(survey.streams.iter().map(|stream| stream.binding().name())),
-    )
-    .await?;
+    let topics = Topics::read(producer, producer.kafka.topics(survey.schemas())).await?;
 
     check_entitled(producer, store, &survey, last_term).await?;
     let described = topics.clone();
@@ -97,16 +94,17 @@ pub async fn open(
         unmet: lease.unmet,
         queued_at: 0,
         topic_id,
+        database: producer.kafka.names().places().database.clone(),
         streams: BTreeMap::new(),
         // A clone that is listening must not take a new term for silence.
         heartbeat: last.heartbeat.clone(),
     };
     for stream in &plan.streams {
         let schema = &stream.binding().schema;
-        let topic = producer.kafka.names().topic(&schema.stream);
+        let topic = producer.kafka.names().topic_of(schema);
         let info = &plan.topics.info[&topic];
         let earlier = last.streams.get(&schema.stream);
-        if earlier.is_some_and(|earlier| earlier.topic_id != info.id) {
+        if earlier.is_some_and(|earlier| earlier.topic_id != info.id && earlier.topic == schema.topic) {
             record_incident(
                 store,
                 &format!(
@@ -136,7 +134,14 @@ pub async fn open(
         };
         let mark =
             earlier.filter(|it| it.generation == generation).map(|it| it.mark.clone()).unwrap_or_default();
-        let progress = StreamProgress { generation, version, topic_id: info.id.clone(), lasts, mark };
+        let progress = StreamProgress {
+            generation,
+            version,
+            topic: schema.topic.clone(),
+            topic_id: info.id.clone(),
+            lasts,
+            mark,
+        };
         manifest.streams.insert(schema.stream.clone(), progress);
     }
     if let Resume::KafkaWentBack(_) = decision {
@@ -202,6 +207,7 @@ async fn restore_schemas(store: &Store, survey: &Survey, control: &ControlRecord
             continue;
         };
         let mut binding = stream.binding().clone();
+        binding.schema.remember_archive(known);
         restarted = true;
         if ours.has_table_of(known) {
             binding.schema.version = known.version + 1;
@@ -294,7 +300,7 @@ async fn requeue(store: &Store, plan: &Plan, mut after: Seq, through: Seq) -> Re
             plan.streams.iter().zip(&changes.by_stream).filter(|(_, changes)| !changes.is_empty())
         {
             let keys: Vec<_> = changes.iter().map(|change| change.key()).collect();
-            store.queue_keys(&plan.survey.outbox, stream.binding(), &keys).await?;
+            store.queue_keys(&plan.survey.outbox, stream.binding(), Provenance::Requeued, &keys).await?;
         }
         if changes.obstacle.is_some() {
             return Ok(false);

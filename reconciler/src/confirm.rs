@@ -6,6 +6,7 @@ use tidemark_connect::Result;
 use tidemark_connect::clickhouse::{ParkedRecord, ParkedState};
 use tidemark_rules::Seq;
 use tidemark_rules::comparison::{Difference, Judgement, Window};
+use tidemark_rules::provenance::Provenance;
 
 use crate::subject::{Key, Subject};
 
@@ -51,6 +52,9 @@ impl Subject<'_> {
         let mut confirmed = Confirmed::default();
         for key in keys {
             let copied = copy.get(&key).copied();
+            if !source.contains_key(&key) && copied.is_some_and(|row| self.is_archived(&key, row.seq)) {
+                continue;
+            }
             match window.judge(source.get(&key).copied(), copied) {
                 Judgement::Equal => {}
                 Judgement::InFlight => confirmed.in_flight.push(key),
@@ -120,7 +124,7 @@ impl Subject<'_> {
         })
         .await?;
         for keys in keys.chunks(REPAIR_CHUNK) {
-            self.served(self.store.queue_keys(&self.survey.outbox, self.binding(), keys).await?).await?;
+            self.served(self.queue(Provenance::Repair, keys).await?).await?;
         }
         Ok(())
     }
@@ -129,9 +133,20 @@ impl Subject<'_> {
     pub async fn repair(&self, findings: &[Finding]) -> Result<u64> {
         let mut mended = 0;
         for findings in findings.chunks(REPAIR_CHUNK) {
+            // Findings can be hours old, and their partition may have been archived since.
+            if self.binding().spec.archives() {
+                self.check_unchanged().await?;
+            }
             self.remove_forged(findings).await?;
             let keys: Vec<Key> = findings.iter().map(|finding| finding.key.clone()).collect();
-            let seq = self.store.queue_keys(&self.survey.outbox, self.binding(), &self.texts(&keys)?).await?;
+            let mut seq = 0;
+            for provenance in [Provenance::Repair, Provenance::Removal] {
+                let chosen = findings
+                    .iter()
+                    .filter(|it| it.kind.repair_deletes() == (provenance == Provenance::Removal));
+                let keys: Vec<Key> = chosen.map(|finding| finding.key.clone()).collect();
+                seq = seq.max(self.queue(provenance, &self.texts(&keys)?).await?);
+            }
             // A key that is in flight by now has been republished by a later change.
             let mut left = self.judge(keys, seq).await?.0.findings;
             self.leave_out_parked(&mut left).await?;

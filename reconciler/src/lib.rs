@@ -4,6 +4,7 @@
 //! suspects. *Confirmation* reads each suspect again inside a window of the served watermark, which is what
 //! tells damage from a change that is still on its way.
 
+pub mod archive;
 mod checkpoint;
 mod confirm;
 mod holes;

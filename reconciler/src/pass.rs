@@ -126,7 +126,10 @@ impl<'a> Pass<'a> {
         let (subject, runner) = (self.subject, self.options.runner);
         let resyncs = subject.store.begin_resyncs(&self.report.stream).await?;
         // Renaming a label waits for no writer, and the key that one has queued under the old label will find no row.
-        if !resyncs.is_empty() && subject.binding().table_key_columns().any(|column| column.is_enum()) {
+        let binding = subject.binding();
+        if !resyncs.is_empty()
+            && (binding.keyless.is_some() || binding.table_key_columns().any(|column| column.is_enum()))
+        {
             subject.outlast_writers().await?;
         }
         // A table without its trigger may be one that is still being restored.

@@ -63,7 +63,7 @@ impl Patience {
         const WHAT: &str = "the served watermark";
         let overdue = Some(self.overdue.load(Ordering::Relaxed).min(seq)).filter(|overdue| *overdue >= 0);
         let look = || async {
-            match clickhouse.ledger().await?.served(schema) {
+            match clickhouse.ledger_of(&schema.stream).await?.served(schema) {
                 served if served < overdue => Err(self.stood_still(WHAT)),
                 served => Ok((served >= Some(seq), served)),
             }

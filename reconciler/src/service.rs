@@ -8,7 +8,7 @@ use tidemark_connect::clickhouse::Hole;
 use tidemark_connect::health::StageHealth;
 use tidemark_connect::{Error, ErrorKind, Result, metrics};
 use tidemark_control::passes::Leftover;
-use tidemark_control::{Store, StreamState};
+use tidemark_control::{Store, StreamCache, StreamState};
 use tidemark_rules::comparison::Difference;
 use tidemark_schemas::binding::Problem;
 use tokio_util::sync::CancellationToken;
@@ -26,6 +26,14 @@ const DEFAULT_ROWS_PER_SECOND: usize = 100_000;
 const ROUTINE_TURN: Duration = Duration::from_secs(10);
 
 type Schedules = HashMap<String, Schedule>;
+
+/// What the last agenda read.
+#[derive(Default)]
+struct Seen {
+    /// With when that was.
+    holes: Option<(Instant, Vec<Hole>)>,
+    streams: StreamCache,
+}
 
 /// The passes that could start now, most pressing first.
 struct Agenda {
@@ -59,11 +67,12 @@ impl Reconciler {
         let store = self.connect().await?;
         store.require_installed().await?;
         metrics::PASS_INTERVAL.set(self.config.reconciler.full_interval.as_secs_f64());
+        let mut streams = StreamCache::default();
         loop {
             if self.config.reconciler.repair {
                 store.announce_reconciler(HEARTBEAT * 2).await?;
             }
-            export(&store.streams().await?, &store.leftovers().await?);
+            export(streams.read(&store).await?, &store.leftovers().await?);
             tokio::time::sleep(HEARTBEAT).await;
         }
     }
@@ -71,13 +80,13 @@ impl Reconciler {
     async fn work(&self, health: &StageHealth, schedules: &mut Schedules) -> Result<Infallible> {
         let store = self.connect().await?;
         store.require_installed().await?;
-        let (mut holes, mut routine_is_owed) = (None, false);
+        let (mut seen, mut routine_is_owed) = (Seen::default(), false);
         let mut last_routine = Instant::now();
         loop {
             if schedules.values().all(|schedule| !schedule.has_failed) {
                 health.ready();
             }
-            let mut due = self.agenda(&store, schedules, &mut holes).await?.due;
+            let mut due = self.agenda(&store, schedules, &mut seen).await?.due;
             // Resyncs can be owed without end, as for a view over a busy table.
             let is_starved = last_routine.elapsed() > ROUTINE_TURN * 6;
             let routine = due.iter().position(|due| !due.is_urgent());
@@ -92,7 +101,7 @@ impl Reconciler {
                 let mut was_held_up = false;
                 loop {
                     tokio::time::sleep(TICK).await;
-                    let agenda = self.agenda(&store, schedules, &mut holes).await?;
+                    let agenda = self.agenda(&store, schedules, &mut seen).await?;
                     let is_outranked = !due.is_urgent() && agenda.due.iter().any(Due::is_urgent);
                     let is_held_up = agenda.held_up.contains(&due.stream);
                     if (is_outranked && began.elapsed() > protection) || (is_held_up && was_held_up) {
@@ -115,27 +124,26 @@ impl Reconciler {
             if let Some(report) = report {
                 store.note_refusal(&due.stream, refusal(&report).as_ref()).await?;
                 schedules.entry(due.stream.clone()).or_default().note(&self.config.reconciler, due, &report);
-                holes.take_if(|(_, holes)| !holes.is_empty());
+                seen.holes.take_if(|(_, holes)| !holes.is_empty());
             }
         }
     }
 
-    /// `holes` has the last that were read, and when.
     async fn agenda(
         &self,
         store: &Store,
         schedules: &mut Schedules,
-        holes: &mut Option<(Instant, Vec<Hole>)>,
+        Seen { holes, streams }: &mut Seen,
     ) -> Result<Agenda> {
         if holes.as_ref().is_none_or(|(read_at, _)| read_at.elapsed() > HOLE_CHECK_INTERVAL) {
             *holes = Some((Instant::now(), self.open_holes().await?));
         }
-        let (config, streams) = (&self.config.reconciler, store.streams().await?);
+        let (config, streams) = (&self.config.reconciler, streams.read(store).await?);
         schedules.retain(|name, _| streams.iter().any(|stream| stream.binding.name() == name));
         let (loads, resyncs) = (store.loads().await?, store.resyncs().await?);
         let (leftovers, unverified) = (store.leftovers().await?, store.unverified().await?);
         let mut due = Vec::new();
-        for stream in &streams {
+        for stream in streams {
             let name = stream.binding.name();
             let resyncs = || resyncs.iter().filter(|resync| resync.stream == name);
             let owed = Owed {

@@ -11,8 +11,10 @@ use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_control::{Store, Survey};
 use tidemark_rules::Seq;
 use tidemark_rules::comparison::Digest;
+use tidemark_rules::provenance::Provenance;
 use tidemark_rules::suspension::Cause;
 use tidemark_rules::verdict::State;
+use tidemark_schemas::archive::Places;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::codec::Transcoder;
 
@@ -35,6 +37,7 @@ pub struct Subject<'a> {
     pub rows: RowReader,
     pub table: Table,
     transcoder: Transcoder,
+    places: Option<Places>,
 }
 
 /// Takes source rows through the codecs that the pipeline uses, to the bytes that ClickHouse should hold.
@@ -75,7 +78,7 @@ impl<'a> Subject<'a> {
     pub async fn prepare(reconciler: &'a Reconciler, stream: &str) -> Result<Self> {
         let (store, clickhouse, config) =
             (reconciler.connect().await?, &reconciler.clickhouse, &reconciler.config.reconciler);
-        let survey = store.follow().await?;
+        let survey = store.follow(Some(stream)).await?;
         let surveyed = survey.stream(stream)?;
         if let Some(problem) = surveyed.blocked() {
             return Err(problem.clone().into());
@@ -95,8 +98,7 @@ impl<'a> Subject<'a> {
         rows.probe(&store).await?;
         store.check_may_write(&survey.pipeline, clickhouse, &reconciler.config).await?;
         let loading = || async {
-            let loads =
-                store.loads().await?.into_iter().filter(|load| load.stream == stream && !load.has_failed());
+            let loads = store.loads_of(Some(stream)).await?.into_iter().filter(|load| !load.has_failed());
             let scanned: Vec<_> = loads.map(|load| (load.id, load.scanned)).collect();
             Ok((scanned.is_empty(), scanned))
         };
@@ -106,7 +108,7 @@ impl<'a> Subject<'a> {
         patience.until("a load", loading).await?;
         patience.served(clickhouse, schema, store.head(&survey.outbox).await?).await?;
 
-        let table = clickhouse.tables().await?.into_iter().find(|table| **table.schema() == *schema);
+        let table = clickhouse.tables_of(stream).await?.into_iter().find(|table| **table.schema() == *schema);
         let table = table.ok_or_else(|| Error::changed("the stream's table in ClickHouse has changed"))?;
         table.check_intact()?;
         let transcoder = Transcoder::new(schema, table.layout()).expect("a schema fits its own table");
@@ -116,6 +118,7 @@ impl<'a> Subject<'a> {
             kafka: reconciler.kafka.as_ref(),
             config,
             patience,
+            places: Places::of(&rows.binding),
             survey,
             rows,
             table,
@@ -158,12 +161,27 @@ impl<'a> Subject<'a> {
 
     /// Fails if a table has changed since the pass began, which would make its comparisons meaningless.
     pub async fn check_unchanged(&self) -> Result<()> {
-        let has_table = self.clickhouse.tables().await?.iter().any(|table| table.uuid == self.table.uuid);
+        let has_table = self
+            .clickhouse
+            .tables_of(self.table.stream())
+            .await?
+            .iter()
+            .any(|table| table.uuid == self.table.uuid);
         if has_table && self.store.is_current(&self.survey).await? {
             Ok(())
         } else {
             Err(Error::changed("a table changed during the pass"))
         }
+    }
+
+    pub async fn queue<S: AsRef<str>>(&self, provenance: Provenance, keys: &[Vec<S>]) -> Result<Seq> {
+        self.store.queue_keys(&self.survey.outbox, self.binding(), provenance, keys).await
+    }
+
+    /// Whether the copy's newest version of a key is one that PostgreSQL need not have.
+    pub fn is_archived(&self, key: &Key, seq: Seq) -> bool {
+        let text = || self.table.layout().key_to_text(key).ok();
+        self.places.as_ref().is_some_and(|places| text().is_some_and(|key| places.place(&key).keeps(seq)))
     }
 
     pub fn texts(&self, keys: &[Key]) -> Result<Vec<Vec<String>>> {
@@ -172,8 +190,9 @@ impl<'a> Subject<'a> {
 
     /// A key as reports show it.
     pub fn shown(&self, key: &Key) -> Json {
-        let names = self.table.schema().key.iter().map(|column| column.name.clone());
-        names.zip(self.table.layout().key_to_text(key).unwrap_or_default()).collect()
+        let parts =
+            self.table.schema().key.iter().zip(self.table.layout().key_to_text(key).unwrap_or_default());
+        parts.map(|(column, text)| (column.name.clone(), text)).collect()
     }
 
     /// The digests of those of `keys` that have a row in PostgreSQL, and the bytes of those rows.

@@ -71,7 +71,7 @@ impl Subject<'_> {
                     Some(_) => true,
                 }
         };
-        if binding.walk_order().into_iter().enumerate().all(sorts_alike) {
+        if binding.keyless.is_none() && binding.walk_order().into_iter().enumerate().all(sorts_alike) {
             Position::Both(None)
         } else {
             Position::Copy(None)
@@ -242,7 +242,7 @@ impl Subject<'_> {
         let queries = &self.table.queries;
         let (within, beyond) =
             (queries.key_within(slice), queries.key_between(after.map(Vec::as_slice), None)?);
-        let live = queries.live_keys(&format!("{within} AND {beyond}"));
+        let live = queries.live_keys(&queries.unarchived(&format!("{within} AND {beyond}")));
         let sql = format!("{live} ORDER BY {} LIMIT {rows}", queries.key());
         let (mut keys, mut budget) = (Vec::new(), KeyBudget::default());
         let each = |key: &[u8]| keys.extend(budget.admits(key).then(|| key.to_vec()));

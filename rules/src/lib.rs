@@ -1,6 +1,7 @@
 //! Tidemark's decisions, with no I/O and no clock. The stages observe the servers, ask these rules,
 //! and carry out the answer.
 
+pub mod archive;
 pub mod backoff;
 pub mod batching;
 pub mod comparison;
@@ -12,6 +13,7 @@ pub mod loads;
 pub mod ownership;
 pub mod pace;
 pub mod pins;
+pub mod provenance;
 pub mod query;
 pub mod reclaim;
 pub mod recovery;

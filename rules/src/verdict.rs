@@ -74,6 +74,8 @@ reasons! {
     Unqueued = "unqueued", NotWhole;
     /// The copy has changes that PostgreSQL no longer knows of.
     LostHistory = "lost_history", NotWhole;
+    /// A partition was archived before all of its changes were copied.
+    LostChanges = "lost_changes", NotWhole;
     Braked = "braked", NotWhole;
     Differences = "differences", NotWhole;
     FailedLoad = "failed_load", NotWhole;
@@ -142,7 +144,12 @@ impl Verdict {
         // A swap is not on its way while one is open.
         let is_settled = self.reasons.iter().all(|it| it.state() != State::Behind || *it == Reason::Rebuild);
         self.reasons.iter().copied().find(|reason| match reason {
-            Reason::NotFed | Reason::Blocked | Reason::Paused | Reason::Uncaptured | Reason::Braked => true,
+            Reason::NotFed
+            | Reason::Blocked
+            | Reason::Paused
+            | Reason::Uncaptured
+            | Reason::Braked
+            | Reason::LostChanges => true,
             Reason::Parked => is_settled,
             Reason::Hole | Reason::Differences => is_settled && !has_reconciler,
             _ => false,

@@ -113,5 +113,7 @@ FROM (
         LEFT JOIN ({viewed}) AS views ON name = stream
         GROUP BY stream
     )
+    -- The tables that a pattern matches and that are not captured yet. The heartbeats' row of no table lists them.
+    UNION ALL SELECT arrayJoin({said}), toInt64(0), NULL, ['uncaptured'] FROM {database}._tidemark_heartbeats WHERE table_uuid = ''
 ){view_settings})
 COMMENT '{comment}';

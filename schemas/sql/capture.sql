@@ -1,5 +1,5 @@
 
-DECLARE
+{options}DECLARE
     old_key text[];
     new_key text[];
     by_number text;
@@ -54,7 +54,7 @@ BEGIN
         IF TG_OP <> 'INSERT' THEN EXECUTE by_number INTO old_key USING OLD; END IF;
         IF TG_OP <> 'DELETE' THEN EXECUTE by_number INTO new_key USING NEW; END IF;
     END;
-    IF room > 0 THEN
+{row_tests}    IF room > 0 THEN
         new_key := coalesce(new_key, old_key, '{}');
         -- Twice if the key has changed: the old one, and then the new one.
         LOOP

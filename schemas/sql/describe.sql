@@ -64,6 +64,12 @@ SELECT wanted.place, jsonb_build_object(
         FROM pg_index i
         WHERE i.indrelid = c.oid AND i.indisunique AND i.indisvalid AND i.indpred IS NULL AND i.indexprs IS NULL
     ), '[]'),
+    'indexed', ARRAY(
+        SELECT DISTINCT i.indkey[0] FROM pg_index i
+        JOIN pg_opclass o ON o.oid = i.indclass[0] JOIN pg_am am ON am.oid = o.opcmethod
+        JOIN pg_attribute a ON (a.attrelid, a.attnum, a.attcollation) = (c.oid, i.indkey[0], i.indcollation[0])
+        WHERE i.indrelid = c.oid AND i.indisvalid AND i.indpred IS NULL AND amname = 'btree'
+            AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary) ORDER BY 1),
     'members', (
         SELECT jsonb_object_agg(m.oid::text, jsonb_build_object(
             'name', (SELECT format('%I.%I', nspname, m.relname) FROM pg_namespace WHERE oid = m.relnamespace),

@@ -122,6 +122,6 @@ impl Binding {
     pub fn has_absence_of(&self, other: &Self) -> bool {
         let [ours, theirs] = [self, other]
             .map(|it| (&it.schema.serving.soft_delete, it.soft_delete().map(|(_, deleted)| deleted)));
-        ours == theirs && self.has_expiry_of(other)
+        ours == theirs && self.has_expiry_of(other) && self.filter == other.filter
     }
 }

@@ -4,8 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::filter::Filter;
 use crate::joins::ADOPT_OUTBOX;
+use crate::keyless::Keyless;
 use crate::layout::{self, Layout};
+use crate::selection::Selection;
 use crate::serving::Serving;
 use crate::source::{Attribute, Relation, Source};
 use crate::spec::StreamSpec;
@@ -37,15 +40,17 @@ pub struct Warning {
     pub loses_changes: bool,
 }
 
-/// For each name under `exclude`, the columns that have borne it.
-pub type Exclusions = BTreeMap<String, BTreeSet<i16>>;
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Binding {
     pub spec: StreamSpec,
     pub source: Source,
     pub schema: StreamSchema,
-    pub excluded: Exclusions,
+    #[serde(flatten)]
+    pub selection: Selection,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub filter: Option<Filter>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keyless: Option<Keyless>,
     /// The stored key's columns in the table, which a view may number differently.
     pub table_key: Vec<i16>,
     /// The numbers and names that the capture trigger was generated with. Empty with an adopted outbox.
@@ -53,6 +58,17 @@ pub struct Binding {
     /// The last `init --once` asked for a rebuild, which has been made.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_rebuilt: bool,
+}
+
+/// A specification, and what `init` has had to ask the servers about it.
+#[derive(Clone, Debug, Default)]
+pub struct Asked {
+    pub spec: StreamSpec,
+    pub filter: Option<Filter>,
+    /// By column, where PostgreSQL has statistics and the table has no primary key.
+    pub rows_per_value: BTreeMap<i16, f64>,
+    /// The stream's latest schema in Kafka or ClickHouse, which PostgreSQL may not know of.
+    pub known: Option<StreamSchema>,
 }
 
 /// Where a generation starts.
@@ -72,31 +88,52 @@ pub(crate) fn missing_column(relation: &Relation, setting: &str, name: &str) -> 
     )
 }
 
-/// The table's columns that the specification makes the key.
-pub(crate) fn requested_key(spec: &StreamSpec, table: &Relation) -> Result<Vec<i16>, Problem> {
+/// The table's columns that the specification makes the key: those that it lists, the primary key, or else a unique
+/// index that will do. `None` if there is none.
+pub(crate) fn requested_key(
+    spec: &StreamSpec,
+    source: &Source,
+    selection: &Selection,
+) -> Result<Option<Vec<i16>>, Problem> {
+    let table = &source.table;
     if let Some(names) = &spec.key {
         let number = |name: &String| {
             table.column(name).map(|c| c.number).ok_or_else(|| missing_column(table, "key", name))
         };
-        return names.iter().map(number).collect();
+        return names.iter().map(number).collect::<Result<_, _>>().map(Some);
     }
-    let primary = table.unique_indexes.iter().find(|index| index.primary);
-    primary.map(|index| index.columns.clone()).ok_or_else(|| {
-        if table.is_table() {
-            Problem::new(
-                format!("{table} has no primary key, so its rows cannot be told apart"),
-                format!(
-                    "add one (ALTER TABLE {} ADD COLUMN id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY), \
-                     or set `key` to NOT NULL columns that cover a unique index",
-                    table.sql_name()
-                ),
-            )
-        } else {
-            Problem::new(
-                format!("{table} is a view and has no primary key"),
-                "set `key` to the columns that identify a row",
-            )
-        }
+    let will_do = |number: &i16| {
+        let column = table.column_at(*number).filter(|column| column.not_null);
+        column
+            .and_then(|it| source.relation().column(&it.name))
+            .is_some_and(|it| selection.carries(it.number))
+    };
+    let index = table.unique_indexes.iter().find(|index| index.primary || index.columns.iter().all(will_do));
+    Ok(index.map(|index| index.columns.clone()))
+}
+
+/// Refuses what cannot be had without a key.
+fn check_keyless(spec: &StreamSpec, table: &Relation, captures: bool) -> Result<(), Problem> {
+    if !table.is_table() {
+        return Err(Problem::new(
+            format!("{table} is a view and has no primary key"),
+            "set `key` to the columns that identify a row",
+        ));
+    }
+    let needs = [
+        ("`view`", spec.view.is_some()),
+        ("search", spec.search.is_some()),
+        ("an adopted outbox", !captures),
+    ];
+    needs.into_iter().find(|(_, is_used)| *is_used).map_or(Ok(()), |(what, _)| {
+        Err(Problem::new(
+            format!("{table} has no primary key, and {what} needs its rows told apart"),
+            format!(
+                "add one (ALTER TABLE {} ADD COLUMN id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY), \
+                 or a unique index on NOT NULL columns",
+                table.sql_name()
+            ),
+        ))
     })
 }
 
@@ -115,7 +152,7 @@ pub(crate) fn check_key(table: &Relation, key: &[i16]) -> Result<(), Problem> {
     if table.kind == 'r' && table.has_children {
         return Err(Problem::new(
             format!("{table} has inheritance children, whose writes its triggers do not see"),
-            "use declarative partitioning, or take this stream out of the file and make each child a stream",
+            "use declarative partitioning, or take this table out of the file and make each child a stream",
         ));
     }
     if !table.is_table() {
@@ -127,7 +164,9 @@ pub(crate) fn check_key(table: &Relation, key: &[i16]) -> Result<(), Problem> {
             format!("ALTER TABLE {} ALTER COLUMN {} SET NOT NULL", table.sql_name(), column.sql_name()),
         ));
     }
-    if !table.unique_indexes.iter().any(|index| index.columns.iter().all(|number| key.contains(number))) {
+    let is_unique =
+        |index: &crate::source::UniqueIndex| index.columns.iter().all(|number| key.contains(number));
+    if !key.contains(&crate::keyless::DIGEST) && !table.unique_indexes.iter().any(is_unique) {
         return Err(Problem::new(
             format!("no unique index of {table} lies within the key"),
             "create one, without a WHERE clause or expressions, or change `key`",
@@ -136,45 +175,11 @@ pub(crate) fn check_key(table: &Relation, key: &[i16]) -> Result<(), Problem> {
     Ok(())
 }
 
-/// An exclusion follows its column through renames, and also covers any new column with the listed name.
-pub(crate) fn exclusions(
-    spec: &StreamSpec,
-    now: &Relation,
-    earlier: Option<&Binding>,
-) -> Result<Exclusions, Problem> {
-    let mut excluded = Exclusions::new();
-    for name in &spec.exclude {
-        let mut numbers: BTreeSet<i16> = now.column(name).map(|column| column.number).into_iter().collect();
-        match earlier.and_then(|binding| Some((binding.source.relation(), binding.excluded.get(name)?))) {
-            None if numbers.is_empty() => return Err(missing_column(now, "exclude", name)),
-            None => {}
-            Some((before, known)) => {
-                for column in known.iter().filter_map(|number| before.column_at(*number)) {
-                    let successor = now.successor(before, column);
-                    let stranger = now.columns.iter().find(|column| before.column(&column.name).is_none());
-                    if let (None, false, Some(stranger)) = (successor, now.is_same(before), stranger) {
-                        return Err(Problem::new(
-                            format!(
-                                "{now} was made anew, and {:?} may be excluded column {name:?} renamed",
-                                stranger.name
-                            ),
-                            format!("bring `exclude` up to date, then {RUN_INIT}"),
-                        ));
-                    }
-                    numbers.extend(successor.map(|column| column.number));
-                }
-            }
-        }
-        excluded.insert(name.clone(), numbers);
-    }
-    Ok(excluded)
-}
-
 impl Binding {
-    /// Starts a generation. `earlier` is the one that it replaces, whose exclusions carry over.
+    /// Starts a generation. `earlier` is the one that it replaces, whose exclusions and archive carry over.
     pub fn new(
-        spec: StreamSpec,
-        source: Source,
+        Asked { spec, filter, rows_per_value, known }: Asked,
+        mut source: Source,
         start: Start,
         earlier: Option<&Self>,
     ) -> Result<Self, Problem> {
@@ -185,7 +190,22 @@ impl Binding {
             ));
         }
         check_not_hypertable(&source.table)?;
-        let identity = requested_key(&spec, &source.table)?;
+        let selection = Selection::of(&spec, source.relation(), earlier.map(Self::selected))?;
+        let predecessor = earlier.map(|earlier| &earlier.schema).or(known.as_ref());
+        // Its archived rows have no values for any other key.
+        let stays_keyless =
+            spec.key.is_none() && predecessor.is_some_and(|it| it.row_count().is_some() && it.has_archive());
+        let (identity, keyless) = match requested_key(&spec, &source, &selection)?.filter(|_| !stays_keyless)
+        {
+            Some(identity) => (identity, None),
+            None => {
+                check_keyless(&spec, &source.table, start.captures)?;
+                let before = earlier.and_then(|earlier| earlier.keyless.as_ref());
+                let keyless =
+                    Keyless::of(&source.table, &selection, spec.archives(), &rows_per_value, before);
+                (keyless.add_to(&mut source.table), Some(keyless))
+            }
+        };
         check_key(&source.table, &identity)?;
         let mut table_key: Vec<_> =
             layout::order_by(&spec, &source.table)?.iter().map(|column| column.number).collect();
@@ -206,6 +226,7 @@ impl Binding {
             key: Vec::new(),
             values: Vec::new(),
             retired: Vec::new(),
+            topic: spec.topic.clone(),
             layout,
             serving: Serving::default(),
         };
@@ -216,10 +237,18 @@ impl Binding {
             let column = schema.new_column(column, ColumnType::Required(column.key_kind()), false);
             schema.key.push(column);
         }
-        let excluded = exclusions(&spec, relation, earlier)?;
         let is_rebuilt = earlier.is_some_and(|earlier| earlier.is_rebuilt);
-        let mut binding =
-            Self { spec, source, schema, excluded, table_key, captured: Vec::new(), is_rebuilt };
+        let mut binding = Self {
+            spec,
+            source,
+            schema,
+            selection,
+            filter,
+            keyless,
+            table_key,
+            captured: Vec::new(),
+            is_rebuilt,
+        };
         if start.captures {
             binding.check_joins()?;
         }
@@ -227,6 +256,8 @@ impl Binding {
         binding.carry_new_columns();
         binding.adopt_names(start.captures);
         binding.settle_defaults(earlier);
+        binding.check_filter()?;
+        binding.inherit_archive(earlier, known.as_ref())?;
         binding.check_order_is_captured()?;
         binding.schema.layout = binding.layout(true)?;
         binding.schema.serving = Serving::resolve(&binding)?;
@@ -237,15 +268,19 @@ impl Binding {
         &self.spec.name
     }
 
+    pub(crate) fn selected(&self) -> (&Selection, &Relation) {
+        (&self.selection, self.source.relation())
+    }
+
     pub(crate) fn is_excluded(&self, attribute: i16) -> bool {
-        self.excluded.values().any(|numbers| numbers.contains(&attribute))
+        !self.selection.carries(attribute)
     }
 
     pub(crate) fn check_key_is_carried(&self) -> Result<(), Problem> {
         match self.schema.key.iter().find(|column| self.is_excluded(column.attribute)) {
             Some(column) => Err(Problem::new(
                 format!("column {:?} is both excluded and part of the key", column.name),
-                "take it out of `exclude`, or choose another `key` or `order_by`",
+                "take it out of `exclude`, or add it to `columns`; or choose another `key` or `order_by`",
             )),
             None => Ok(()),
         }

@@ -2,10 +2,14 @@
 
 use tidemark_rules::Seq;
 
-use crate::binding::{Binding, Problem, Start, check_key, check_not_hypertable, exclusions, requested_key};
+use crate::binding::{
+    Asked, Binding, Problem, RUN_INIT, Start, check_key, check_not_hypertable, requested_key,
+};
+use crate::keyless::Keyless;
 use crate::layout::{self, check_not_null};
 use crate::partitions::Slice;
 use crate::postgres::ddl::capture_settings;
+use crate::selection::Selection;
 use crate::serving::Serving;
 use crate::source::{Attribute, ColumnChange, Source};
 use crate::spec::StreamSpec;
@@ -71,25 +75,49 @@ pub fn rebuild_mend<S: AsRef<str>>(streams: &[S]) -> String {
 impl Binding {
     /// Follows the catalog as far as that is safe with nobody asked. Columns keep their old names.
     pub fn follow(&self, now: Source) -> Result<Evolution, Problem> {
-        self.evolve(self.spec.clone(), now, false)
+        self.filter.iter().try_for_each(|filter| filter.check_names(&self.source.table, &now.table))?;
+        self.evolve(
+            Asked { spec: self.spec.clone(), filter: self.filter.clone(), ..Asked::default() },
+            now,
+            false,
+        )
     }
 
     /// What `init` does: also takes on an edited specification and renamed columns.
-    pub fn reinit(&self, spec: StreamSpec, now: Source) -> Result<Evolution, Problem> {
-        let ordering = self.table_key_columns().take(self.schema.layout.order_by);
-        let keeps_order = ordering
-            .map(|column| now.table.successor(&self.source.table, column))
-            .eq(layout::order_by(&spec, &now.table)?.into_iter().map(Some));
-        if keeps_order && spec.partition_by == self.spec.partition_by {
-            return self.evolve(spec, now, true);
-        }
+    pub fn reinit(&self, asked: Asked, now: Source) -> Result<Evolution, Problem> {
+        let Some(reason) = self.reason_to_restart(&asked, &now)? else {
+            return self.evolve(asked, now, true);
+        };
         let start = Start {
             generation: self.schema.generation + 1,
             since: self.schema.since,
             captures: !self.captured.is_empty(),
         };
-        let owed = vec![Owed::Rebuild { reason: NEW_LAYOUT.to_owned() }];
-        Ok(Evolution { binding: Self::new(spec, now, start, Some(self))?, owed })
+        let owed = vec![Owed::Rebuild { reason: reason.to_owned() }];
+        Ok(Evolution { binding: Self::new(asked, now, start, Some(self))?, owed })
+    }
+
+    /// Why the stream needs another stored key or another topic, if it does.
+    fn reason_to_restart(&self, asked: &Asked, now: &Source) -> Result<Option<&'static str>, Problem> {
+        let (spec, table) = (&asked.spec, &now.table);
+        let ordering = self.table_key_columns().take(self.schema.layout.order_by);
+        let keeps_order = ordering
+            .map(|column| table.successor(&self.source.table, column))
+            .eq(layout::order_by(spec, table)?.into_iter().map(Some));
+        if !keeps_order || spec.partition_by != self.spec.partition_by {
+            return Ok(Some(NEW_LAYOUT));
+        } else if spec.topic != self.spec.topic {
+            return Ok(Some("its `topic` has changed"));
+        }
+        let Some(keyless) = &self.keyless else { return Ok(None) };
+        let selection = Selection::of(spec, now.relation(), Some(self.selected()))?;
+        let best = Keyless::of(table, &selection, spec.archives(), &asked.rows_per_value, Some(keyless));
+        let has_key = requested_key(spec, now, &selection)?.is_some()
+            && (spec.key.is_some() || !self.schema.has_archive());
+        let stays = best == *keyless
+            && keyless.fits((&self.source.table, table), &selection, spec.archives())
+            && !(has_key || spec.view.is_some() || spec.search.is_some());
+        Ok((!stays).then_some("it had no unique key, and its columns or its indexes have changed"))
     }
 
     /// The next generation, with the same columns under the same names.
@@ -103,12 +131,23 @@ impl Binding {
         Problem { needs_rebuild: true, ..Problem::new(cause, rebuild_mend(&[self.name()])) }
     }
 
-    fn evolve(&self, spec: StreamSpec, source: Source, adopt_names: bool) -> Result<Evolution, Problem> {
+    fn evolve(&self, asked: Asked, mut source: Source, adopt_names: bool) -> Result<Evolution, Problem> {
+        let Asked { spec, filter, known, .. } = asked;
         check_not_hypertable(&source.table)?;
-        let table_key = self.follow_key(&spec, &source)?;
-        let excluded = exclusions(&spec, source.relation(), Some(self))?;
-        let mut next = Self { spec, source, excluded, table_key, ..self.clone() };
-        let mut owed = self.owed_to_storage(&next.source);
+        let selection = Selection::of(&spec, source.relation(), Some(self.selected()))?;
+        if let Some(keyless) = &self.keyless {
+            if !keyless.fits((&self.source.table, &source.table), &selection, spec.archives()) {
+                let cause = format!(
+                    "{} has no unique key, and the columns that tell its rows apart have changed",
+                    source.table
+                );
+                return Err(Problem::new(cause, RUN_INIT));
+            }
+            keyless.add_to(&mut source.table);
+        }
+        let table_key = self.follow_key(&spec, &source, &selection)?;
+        let mut next = Self { spec, source, selection, filter, table_key, ..self.clone() };
+        let mut owed = self.owed_to_storage(&next);
         // A volatile default leaves no trace but the rewrite.
         let is_rewritten = owed.iter().any(|owed| !matches!(owed, Owed::Load { .. }));
         let retyped = self.follow_columns(&mut next, &mut owed)?;
@@ -135,6 +174,8 @@ impl Binding {
             next.adopt_names(!self.captured.is_empty());
         }
         next.settle_defaults(Some(self));
+        next.check_filter()?;
+        next.follow_archive(self, known.as_ref())?;
         match self.change_of_money(&next) {
             Some(cause) if self.key_lc_monetary() != next.key_lc_monetary() => {
                 return Err(self.cannot_follow(cause));
@@ -154,7 +195,7 @@ impl Binding {
         }
         let (before, after) = (&self.schema.serving, &next.schema.serving);
         if !next.has_absence_of(self) {
-            let reason = "`soft_delete` or `expiry` was changed".to_owned();
+            let reason = "`where`, `soft_delete` or `expiry` was changed".to_owned();
             owed.push(Owed::Resync { reason, explained: false });
         }
         let is_unclamped =
@@ -185,7 +226,12 @@ impl Binding {
         }
     }
 
-    fn follow_key(&self, spec: &StreamSpec, now: &Source) -> Result<Vec<i16>, Problem> {
+    fn follow_key(
+        &self,
+        spec: &StreamSpec,
+        now: &Source,
+        selection: &Selection,
+    ) -> Result<Vec<i16>, Problem> {
         let table = &now.table;
         let mut key = Vec::new();
         for (place, column) in self.table_key_columns().enumerate() {
@@ -201,8 +247,14 @@ impl Binding {
         }
         let identity: Vec<i16> = self.schema.identity().into_iter().map(|place| key[place]).collect();
         // A `key` that has not been edited still means the same columns, whatever they are called now.
-        if spec.key.is_none() || spec.key != self.spec.key {
-            let requested = requested_key(spec, table)?;
+        // Nor does a unique index give way to another.
+        let has_primary = table.unique_indexes.iter().any(|index| index.primary);
+        let stands = match &spec.key {
+            Some(_) => spec.key == self.spec.key,
+            None => self.keyless.is_some() || !has_primary && check_key(table, &identity).is_ok(),
+        };
+        if !stands {
+            let requested = requested_key(spec, now, selection)?.unwrap_or_default();
             if requested != identity {
                 let names = |key: &[i16]| -> Vec<&String> {
                     key.iter().filter_map(|number| Some(&table.column_at(*number)?.name)).collect()
@@ -243,7 +295,7 @@ impl Binding {
                 column.column_type = ColumnType::Required(after.key_kind());
             }
             // Any number of rows may now be under other keys.
-            owed.extend(owed_to_values(change, true));
+            owed.extend(self.owed_to_values(change, true));
             column.attribute = after.number;
         }
         let mut new_arrays = Vec::new();
@@ -261,7 +313,7 @@ impl Binding {
                     after.value_type()
                 });
                 new_arrays.extend((after.is_array && !before.is_array).then_some(after));
-                owed.extend(owed_to_values(ColumnChange { before, after, has_same_oids }, false));
+                owed.extend(self.owed_to_values(ColumnChange { before, after, has_same_oids }, false));
             }
             column.attribute = after.number;
             schema.values.push(column);
@@ -271,7 +323,21 @@ impl Binding {
         Ok(retyped)
     }
 
-    fn owed_to_storage(&self, now: &Source) -> Vec<Owed> {
+    /// Changes to a type that alter stored values without rewriting the table.
+    fn owed_to_values(&self, change: ColumnChange<'_>, is_key: bool) -> Option<Owed> {
+        let reason = format!(
+            "the labels, the text form or the fields of the type of column {:?} changed, or its expression",
+            change.after.name
+        );
+        // A digest is of the values' text, which `timestamptz` writes otherwise than `timestamp`.
+        let is_digested = self.keyless.is_some();
+        let differs = change.reads_differently()
+            || is_digested && change.before.binary_kind() != change.after.binary_kind();
+        differs.then_some(Owed::Resync { reason, explained: is_key || is_digested })
+    }
+
+    fn owed_to_storage(&self, next: &Self) -> Vec<Owed> {
+        let now = &next.source;
         let resync = |reason: String, explained| Owed::Resync { reason, explained };
         if !now.table.is_same(&self.source.table) || !now.relation().is_same(self.source.relation()) {
             return vec![resync(format!("{} was made anew", now.relation()), false)];
@@ -305,6 +371,7 @@ impl Binding {
                 None if !before.is_partition => owed.push(resync(gone(), false)),
                 // Its rows were in its own partitions.
                 None if before.kind == Some('p') => {}
+                None if self.spec.archives() || next.spec.archives() => {}
                 None => owed.push(of_partition(*oid, gone())),
                 Some(after) if after.file != before.file && !is_partial => {
                     owed.push(resync(rewritten(), true))
@@ -336,13 +403,4 @@ impl Binding {
         }
         owed
     }
-}
-
-/// Changes to a type that alter stored values without rewriting the table.
-fn owed_to_values(change: ColumnChange<'_>, explained: bool) -> Option<Owed> {
-    let reason = format!(
-        "the labels, the text form or the fields of the type of column {:?} changed, or its expression",
-        change.after.name
-    );
-    change.reads_differently().then_some(Owed::Resync { reason, explained })
 }

@@ -2,20 +2,25 @@
 //! records in Kafka, the codecs between them, and the SQL for both databases. Nothing here does I/O.
 
 pub mod absence;
+pub mod archive;
 pub mod binding;
 pub mod casts;
 pub mod clickhouse;
 pub mod codec;
 pub mod defaults;
 pub mod evolve;
+pub mod filter;
 pub mod fit;
 mod joins;
+pub mod keyless;
 pub mod layout;
 pub mod names;
 pub mod outline;
 pub mod partitions;
+pub mod patterns;
 pub mod postgres;
 pub mod records;
+pub mod selection;
 pub mod serving;
 pub mod source;
 pub mod spec;

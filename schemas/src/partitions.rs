@@ -56,7 +56,7 @@ impl Binding {
         (!limits.is_empty()).then_some(Slice(limits))
     }
 
-    fn limits(&self, bound: &Bound) -> Option<Vec<Limit>> {
+    pub(crate) fn limits(&self, bound: &Bound) -> Option<Vec<Limit>> {
         let key = self.schema.key.iter().map(|column| self.attribute(column));
         let (place, column) = key.enumerate().find(|(_, column)| column.name == bound.column)?;
         let kind = column.key_kind();
@@ -84,7 +84,7 @@ impl Binding {
 }
 
 /// What a bound asks of the first column of the partition key.
-fn tests(bound: &Bound) -> Option<Vec<(Test, Vec<String>)>> {
+pub(crate) fn tests(bound: &Bound) -> Option<Vec<(Test, Vec<String>)>> {
     // How a backslash is printed depends on a setting.
     let text = bound.text.strip_prefix("FOR VALUES ").filter(|text| !text.contains('\\'))?;
     if let Some(list) = text.strip_prefix("IN (") {

@@ -11,6 +11,7 @@ use tidemark_rules::recovery::Mark;
 use tidemark_rules::suspension::StreamMark;
 use tidemark_rules::verdict::Reason;
 
+use crate::names::Names;
 use crate::stream::StreamSchema;
 use crate::types::ColumnType;
 use crate::{KAFKA_FORMAT, wire};
@@ -57,6 +58,9 @@ pub struct Manifest {
     pub queued_at: i64,
     /// The id that the progress topic had when the term began. A term can write on into one that was made again.
     pub topic_id: String,
+    /// The ClickHouse database, unless it has the pipeline's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub database: Option<String>,
     pub streams: BTreeMap<String, StreamProgress>,
     /// The latest. Each new one repeats the manifest.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -67,6 +71,9 @@ pub struct Manifest {
 pub struct StreamProgress {
     pub generation: u32,
     pub version: u32,
+    /// The stream's own `topic`, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
     pub topic_id: String,
     /// The last seq of each partition.
     pub lasts: Vec<Seq>,
@@ -75,6 +82,10 @@ pub struct StreamProgress {
 }
 
 impl Manifest {
+    pub fn topics(&self, names: &Names) -> Vec<String> {
+        self.streams.iter().map(|(stream, progress)| names.topic(stream, progress.topic.as_deref())).collect()
+    }
+
     pub fn mark(&self) -> Mark {
         Mark { epoch: self.epoch, watermark: self.watermark }
     }
@@ -96,6 +107,9 @@ pub struct Heartbeat {
     pub head: Seq,
     /// Only the streams that have any.
     pub reasons: BTreeMap<String, BTreeSet<Reason>>,
+    /// The first of the streams that a pattern asks for, and that `init` has yet to set up.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub uncaptured: Vec<String>,
 }
 
 impl Heartbeat {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::absence::{check_soft_delete, expiry_zone};
+use crate::archive::Archived;
 use crate::binding::{Binding, Problem};
 use crate::casts::Cast;
 use crate::spec::SearchSpec;
@@ -40,6 +41,11 @@ pub struct Serving {
     pub comment: Option<String>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub comments: BTreeMap<String, String>,
+    /// `archive` is set. With the table dropped, all of its rows may exist only in the copy.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_archiving: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub archive: Vec<Archived>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +114,8 @@ impl Serving {
                 .clone()
                 .or_else(|| binding.source.table.comment.clone()),
             comments: columns.comments(),
+            is_archiving: spec.archives(),
+            archive: binding.schema.serving.archive.clone(),
             pin_retention: spec.pin_retention,
             soft_delete,
             expiry_zone: expiry_zone(binding, binding.attribute_of(expiry.as_ref()))?,
@@ -126,7 +134,7 @@ impl Binding {
         wanted: &str,
         fits: impl Fn(&Column) -> bool,
     ) -> Result<&Column, Problem> {
-        let carried = || self.schema.columns().filter(|column| !column.is_shape);
+        let carried = || self.schema.columns().filter(|column| !column.is_shape && column.attribute > 0);
         carried().find(|column| column.name == name && fits(column)).ok_or_else(|| {
             let flaw = match carried().any(|column| column.name == name) {
                 true => format!("is not {wanted}"),

@@ -27,6 +27,9 @@ pub struct Relation {
     pub defaults: Defaults,
     pub columns: Vec<Attribute>,
     pub unique_indexes: Vec<UniqueIndex>,
+    /// If it has no primary key: the columns that lead an index over all of its rows.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub indexed: Vec<i16>,
     /// The relation and all that it is made of: partitions, and whatever a view reads.
     pub members: BTreeMap<u32, Member>,
     /// Those of a view's query.
@@ -231,7 +234,12 @@ impl Relation {
     }
 
     pub fn column_list(&self) -> String {
-        self.columns.iter().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ")
+        self.own_columns().map(|column| column.name.as_str()).collect::<Vec<_>>().join(", ")
+    }
+
+    /// Without those that [`crate::keyless`] adds.
+    pub fn own_columns(&self) -> impl Iterator<Item = &Attribute> {
+        self.columns.iter().filter(|column| column.number > 0)
     }
 }
 

@@ -6,9 +6,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::patterns::NamePattern;
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct StreamSpec {
+    /// Where the file has none, it is given the table's when it is read.
+    #[serde(default)]
     pub name: String,
     /// As SQL would name it, so with double quotes around a part that needs them.
     pub table: String,
@@ -17,6 +21,21 @@ pub struct StreamSpec {
     pub key: Option<Vec<String>>,
     #[serde(default)]
     pub exclude: Vec<String>,
+    /// The only columns that are carried.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub columns: Option<Vec<String>>,
+    /// The only rows that are carried, as a condition in SQL.
+    #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
+    pub filter: Option<String>,
+    /// A template, as [`crate::names::check_template`] takes it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
+    /// The rows of a partition that is dropped or detached stay in the copy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub archive: Option<bool>,
+    /// Set by `init`, and never by the file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub matched: Option<Matched>,
     /// In an adopted outbox: the columns that hold the key, if they are named differently.
     pub outbox_key: Option<Vec<String>>,
     /// In an adopted outbox: what its stream column holds for this stream, if not the stream's name.
@@ -53,6 +72,15 @@ pub struct StreamSpec {
     pub indexes: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub search: Option<SearchSpec>,
+}
+
+/// What a stream has from the `[[tables]]` that matches its table.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Matched {
+    /// No `[[stream]]` names it.
+    pub is_implied: bool,
+    /// Patterns for columns, which the table need not have.
+    pub exclude: Vec<NamePattern>,
 }
 
 /// `docs/search.md` explains each key.
@@ -92,6 +120,15 @@ impl StreamSpec {
     /// The relation that rows are read from.
     pub fn relation(&self) -> &str {
         self.view.as_deref().unwrap_or(&self.table)
+    }
+
+    pub fn archives(&self) -> bool {
+        self.archive == Some(true)
+    }
+
+    /// Whether only a pattern asks for it.
+    pub fn is_implied(&self) -> bool {
+        self.matched.as_ref().is_some_and(|matched| matched.is_implied)
     }
 
     pub fn outbox_value(&self) -> &str {

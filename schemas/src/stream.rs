@@ -21,7 +21,7 @@ pub struct Column {
     pub name: String,
     #[serde(rename = "type")]
     pub column_type: ColumnType,
-    /// The number of the PostgreSQL column that it is read from.
+    /// The number of the PostgreSQL column that it is read from, or one of [`crate::keyless`]'s own.
     pub attribute: i16,
     /// It holds the shape of that column's array rather than its value.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -59,6 +59,9 @@ pub struct StreamSchema {
     pub values: Vec<Column>,
     /// The fields of dropped columns.
     pub retired: Vec<String>,
+    /// The stream's own `topic`, if it has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub topic: Option<String>,
     #[serde(default, skip_serializing_if = "Layout::is_plain")]
     pub layout: Layout,
     #[serde(default, skip_serializing_if = "Serving::is_plain")]

@@ -11,6 +11,7 @@ use serde_json::{Value as Json, json};
 use crate::names::Names;
 use crate::records::SchemaRecord;
 use crate::stream::StreamSchema;
+use crate::types::Kind;
 
 /// The schema's property that holds the digest.
 const DIGEST: &str = "tidemark.digest";
@@ -55,15 +56,20 @@ pub fn avro(schema: &StreamSchema, namespace: &str, framing: Framing) -> Json {
     let values = schema.values.iter().map(
         |c| json!({"name": c.field, "doc": c.name, "type": ["null", c.column_type.avro()], "default": null}),
     );
-    // A column may have had this field before events did.
-    let mut parked = "_parked".to_owned();
-    while schema.field(&parked).is_some() {
-        parked.push('_');
-    }
+    // A column may have had one of these fields before events did.
+    let optional = |name: &str, kind: Kind| {
+        let mut name = name.to_owned();
+        while schema.field(&name).is_some() {
+            name.push('_');
+        }
+        json!({"name": name, "type": ["null", kind.avro()], "default": null})
+    };
     let marks = [
         json!({"name": "_seq", "type": "long"}),
         json!({"name": "_deleted", "type": "boolean"}),
-        json!({"name": parked, "type": ["null", "string"], "default": null}),
+        optional("_parked", Kind::Text),
+        optional("_queued_at", Kind::TimestampTz),
+        optional("_origin", Kind::Text),
     ];
     let digest = digest(schema);
     let marker = (framing == Framing::SingleObject)
@@ -135,6 +141,7 @@ mod tests {
             key: vec![column("id", Required(Kind::Int64), 1)],
             values: vec![column("v", value, 2)],
             retired: Vec::new(),
+            topic: None,
             layout: Default::default(),
             serving: Serving::default(),
         }

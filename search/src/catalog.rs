@@ -5,6 +5,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::{Error, Result};
+use tidemark_rules::Seq;
+use tidemark_schemas::archive::Places;
 use tidemark_schemas::clickhouse::literal;
 use tidemark_schemas::serving::Search;
 use tidemark_schemas::stream::{Column, StreamSchema};
@@ -18,12 +20,23 @@ use crate::{Code, Failure};
 pub struct Stream {
     pub(crate) table: Table,
     pub(crate) search: Search,
+    places: Places,
     sighting: Mutex<Option<Sighting>>,
 }
 
 impl Stream {
     pub(crate) fn new(table: Table) -> Option<Self> {
-        Some(Self { search: table.schema().serving.search.clone()?, table, sighting: Mutex::default() })
+        let (search, places) = (
+            table.schema().serving.search.clone()?,
+            Places::new(table.schema(), &table.schema().serving.archive),
+        );
+        Some(Self { search, places, table, sighting: Mutex::default() })
+    }
+
+    /// Whether PostgreSQL need not have this version of a key.
+    pub(crate) fn is_archived(&self, key: &[u8], seq: Seq) -> bool {
+        self.schema().has_archive()
+            && self.table.layout().key_to_text(key).is_ok_and(|key| self.places.place(&key).keeps(seq))
     }
 
     /// A watermark that was served stays so, which saves a pinned read from asking again.
@@ -74,7 +87,7 @@ impl Catalog {
     pub async fn refresh(&self, clickhouse: &ClickHouse) -> Result<()> {
         let sql = format!(
             "SELECT sum(cityHash64(name, toString(uuid), comment)) FROM system.tables WHERE database = {}",
-            literal(clickhouse.names.pipeline())
+            literal(clickhouse.names.database())
         );
         let stamp = Some(clickhouse.count(&sql).await?);
         if self.listing().stamp == stamp {

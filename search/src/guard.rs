@@ -216,7 +216,7 @@ impl Guard {
         }) {
             return Ok(reader);
         }
-        let state = store.streams().await?.into_iter().find(|state| state.binding.name() == stream.name());
+        let state = store.streams_named(Some(stream.name())).await?.pop();
         let removed =
             || Error::refused(format!("stream {} is not installed", stream.name()), "run `tidemark init`");
         let reader =

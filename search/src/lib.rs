@@ -5,6 +5,7 @@
 
 mod allowance;
 mod answer;
+mod archived;
 mod catalog;
 mod comparison;
 mod cursor;

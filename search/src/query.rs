@@ -9,7 +9,7 @@ use tidemark_connect::Error;
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_rules::Seq;
 use tidemark_schemas::clickhouse::merged;
-use tidemark_schemas::clickhouse::{ident, is_expired, is_live};
+use tidemark_schemas::clickhouse::{archive, ident, is_expired, is_live};
 use tidemark_schemas::codec::CodecError;
 use tidemark_schemas::stream::Column;
 use tidemark_schemas::types::ColumnType;
@@ -129,8 +129,9 @@ impl Rows<'_> {
             (all.join(" AND "), score.as_ref().map(|_| "_x__score DESC, ".to_owned()));
         // A version that cannot be judged matches and ranks first, so it is among the candidates if it could be.
         if let Some(after) = filled_after {
-            matches = format!("(_seq <= {after} OR ({matches}))");
-            order = order.map(|by_score| format!("_seq > {after}, {by_score}"));
+            let is_unfilled = format!("(_seq <= {after}{})", archive::and_not_archived(schema, ""));
+            matches = format!("({is_unfilled} OR ({matches}))");
+            order = order.map(|by_score| format!("NOT {is_unfilled}, {by_score}"));
         }
         format!(
             "{}SELECT {}, toFloat64({}) AS _x__score, toBool({}) AS _x__expired FROM {versions} WHERE {live} AND {matches} \
@@ -173,7 +174,9 @@ impl Rows<'_> {
                 Ok(row) if is_cut && rest.len() < row.bytes.len() + EXTRA_BYTES => break,
                 row => row?,
             };
-            if let Some(column) = youngest.filter(|column| !column.is_filled_at(row.seq)) {
+            if let Some(column) = youngest.filter(|column| !column.is_filled_at(row.seq))
+                && !self.scope.stream().is_archived(row.key, row.seq)
+            {
                 return Err(self.unfilled(column));
             }
             let (score, after) = rest[row.bytes.len()..].split_first_chunk().ok_or(CodecError::Truncated)?;

@@ -20,7 +20,8 @@ use crate::guard::Guard;
 use crate::query::{Candidate, Rows};
 use crate::standing::Sighting;
 use crate::{
-    Answer, Code, Degradation, Failure, Hit, Operation, Request, Result, Scope, standing, terms, vector,
+    Answer, Code, Degradation, Failure, Hit, Operation, Request, Result, Scope, archived, standing, terms,
+    vector,
 };
 
 pub struct Searcher {
@@ -189,8 +190,12 @@ impl Searcher {
             let expired = candidates.iter().map(|candidate| candidate.is_expired.then_some(Reason::Expired));
             return Ok((expired.collect(), false));
         }
-        let found =
+        let mut found =
             self.guard.look_up(rows.scope, rows.filters, candidates, rows.allowance.is_large()).await?;
+        // A policy can judge only a row that PostgreSQL has.
+        if !found.has_policies {
+            archived::stand_in(rows, candidates, &mut found.current).await?;
+        }
         let withheld =
             found.current.into_iter().map(|row| withholds(row, rows.at.is_some(), found.has_policies));
         Ok((withheld.collect(), found.has_policies))

@@ -90,7 +90,7 @@ pub async fn check_after(
         "SELECT name, uuid, total_rows, {} AS lowest, toUInt8({}) AS is_vouched_for FROM system.tables WHERE database = {}",
         if pin.is_some() { expressions(clickhouse, stream, 0).floor } else { "NULL".to_owned() },
         heartbeats::vouch_for(&clickhouse.names, stream.name(), &stream.table.uuid),
-        literal(clickhouse.names.pipeline()),
+        literal(clickhouse.names.database()),
     );
     let tables = clickhouse.rows::<Listed>(&sql).await?;
     let history = stream.table.history.iter().filter(|_| pin.is_some());

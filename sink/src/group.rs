@@ -75,8 +75,7 @@ impl Group {
         let membership = Membership { reporter: sink.kafka.endpoint.reporter(), assigned: Mutex::default() };
         let group = Self { consumer: Arc::new(sink.kafka.endpoint.open(&config, membership)?), targets };
         // Also those of the streams that are left out, so that the group shares them alike among all sinks.
-        let topics: Vec<_> =
-            group.targets.manifest.streams.keys().map(|it| sink.kafka.names().topic(it)).collect();
+        let topics = group.targets.manifest.topics(sink.kafka.names());
         if !topics.is_empty() {
             group.explained(
                 group.consumer.subscribe(&topics.iter().map(String::as_str).collect::<Vec<_>>()),

@@ -20,6 +20,8 @@ pub struct Heartbeats {
     last: Option<Beat>,
     streams: Vec<Stream>,
     fresh_for: Duration,
+    /// The streams that the last heartbeat lists as not set up, and its time unless that is written.
+    uncaptured: Option<(Vec<String>, Option<i64>)>,
 }
 
 struct Stream {
@@ -36,7 +38,14 @@ impl Heartbeats {
             table_uuid: target.table.uuid.clone(),
             written: [0; 2],
         });
-        Self { pending: VecDeque::new(), received: 0, last: None, streams: streams.collect(), fresh_for }
+        Self {
+            pending: VecDeque::new(),
+            received: 0,
+            last: None,
+            streams: streams.collect(),
+            fresh_for,
+            uncaptured: None,
+        }
     }
 
     /// Takes the manifest's heartbeat, if that is new and of its own term.
@@ -45,6 +54,9 @@ impl Heartbeats {
             |heartbeat: &&Heartbeat| heartbeat.epoch == manifest.epoch && Some(heartbeat.beat()) != self.last;
         let Some(heartbeat) = manifest.heartbeat.as_ref().filter(is_new).cloned() else { return };
         self.last = Some(heartbeat.beat());
+        if self.uncaptured.as_ref().is_none_or(|(listed, _)| *listed != heartbeat.uncaptured) {
+            self.uncaptured = Some((heartbeat.uncaptured.clone(), Some(heartbeat.observed_at)));
+        }
         if self.pending.len() >= MAX_PENDING {
             self.pending = self.pending.drain(..).step_by(2).collect();
         }
@@ -72,7 +84,12 @@ impl Heartbeats {
 
     /// `served` has each target's served watermark, as it is stored.
     pub fn is_due(&self, served: &[Option<Seq>]) -> bool {
-        self.due(served).next().is_some()
+        self.due(served).next().is_some() || matches!(self.uncaptured, Some((_, Some(_))))
+    }
+
+    pub fn take_uncaptured(&mut self) -> Option<(i64, Vec<String>)> {
+        let (streams, observed_at) = self.uncaptured.as_mut()?;
+        Some((observed_at.take()?, streams.clone()))
     }
 
     pub fn take(&mut self, served: &[Option<Seq>]) -> Vec<HeartbeatRow> {

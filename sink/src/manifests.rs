@@ -68,7 +68,8 @@ pub fn follow(
     latest: &watch::Sender<Arc<Manifest>>,
 ) -> Result<()> {
     let topic = kafka.names().progress_topic();
-    let topics = kafka.topics(targets.streams.iter().map(|target| target.table.stream()));
+    let mut topics = kafka.control_topics();
+    topics.extend(targets.streams.iter().map(|target| target.topic.clone()));
     let described = kafka.require(&topics)?;
     let mut next_offset = 0;
     let mut last = None;

@@ -10,6 +10,7 @@ use std::time::Duration;
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::Books;
 use tidemark_connect::kafka::{Kafka, PartitionReader, Reach};
+use tidemark_control::no_such_stream;
 use tidemark_rules::Seq;
 use tidemark_rules::ledger::Span;
 use tokio::runtime::Handle;
@@ -63,11 +64,14 @@ fn stretches(
     kafka.require(&kafka.control_topics())?;
     let reader = PartitionReader::new(kafka)?;
     let manifest = reader.last_manifest(Reach::Decided)?.unwrap_or_default();
+    if let Some(unknown) = only.filter(|only| !manifest.streams.contains_key(*only)) {
+        return Err(no_such_stream(unknown, manifest.streams.keys().map(String::as_str).collect()));
+    }
     let mut stretches = Vec::new();
     for (stream, progress) in
         manifest.streams.iter().filter(|(stream, _)| only.is_none_or(|only| only == *stream))
     {
-        let topic = kafka.names().topic(stream);
+        let topic = kafka.names().topic(stream, progress.topic.as_deref());
         let partitions = kafka.require(std::slice::from_ref(&topic))?[&topic].partitions;
         for (partition, &last) in (0..).zip(&progress.lasts) {
             let mut stretch = Stretch {
@@ -129,7 +133,9 @@ pub async fn run(
     intake.is_replay = true;
     let mut lanes = Vec::new();
     for stretch in stretches {
-        let Some(stream) = targets.place_of(&sink.kafka.names().topic(&stretch.stream)) else { continue };
+        let Some(stream) = targets.streams.iter().position(|it| it.table.stream() == stretch.stream) else {
+            continue;
+        };
         let lane = Lane { stream, partition: stretch.partition };
         intake.open_lane(lane, stretch.offsets.start, &books, &holes);
         if let Some(span) = lost_for_good(&targets, &books, lane, stretch.expired_through, floors[stream]) {

@@ -14,6 +14,8 @@ use crate::targets::{Lane, Target, Targets};
 
 /// When more than this wait, every other one is forgotten. That only makes the watermark's steps coarser.
 const MAX_PENDING: usize = 2048;
+/// The same for the streams in all of them together.
+const MAX_PENDING_STREAMS: usize = 32_768;
 
 pub struct Served {
     pending: VecDeque<Arc<Manifest>>,
@@ -87,7 +89,7 @@ impl Served {
         if !is_servable(manifest.watermark, manifest.unmet) {
             return;
         }
-        if self.pending.len() >= MAX_PENDING {
+        if self.pending.len() >= MAX_PENDING.min(MAX_PENDING_STREAMS / manifest.streams.len().max(1)).max(2) {
             self.pending = self.pending.iter().step_by(2).cloned().collect();
         }
         self.pending.push_back(manifest);

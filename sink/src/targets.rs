@@ -74,6 +74,8 @@ pub struct Targets {
     /// Of the tables, then.
     pub owner: Option<Owner>,
     known_schemas: usize,
+    /// Places among `streams`.
+    by_topic: BTreeMap<String, usize>,
 }
 
 fn not_yet(cause: String) -> Error {
@@ -84,6 +86,13 @@ impl Targets {
     /// Learns the streams from Kafka alone, and makes their tables ready. `patience` is for each step of that.
     pub async fn prepare(kafka: &Kafka, clickhouse: &ClickHouse, patience: Duration) -> Result<Self> {
         let (manifest, control, mut topics) = kafka.blocking(read_kafka).await?;
+        if manifest.database != kafka.names().places().database {
+            let database = manifest.database.as_deref().unwrap_or(kafka.names().pipeline());
+            let cause = format!(
+                "the pipeline's ClickHouse database is {database}, and this sink's file says otherwise"
+            );
+            return Err(Error::refused(cause, "give it the producer's `clickhouse.database`"));
+        }
         // A schema is published before its manifests, so an older one must not stand in for one that was lost.
         let latest = |(stream, progress): (&String, &StreamProgress)| {
             let lost = || {
@@ -105,9 +114,10 @@ impl Targets {
         }
         check_feeds(control.owner.as_ref(), owner.as_ref())?;
         let (mut streams, mut unready) = (Vec::new(), Vec::new());
-        for (schema, table) in schemas.iter().zip(tables::ensure(&maker, &listed, &schemas, patience).await?)
-        {
-            let topic = kafka.names().topic(&schema.stream);
+        tables::prepare(&maker, &listed, &schemas).await?;
+        for (schema, table) in schemas.iter().zip(maker.ensure_tables(&schemas, patience).await?) {
+            let topic =
+                kafka.names().topic(&schema.stream, manifest.streams[&schema.stream].topic.as_deref());
             let info = topics.remove(&topic).expect("every stream's topic was required");
             let is_earlier =
                 |it: &Table| it.stream() == schema.stream && it.schema().generation < schema.generation;
@@ -129,7 +139,8 @@ impl Targets {
                 Err(error) => unready.push(Unready { schema: (*schema).clone(), error }),
             }
         }
-        Ok(Self { streams, unready, manifest, owner, known_schemas: control.schemas.len() })
+        let by_topic = streams.iter().map(|target| target.topic.clone()).zip(0..).collect();
+        Ok(Self { streams, unready, manifest, owner, by_topic, known_schemas: control.schemas.len() })
     }
 
     /// Returns once a stream that was left out could take part in the next session.
@@ -155,7 +166,7 @@ impl Targets {
     }
 
     pub fn place_of(&self, topic: &str) -> Option<usize> {
-        self.streams.iter().position(|target| target.topic == topic)
+        self.by_topic.get(topic).copied()
     }
 
     /// Whether a later manifest speaks of the same streams, schemas and topics.
@@ -194,7 +205,7 @@ fn read_kafka(kafka: &Kafka) -> Result<(Manifest, ControlRecords, BTreeMap<Strin
     let manifest = reader
         .last_manifest(Reach::Decided)?
         .ok_or_else(|| not_yet("nothing has been published yet".to_owned()))?;
-    let topics = kafka.require(&kafka.topics(manifest.streams.keys().map(String::as_str)))?;
+    let topics = kafka.require(&[kafka.control_topics(), manifest.topics(kafka.names())].concat())?;
     Ok((manifest, reader.control_records(Reach::Written)?, topics))
 }
 

@@ -92,6 +92,9 @@ impl Writer {
             failpoint("after_ledger");
         }
         advance.report();
+        if let Some((observed_at, streams)) = self.heartbeats.take_uncaptured() {
+            sink.patiently(|| sink.clickhouse.write_uncaptured(observed_at, &streams)).await?;
+        }
         let heartbeats = self.heartbeats.take(self.served.written());
         sink.patiently(|| sink.clickhouse.write_heartbeats(&heartbeats)).await?;
         for entry in &entries {

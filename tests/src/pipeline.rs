@@ -340,7 +340,7 @@ impl Drop for Pipeline {
             (self.server_url.clone(), format!("DROP DATABASE {} WITH (FORCE)", self.name));
         (self.servers, self.environment, self.binary) = (self.direct.clone(), Vec::new(), todays_binary());
         self.configure(ANY_STREAM);
-        _ = self.command(&["uninstall", "--drop-data", "--timeout", "0s"]).output();
+        _ = self.command(&["uninstall", "--drop-data", "--drop-archive", "--timeout", "0s"]).output();
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()

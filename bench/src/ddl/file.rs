@@ -1,11 +1,13 @@
 //! The configuration file, as an operator keeps it.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use serde_json::Value as Json;
 use tokio_postgres::Client;
 
 use super::oracle::{Names, Relation};
-use super::step::{ORDER_COLUMN, Stream};
+use super::step::{MATCHED, ORDER_COLUMN, Stream};
 
 /// Shorter flushes would spend in CPU what they save in waiting. No routine pass covers for a missed change.
 const SETTINGS: &str = r#"
@@ -27,12 +29,16 @@ pub struct Entry {
     pub stream: Stream,
     /// The name and the oid that its table was last seen with, by which it is found after a rename.
     seen: (String, u32),
+    /// With `archive`: the copy's rows for each value of the first column, when it was last equal. `None` if it has been excused since.
+    pub counts: Option<BTreeMap<String, usize>>,
 }
 
 impl Entry {
     /// `None` if its table or view does not exist.
     pub async fn new(postgres: &Client, stream: Stream) -> Result<Option<Self>> {
-        Self { seen: (stream.table.clone(), 0), stream }.corrected(postgres, &Names::default()).await
+        Self { seen: (stream.table.clone(), 0), stream, counts: None }
+            .corrected(postgres, &Names::default())
+            .await
     }
 
     async fn table(&self, postgres: &Client) -> Result<Option<Relation>> {
@@ -64,10 +70,14 @@ impl Entry {
     pub async fn corrected(&self, postgres: &Client, names: &Names) -> Result<Option<Self>> {
         let Some((table, read)) = self.relations(postgres).await? else { return Ok(None) };
         let mut stream = Stream { table: table.name.clone(), ..self.stream.clone() };
-        for marker in [&mut stream.soft_delete, &mut stream.expiry, &mut stream.order_by] {
+        for marker in [&mut stream.soft_delete, &mut stream.expiry, &mut stream.order_by, &mut stream.filter]
+        {
             *marker = marker.take().and_then(|name| names.find(&read, &name)).map(|it| it.name.clone());
         }
-        Ok(Some(Self { stream, seen: (table.name, table.oid) }))
+        if let Some(place) = table.name.find(MATCHED) {
+            stream.name = table.name[place..].to_owned();
+        }
+        Ok(Some(Self { stream, seen: (table.name, table.oid), counts: self.counts.clone() }))
     }
 }
 
@@ -85,11 +95,13 @@ fn layout(column: &Json) -> String {
 
 pub fn text(name: &str, entries: &[Entry]) -> String {
     let mut text = format!("name = \"{name}\"\n{SETTINGS}{}", super::bystander::STREAM);
-    for entry in entries {
+    text += &format!("\n[[tables]]\ninclude = [\"{MATCHED}*\"]\n");
+    for entry in entries.iter().filter(|entry| !entry.stream.name.starts_with(MATCHED)) {
         text += "\n[[stream]]\n";
         // A JSON string is a TOML string too.
         text.extend(entry.stream.settings().map(|(key, value)| match key {
             "order_by" => layout(&value),
+            "where" => format!("where = '{} > 0'\n", value.as_str().unwrap_or_default()),
             _ => format!("{key} = {value}\n"),
         }));
     }

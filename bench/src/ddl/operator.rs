@@ -26,12 +26,22 @@ pub struct Operator<'a> {
     grants: &'a Grants,
     stages: Vec<(&'static str, Process)>,
     has_run_init: bool,
+    has_archived: bool,
 }
 
 impl<'a> Operator<'a> {
     pub fn new(pipeline: Pipeline, grants: &'a Grants) -> Self {
         let (entries, names, transcript, stages) = Default::default();
-        Self { pipeline, entries, names, transcript, grants, stages, has_run_init: false }
+        Self {
+            pipeline,
+            entries,
+            names,
+            transcript,
+            grants,
+            stages,
+            has_run_init: false,
+            has_archived: false,
+        }
     }
 
     fn start(&self, part: &str, arguments: &str) -> Result<Process> {
@@ -51,6 +61,7 @@ impl<'a> Operator<'a> {
 
     /// Says whether there was such a table.
     pub async fn add(&mut self, stream: &Stream) -> Result<bool> {
+        self.has_archived |= stream.archive;
         let entry = Entry::new(&self.pipeline.postgres, stream.clone()).await?;
         Ok(entry.map(|entry| self.entries.push(entry)).is_some())
     }
@@ -144,7 +155,13 @@ impl<'a> Operator<'a> {
         // One that has ended already is reported by `require_running`.
         join_all(self.stages.drain(..).map(|(_, process)| process.stop())).await;
         if self.has_run_init {
-            let finished = self.run("uninstall --drop-data").await?;
+            let finished = self
+                .run(if self.has_archived {
+                    "uninstall --drop-data --drop-archive"
+                } else {
+                    "uninstall --drop-data"
+                })
+                .await?;
             if finished.code != Some(0) {
                 bail!(Fault::Refusal.with(format!("$ tidemark uninstall --drop-data\n{}", finished.stderr)));
             }

@@ -41,7 +41,14 @@ pub struct Stream {
     pub expiry: Option<String>,
     /// One column, which also gets the other settings of a layout.
     pub order_by: Option<String>,
+    /// A column that must be above 0, for `where`.
+    pub filter: Option<String>,
+    /// Its table is partitioned by the list of its first column.
+    pub archive: bool,
 }
+
+/// The file has no `[[stream]]` for a table whose name starts so, only a pattern for them all.
+pub const MATCHED: &str = "matched_";
 
 impl Stream {
     /// The keys that are set.
@@ -51,10 +58,12 @@ impl Stream {
             ("soft_delete", &self.soft_delete),
             ("expiry", &self.expiry),
             ("order_by", &self.order_by),
+            ("where", &self.filter),
         ];
         let set = optional.into_iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
         let all = [("name", &self.name), ("table", &self.table)].into_iter().chain(set);
         all.map(|(key, value)| (key, value.as_str().into()))
+            .chain(self.archive.then_some(("archive", true.into())))
     }
 
     fn parse(text: &str) -> Result<Self> {
@@ -68,6 +77,8 @@ impl Stream {
             soft_delete: get("soft_delete"),
             expiry: get("expiry"),
             order_by: get("order_by"),
+            filter: get("where"),
+            archive: settings["archive"] == true,
         })
     }
 }

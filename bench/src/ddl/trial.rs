@@ -158,7 +158,9 @@ impl Trial<'_> {
         super::bystander::require_flowing(&self.operator.pipeline, self.patience).await?;
         let check =
             Check { operator: &mut self.operator, disrupted: self.disrupted, patience: self.patience };
-        if check.run().await? == Checked::Equal {
+        let is_equal = check.run().await? == Checked::Equal;
+        super::oracle::note_archives(&mut self.operator, is_equal).await?;
+        if is_equal {
             self.played.comparisons += 1;
             self.disrupted = false;
             self.operator.transcript.clear();

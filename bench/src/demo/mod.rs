@@ -34,13 +34,10 @@ pub async fn run(options: &Options) -> Result<()> {
     heading("1. pgbench makes its tables");
     pgbench::initialise(pipeline, options.scale).await?;
 
-    heading(format_args!("2. {KEYLESS_TABLE} has no key, so Tidemark refuses it and says what to do"));
-    pipeline.configure(&[KEYLESS_TABLE])?;
-    show(pipeline, "init", 2).await?;
-
-    heading("3. The other three need only their names");
+    heading(format_args!("2. Three lines take them all, also {}, which has no key", KEYLESS_TABLE.0));
     indented("$ cat tidemark.toml");
-    indented(pipeline.configure(&KEYED_TABLES.map(|(table, _)| table))?);
+    indented(pipeline.configure_pattern("public.*")?);
+    heading("3. Tidemark sets up all three servers, and loads the rows");
     show(pipeline, "init", 0).await?;
     indented("$ tidemark produce & tidemark sink & tidemark wait");
     let began = Instant::now();
@@ -82,7 +79,7 @@ async fn show(pipeline: &Pipeline, arguments: &str, code: i32) -> Result<()> {
 /// Returns how many rows were compared.
 async fn compare(pipeline: &Pipeline) -> Result<u64> {
     let mut comparisons = Vec::new();
-    for (table, key) in KEYED_TABLES {
+    for (table, key) in KEYED_TABLES.into_iter().chain([KEYLESS_TABLE]) {
         comparisons.push((table, during(table, Comparison::of(pipeline, table, key)).await?));
     }
     let rows = comparisons.iter().map(|(table, seen)| {

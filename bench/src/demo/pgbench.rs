@@ -9,7 +9,8 @@ use crate::process::Process;
 pub const ACCOUNTS_PER_SCALE: u64 = 100_000;
 pub const KEYED_TABLES: [(&str, &str); 3] =
     [("pgbench_accounts", "aid"), ("pgbench_tellers", "tid"), ("pgbench_branches", "bid")];
-pub const KEYLESS_TABLE: &str = "pgbench_history";
+/// With a column by which it can be cut into slices.
+pub const KEYLESS_TABLE: (&str, &str) = ("pgbench_history", "aid");
 
 fn start(pipeline: &Pipeline, arguments: &str) -> Result<Process> {
     indented(format_args!("$ pgbench {arguments}"));
@@ -41,5 +42,5 @@ pub async fn keyed_rows(pipeline: &Pipeline) -> Result<u64> {
 
 /// Each transaction adds a row of history, and changes one row of each of the other tables.
 pub async fn changes(pipeline: &Pipeline) -> Result<u64> {
-    Ok(rows(pipeline, KEYLESS_TABLE).await? * KEYED_TABLES.len() as u64)
+    Ok(rows(pipeline, KEYLESS_TABLE.0).await? * (KEYED_TABLES.len() as u64 + 1))
 }

@@ -14,6 +14,7 @@ mod repair;
 mod search;
 mod shapes;
 mod steady;
+mod tables;
 
 use std::path::{Path, PathBuf};
 
@@ -81,6 +82,8 @@ enum Workload {
     HotKeys,
     /// Drain a backlog that is spread over 50 streams
     Streams,
+    /// Take 30 and 300 small tables from `init` to a clean pass, once
+    Tables,
     /// Run pgbench with capture, with wal_level=logical, and with neither
     Application,
     /// Watch the outbox through twenty times as many changes as rows, once
@@ -149,6 +152,7 @@ pub async fn run(options: &Options) -> Result<()> {
             Large => Box::pin(large::run(options.rows, figures)),
             Application => Box::pin(application::run(options, figures)),
             Churn => Box::pin(churn::run(options.rows, figures)),
+            Tables => Box::pin(tables::run(figures)),
             Idle => Box::pin(idle::run(figures)),
             Reconcile => Box::pin(reconcile::by_bigint(options, figures)),
             ReconcileUuid => Box::pin(reconcile::by_uuid(options.rows, figures)),

@@ -22,7 +22,7 @@ pub async fn run(context: &Context, options: &Options) -> Result<ExitCode> {
     if options.json {
         output::json(&status);
     } else {
-        text::report(&status).into_iter().for_each(|line| output::line(line.text));
+        text::report(&status, options.all).into_iter().for_each(|line| output::line(line.text));
     }
     Ok(ExitCode::from(if options.check && !status.clean { NO } else { 0 }))
 }

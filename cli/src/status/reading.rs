@@ -86,6 +86,7 @@ fn in_words(reason: Reason) -> Option<&'static str> {
         Reason::Uncaptured => "changes that are not captured",
         Reason::Unqueued => "changes that were not queued",
         Reason::LostHistory => "lost history",
+        Reason::LostChanges => "changes that an archive lacks",
         Reason::Braked | Reason::Differences => "rows that differ",
         Reason::FailedLoad => "a failed load",
         Reason::DamagedTable => "a damaged table",
@@ -137,7 +138,7 @@ impl Status {
         let (store, survey, has_copy) = (assessor.store(), assessor.survey(), seen.failure.is_none());
         let mut status = Self::new(context, survey, seen);
         // From the end of the pipeline to its start, so that no watermark is shown above the one before it.
-        let kafka = status.read_kafka(context).await;
+        let kafka = status.read_kafka(context, survey).await;
         status.read_postgres(store, survey).await?;
         // Without ClickHouse nothing says what is served, and without Kafka nothing dates what is not.
         if !has_copy || (kafka.is_err() && status.served < Some(status.published)) {
@@ -219,9 +220,9 @@ impl Status {
         }
     }
 
-    async fn read_kafka(&mut self, context: &Context) -> Result<()> {
+    async fn read_kafka(&mut self, context: &Context, survey: &Survey) -> Result<()> {
         let (kafka, served) = (context.kafka()?, self.served.unwrap_or(0));
-        let topics = kafka.topics(self.streams.iter().map(|stream| stream.name.as_str()));
+        let topics = kafka.topics(survey.schemas());
         let read = kafka.blocking(move |kafka| {
             kafka.require(&topics)?;
             let reader = PartitionReader::new(kafka)?;

@@ -1,14 +1,20 @@
 //! A status in words. The first lines answer its three questions.
 
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use tidemark_rules::verdict::{STALE_AFTER, State};
+use tidemark_rules::verdict::{Reason, STALE_AFTER, State};
 
 use super::reading::{Status, StreamStatus};
 use crate::output::{self, or_dash};
 
 const LABEL_WIDTH: usize = 12;
+/// With more streams than this, the report is cut to a screen.
+const FEW_STREAMS: usize = 10;
+const SCREEN_LINES: usize = 23;
+const SHOWN_PROBLEMS: usize = 2;
 
 /// How a terminal colours a line.
 #[derive(Clone, Copy)]
@@ -76,8 +82,8 @@ pub fn stuck_on(status: &Status) -> (Tone, String) {
     }
 }
 
-pub fn report(status: &Status) -> Vec<Line> {
-    summary(status).into_iter().chain(details(status)).collect()
+pub fn report(status: &Status, shows_all: bool) -> Vec<Line> {
+    summary(status).into_iter().chain(details(status, shows_all)).collect()
 }
 
 pub fn summary(status: &Status) -> Vec<Line> {
@@ -98,7 +104,7 @@ pub fn summary(status: &Status) -> Vec<Line> {
     ]
 }
 
-pub fn details(status: &Status) -> Vec<Line> {
+pub fn details(status: &Status, shows_all: bool) -> Vec<Line> {
     let plain = |label, text: &str| Line::labelled(Tone::Plain, label, text);
     let limit = status.outbox.limit.map_or(String::new(), |limit| format!(" of {}", ByteSize(limit)));
     let mut lines = vec![
@@ -111,14 +117,49 @@ pub fn details(status: &Status) -> Vec<Line> {
     ];
     lines.extend(status.last_incident.iter().map(|incident| plain("incident", incident)));
     lines.push(Line::new(Tone::Plain, ""));
+    let is_cut = !shows_all && status.streams.len() > FEW_STREAMS;
+    let mut streams: Vec<_> = status.streams.iter().collect();
+    let has_problem = |stream: &StreamStatus| !stream.reasons.iter().all(|reason| *reason == Reason::Lag);
+    streams.sort_by_key(|stream| (Reverse(stream.verdict), !has_problem(stream)));
+    let problems = problems(status, is_cut);
+    let room = SCREEN_LINES.saturating_sub(summary(status).len() + lines.len() + problems.len() + 2);
+    let (shown, rest) = streams.split_at(if is_cut { room.min(streams.len()) } else { streams.len() });
     let header = ["STREAM", "TABLE", "VERDICT", "SERVED", "HOLES", "PARKED", "VERIFIED"];
-    let table = output::aligned(header, status.streams.iter().map(row));
+    let table = output::aligned(header, shown.iter().copied().map(row));
     lines.extend(table.into_iter().map(|text| Line::new(Tone::Plain, text)));
-    for problem in &status.problems {
-        lines.push(Line::new(Tone::Plain, ""));
+    if !rest.is_empty() {
+        let share = |state: State| {
+            let count = rest.iter().filter(|stream| stream.verdict == state).count();
+            (count > 0).then(|| format!("{count} {}", state.name().replace('_', " ")))
+        };
+        let shares: Vec<_> = State::ALL.into_iter().rev().filter_map(share).collect();
+        lines.push(Line::new(
+            Tone::Faint,
+            format!("and {} more: {} (--all lists them)", rest.len(), shares.join(", ")),
+        ));
+    }
+    lines.extend(problems);
+    lines
+}
+
+/// Where they are cut, those that need different steps come before a second one that needs the same.
+fn problems(status: &Status, is_cut: bool) -> Vec<Line> {
+    let mut problems: Vec<_> = status.problems.iter().collect();
+    if is_cut && problems.len() > SHOWN_PROBLEMS {
+        let mut mends = BTreeSet::new();
+        problems.retain(|problem| mends.insert(&problem.mend));
+        problems.truncate(SHOWN_PROBLEMS);
+    }
+    let mut lines = Vec::new();
+    for problem in &problems {
+        lines.extend((!is_cut || lines.is_empty()).then(|| Line::new(Tone::Plain, "")));
         lines.push(Line::new(Tone::Doubtful, format!("! {}", problem.cause)));
         lines.push(Line::new(Tone::Plain, format!("  mend: {}", problem.mend)));
     }
+    let rest = (status.problems.len() - problems.len()) as u64;
+    lines.extend((rest > 0).then(|| {
+        Line::new(Tone::Faint, format!("and {} (--all lists them)", output::counted(rest, "more problem")))
+    }));
     lines
 }
 

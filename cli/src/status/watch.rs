@@ -169,7 +169,7 @@ impl Watch {
         let Some(Reading { status, at, rates }) = &self.last else { return lines };
         let mut report = text::summary(status);
         report.push(Line::labelled(Tone::Plain, "seqs/s", rates));
-        report.extend(text::details(status));
+        report.extend(text::details(status, false));
         if self.failure.is_some() {
             let heading = format!("As it was {} ago:", text::age(at.elapsed().as_secs_f64()));
             lines.extend([Line::new(Tone::Plain, ""), Line::new(Tone::Plain, heading)]);

@@ -1,5 +1,7 @@
 //! The ledger and the holes: what ClickHouse is known to hold, and what it is known to lack.
 
+use std::collections::HashMap;
+
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use tidemark_rules::Seq;
@@ -16,6 +18,8 @@ pub const SERVED: i32 = -1;
 const OPEN_HOLES: i32 = -2;
 const PARKED_WAITING: i32 = -3;
 const PARKED_DROPPED: i32 = -4;
+/// An entry under this one says that the table has the archived rows of the generations before it.
+pub(super) const CARRIED: i32 = -5;
 
 /// The most holes that are listed at once.
 const MAX_HOLES: usize = 10_000;
@@ -91,26 +95,36 @@ impl std::fmt::Display for Hole {
 
 /// The books of the tables that exist, at one moment.
 #[derive(Clone, Debug, Default)]
-pub struct Books(Vec<LedgerEntry>);
+pub struct Books {
+    /// By table and partition.
+    through: HashMap<String, HashMap<i32, Seq>>,
+    /// By stream: the entries under [`SERVED`].
+    served: HashMap<String, Vec<LedgerEntry>>,
+}
+
+impl FromIterator<LedgerEntry> for Books {
+    fn from_iter<I: IntoIterator<Item = LedgerEntry>>(entries: I) -> Self {
+        let mut books = Self::default();
+        for entry in entries {
+            books.note(&entry);
+            if entry.partition == SERVED {
+                books.served.entry(entry.stream.clone()).or_default().push(entry);
+            }
+        }
+        books
+    }
+}
 
 impl Books {
     pub fn through(&self, table: &Table, partition: i32) -> Option<Seq> {
-        self.0
-            .iter()
-            .find(|entry| entry.partition == partition && entry.table_uuid == table.uuid)
-            .map(|entry| entry.through)
+        self.through.get(&table.uuid)?.get(&partition).copied()
     }
 
-    /// The stream's served watermark, once its table has caught up with `schema`.
+    /// The stream's served watermark as it was read, once its table has caught up with `schema`.
     pub fn served(&self, schema: &StreamSchema) -> Option<Seq> {
-        let of_stream = |entry: &&LedgerEntry| {
-            (entry.partition, &entry.stream, entry.generation) == (SERVED, &schema.stream, schema.generation)
-        };
-        self.0
-            .iter()
-            .find(of_stream)
-            .filter(|entry| entry.version >= schema.version)
-            .map(|entry| entry.through)
+        let entry =
+            self.served.get(&schema.stream)?.iter().find(|entry| entry.generation == schema.generation)?;
+        (entry.version >= schema.version).then_some(entry.through)
     }
 
     pub fn open_holes(&self, table: &Table) -> i64 {
@@ -128,14 +142,13 @@ impl Books {
 
     /// Takes in an entry that is about to be written.
     pub fn note(&mut self, new: &LedgerEntry) {
-        match self
-            .0
-            .iter_mut()
-            .find(|entry| entry.partition == new.partition && entry.table_uuid == new.table_uuid)
-        {
-            Some(entry) => entry.through = entry.through.max(new.through),
-            None => self.0.push(new.clone()),
-        }
+        let through = self
+            .through
+            .entry(new.table_uuid.clone())
+            .or_default()
+            .entry(new.partition)
+            .or_insert(new.through);
+        *through = new.through.max(*through);
     }
 }
 
@@ -150,7 +163,14 @@ pub(super) fn or_empty<T>(rows: Result<Vec<T>>) -> Result<Vec<T>> {
 impl ClickHouse {
     /// Reads the ledger alone, which is all that watermarks need.
     pub async fn ledger(&self) -> Result<Books> {
-        Ok(Books(or_empty(self.rows(&self.ledger_query()).await)?))
+        Ok(or_empty(self.rows(&self.ledger_query()).await)?.into_iter().collect())
+    }
+
+    /// The same for one stream.
+    pub async fn ledger_of(&self, stream: &str) -> Result<Books> {
+        let sql =
+            format!("{} AND stream = {}", self.ledger_query(), tidemark_schemas::clickhouse::literal(stream));
+        Ok(or_empty(self.rows(&sql).await)?.into_iter().collect())
     }
 
     fn ledger_query(&self) -> String {
@@ -176,7 +196,8 @@ impl ClickHouse {
             &format!("if(state = 0, {PARKED_WAITING}, {PARKED_DROPPED})"),
             "state < 2",
         );
-        Ok(Books(self.rows(&format!("{} UNION ALL {holes} UNION ALL {parked}", self.ledger_query())).await?))
+        let sql = format!("{} UNION ALL {holes} UNION ALL {parked}", self.ledger_query());
+        Ok(self.rows(&sql).await?.into_iter().collect())
     }
 
     pub async fn write_ledger(&self, entries: &[LedgerEntry]) -> Result<()> {

@@ -88,7 +88,7 @@ impl ClickHouse {
              GROUP BY name HAVING uniqExact(uuid) > 1 OR count() < {} ORDER BY name LIMIT 1 \
              SETTINGS skip_unavailable_shards = {}",
             self.of_every_replica("system.tables").await?,
-            literal(self.names.pipeline()),
+            literal(self.names.database()),
             if wanted == Replicas::All { replicas } else { 0 },
             u8::from(wanted == Replicas::Serving),
         );
@@ -143,7 +143,7 @@ impl ClickHouse {
         if listed.iter().any(|table| table.name == "_tidemark_ledger" && table.engine_full.starts_with(other))
         {
             return Err(Error::refused(
-                format!("the tables of database {} {cause}", self.names.pipeline()),
+                format!("the tables of database {} {cause}", self.names.database()),
                 "put `cluster` under [clickhouse] back as it was; to change it, run `tidemark uninstall --drop-data` first",
             ));
         }

@@ -29,12 +29,18 @@ pub struct HeartbeatRow {
 pub struct Recorded {
     pub stream: String,
     pub verdict: State,
+    pub reasons: Vec<Reason>,
     pub as_of_millis: Option<i64>,
 }
 
 impl ClickHouse {
     pub async fn write_heartbeats(&self, rows: &[HeartbeatRow]) -> Result<()> {
         self.append(TABLE, rows).await
+    }
+
+    /// Lists the streams that a pattern asks for and that are not set up, in the row of no table.
+    pub async fn write_uncaptured(&self, observed_at: i64, streams: &[String]) -> Result<()> {
+        self.append(TABLE, &[json!({"table_uuid": "", "observed_at": observed_at, "reasons": streams})]).await
     }
 
     /// Has readers learn at once, and not when its last heartbeat runs out, why nothing feeds these tables.
@@ -56,7 +62,7 @@ impl ClickHouse {
     /// Of the streams that have anything served.
     pub async fn recorded_verdicts(&self) -> Result<Vec<Recorded>> {
         let sql = format!(
-            "SELECT stream, verdict, toUnixTimestamp64Milli(as_of) AS as_of_millis FROM {}",
+            "SELECT stream, verdict, reasons, toUnixTimestamp64Milli(as_of) AS as_of_millis FROM {}",
             self.table(SERVED_VIEW)
         );
         or_empty(self.rows(&sql).await)

@@ -80,7 +80,7 @@ impl ClickHouse {
         if schema.serving.pin_retention.is_none() {
             return Ok(());
         }
-        let (history, listed) = (self.history(&schema), self.list().await?);
+        let (history, listed) = (self.history(&schema), self.list_of(&[&schema.stream]).await?);
         let has_floors = uuid_of(&listed, FLOORS).is_some();
         table.history = HistoryTables::find(&listed, &schema);
         if !has_floors || self.floor(table).await?.is_none() {
@@ -93,7 +93,7 @@ impl ClickHouse {
             for statement in history.create(table.layout().dialect()) {
                 self.mutate(&statement).await?;
             }
-            table.history = HistoryTables::find(&self.list().await?, &schema);
+            table.history = HistoryTables::find(&self.list_of(&[&schema.stream]).await?, &schema);
             self.seed(table).await?;
         }
         Ok(())
@@ -130,7 +130,7 @@ impl ClickHouse {
             "SELECT query_id FROM {} WHERE query_kind = 'Insert' AND position(query, {}) > 0 \
              AND position(query, {}) > 0",
             self.of_every_replica("system.processes").await?,
-            literal(self.names.pipeline()),
+            literal(self.names.database()),
             literal(&rows_table(table.schema()))
         );
         let mut earlier: Vec<Running> = self.rows(&sql).await?;

@@ -51,7 +51,7 @@ impl ClickHouse {
         let sql = format!(
             "SELECT name, concat(its_database, '.', its_table) AS dependent FROM system.tables \
              ARRAY JOIN dependencies_database AS its_database, dependencies_table AS its_table WHERE database = {} ORDER BY 1, 2",
-            literal(self.names.pipeline())
+            literal(self.names.database())
         );
         let problem = |Dependency { name, dependent }| {
             let flaw = tables.iter().find_map(|table| {
@@ -59,13 +59,13 @@ impl ClickHouse {
                 if View::ALL.iter().any(|view| view.name(table.stream()) == name) {
                     return Some("which is a view and gets no inserts, so it never updates");
                 }
-                let is_ours = dependent == format!("{}.{}", self.names.pipeline(), history::feed(schema));
+                let is_ours = dependent == format!("{}.{}", self.names.database(), history::feed(schema));
                 (!is_ours && [rows_table(schema), history::history_table(schema)].contains(&name)).then_some(
                     "which gets every version, tombstone and redelivery, so it counts rows twice; a rebuild also leaves it behind",
                 )
             })?;
             Some(Problem::new(
-                format!("materialized view {dependent} reads {}.{name}, {flaw}", self.names.pipeline()),
+                format!("materialized view {dependent} reads {}.{name}, {flaw}", self.names.database()),
                 "make it a refreshable one over the stream's view, as in docs/queries.md#rollups",
             ))
         };

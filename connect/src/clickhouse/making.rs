@@ -48,7 +48,7 @@ impl ClickHouse {
     /// `table` as it is now, unless its stream has a later schema or another table.
     pub async fn still_latest(&self, table: &Table) -> Result<Option<Table>> {
         let is_same = |now: &&Table| (&now.uuid, now.schema()) == (&table.uuid, table.schema());
-        Ok(latest(&self.tables().await?, table.stream()).filter(is_same).cloned())
+        Ok(latest(&self.tables_of(table.stream()).await?, table.stream()).filter(is_same).cloned())
     }
 
     /// Refuses to put a view where someone else's table is.
@@ -83,7 +83,7 @@ impl ClickHouse {
 
     /// Makes what is missing of the bookkeeping, and today's view of it. Call it on a [`Self::maker`].
     pub async fn ensure_bookkeeping(&self) -> Result<()> {
-        let listed = self.list().await?;
+        let listed = self.list_where(|name| format!("startsWith({name}, '_tidemark_')")).await?;
         let has = |name: &str| listed.iter().any(|listed| listed.name == name);
         let is_current_view = |view: &Listed| {
             view.name == ddl::SERVED_VIEW
@@ -105,7 +105,8 @@ impl ClickHouse {
         schemas: &[&StreamSchema],
         patience: Duration,
     ) -> Result<Vec<Result<Table>>> {
-        let (listed, server) = (self.list().await?, self.abilities().await?.dialect());
+        let streams: Vec<&str> = schemas.iter().map(|schema| schema.stream.as_str()).collect();
+        let (listed, server) = (self.list_of(&streams).await?, self.abilities().await?.dialect());
         let mut tables = self.recognise(&listed).await?;
         let (mut outcomes, mut has_changed) = (Vec::new(), false);
         for schema in schemas {
@@ -126,7 +127,7 @@ impl ClickHouse {
             outcomes.push(own(run.await)?);
         }
         if has_changed {
-            tables = self.tables().await?;
+            tables = self.recognise(&self.list_of(&streams).await?).await?;
         }
         let (mut ensured, fits) = (Vec::new(), self.fits(schemas.to_vec()).await?);
         for (schema, outcome) in schemas.iter().zip(outcomes) {
@@ -214,9 +215,12 @@ impl ClickHouse {
         Box::pin(self.carry_out(Work { migration, schema, dialect, serves: true }, Duration::MAX)).await
     }
 
-    /// Drops a stream's tables below `generation`, and its view if that is all of them.
+    /// Drops a stream's tables below `generation`, and its view if that is all of them. Otherwise their archived rows stay.
     pub async fn drop_stream(&self, stream: &str, generation: Option<u32>) -> Result<()> {
-        let listed = self.list().await?;
+        if generation.is_some() {
+            Box::pin(self.carry_archive(stream)).await?;
+        }
+        let listed = self.list_of(&[stream]).await?;
         let tables = self.recognise(&listed).await?;
         let doomed = tables.iter().filter(|table| {
             table.stream() == stream && generation.is_none_or(|kept| table.schema().generation < kept)

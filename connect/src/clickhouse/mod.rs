@@ -1,5 +1,6 @@
 //! ClickHouse: the client, the streams' tables, and the books that say what those hold.
 
+mod archive;
 mod books;
 mod client;
 mod cluster;

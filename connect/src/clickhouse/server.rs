@@ -114,7 +114,7 @@ impl ClickHouse {
         struct Database {
             engine: String,
         }
-        let name = self.names.pipeline();
+        let name = self.names.database();
         let sql = format!("SELECT engine FROM system.databases WHERE name = {}", literal(name));
         match self.rows::<Database>(&sql).await?.pop() {
             Some(Database { engine }) if engine != "Atomic" => Err(Error::refused(

@@ -97,11 +97,9 @@ impl ClickHouse {
     /// Measures what was never measured, and makes the indexes. Unless the table `serves`, the views are another generation's.
     pub(super) async fn show(&self, schema: &StreamSchema, dialect: Dialect, serves: bool) -> Result<Fit> {
         let (rows, history) = (rows_table(schema), history::history_table(schema));
-        let mut names = vec![rows.clone(), history.clone(), history::feed(schema)];
-        names.extend(View::ALL.map(|view| view.name(&schema.stream)));
         let mut shown = None;
         loop {
-            let listed = self.list_among(Some(&names)).await?;
+            let listed = self.list_of(&[&schema.stream]).await?;
             let gone = || Error::changed(format!("the table of stream {} is gone", schema.stream));
             let table = listed.iter().find(|listed| listed.name == rows).ok_or_else(gone)?;
             let has_history =

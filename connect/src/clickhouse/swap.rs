@@ -26,7 +26,7 @@ impl ClickHouse {
         let mut schema = (**table.schema()).clone();
         for column in &table.schema().values {
             let Some(after) = column.filled_after else { continue };
-            let unfilled = table.queries.live_keys(&format!("_seq <= {after}"));
+            let unfilled = table.queries.live_keys(&table.queries.unarchived(&format!("_seq <= {after}")));
             if self.count(&format!("SELECT count() FROM ({unfilled} LIMIT 1)")).await? > 0 {
                 schema.values.retain(|kept| kept.field != column.field);
                 schema.serving.expiry.take_if(|field| *field == column.field);
@@ -40,6 +40,7 @@ impl ClickHouse {
 
     /// Call it on a [`Self::maker`].
     pub async fn swap(&self, table: &Table) -> Result<()> {
+        Box::pin(self.carry_archive(table.stream())).await?;
         failpoint("before_swap");
         if table.history.is_some() {
             // A pin from the time of the load would find only a part of the rows.

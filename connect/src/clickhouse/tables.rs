@@ -8,6 +8,8 @@ use tidemark_rules::comparison::Copied;
 use tidemark_schemas::CLICKHOUSE_FORMAT;
 use tidemark_schemas::clickhouse::ddl::TableComment;
 use tidemark_schemas::clickhouse::dialect::Dialect;
+use tidemark_schemas::clickhouse::history::FLOORS;
+use tidemark_schemas::clickhouse::is_of_stream;
 use tidemark_schemas::clickhouse::rows::TableQueries;
 use tidemark_schemas::clickhouse::{labels, layout, literal, rows_table};
 use tidemark_schemas::codec::{RowLayout, StoredRow};
@@ -18,6 +20,8 @@ use tidemark_schemas::types::Kind;
 use super::showing::shown_fit;
 use super::{ClickHouse, HistoryTables};
 use crate::{Error, ErrorKind, Result, Server};
+
+const MAX_NAMED_STREAMS: usize = 50;
 
 /// The table that holds a stream's rows.
 #[derive(Clone, Debug)]
@@ -163,16 +167,25 @@ impl Listed {
 
 impl ClickHouse {
     pub(super) async fn list(&self) -> Result<Vec<Listed>> {
-        self.list_among(None).await
+        self.list_where(|_| "1".to_owned()).await
     }
 
-    pub(super) async fn list_among(&self, names: Option<&[String]>) -> Result<Vec<Listed>> {
-        let database = literal(self.names.pipeline());
-        let [among_columns, among_tables] = ["table", "name"].map(|column| {
-            let literals =
-                |names: &[String]| names.iter().map(|name| literal(name)).collect::<Vec<_>>().join(", ");
-            names.map(|names| format!(" AND {column} IN ({})", literals(names))).unwrap_or_default()
-        });
+    /// The tables and views of these streams, and perhaps others. A listing costs as much as it has entries.
+    pub(super) async fn list_of(&self, streams: &[&str]) -> Result<Vec<Listed>> {
+        if streams.len() > MAX_NAMED_STREAMS {
+            return self.list().await;
+        }
+        let is_theirs = |column: &str| {
+            streams.iter().map(|it| format!(" OR {}", is_of_stream(column, it))).collect::<String>()
+        };
+        self.list_where(|column| format!("({column} = {}{})", literal(FLOORS), is_theirs(column))).await
+    }
+
+    /// `condition` is given the column that has a table's name.
+    pub(super) async fn list_where(&self, condition: impl Fn(&str) -> String) -> Result<Vec<Listed>> {
+        let database = literal(self.names.database());
+        let [among_columns, among_tables] =
+            ["table", "name"].map(|column| format!(" AND {}", condition(column)));
         self.rows(&format!(
             "SELECT name, uuid, engine_full, comment, columns, toBool(commented) AS has_comments, {} AS label, {} AS viewed, \
              {} AS fit, extractAll(create_table_query, {}) AS indexes, \
@@ -233,6 +246,13 @@ impl ClickHouse {
     /// Every stream's tables, earlier generations first.
     pub async fn tables(&self) -> Result<Vec<Table>> {
         self.recognise(&self.list().await?).await
+    }
+
+    /// The same for one stream.
+    pub async fn tables_of(&self, stream: &str) -> Result<Vec<Table>> {
+        let mut tables = self.recognise(&self.list_of(&[stream]).await?).await?;
+        tables.retain(|table| table.stream() == stream);
+        Ok(tables)
     }
 
     /// Streams the rows of a query from [`TableQueries::newest`].

@@ -38,7 +38,7 @@ impl ClickHouse {
         }
         let sql = format!(
             "SELECT name FROM system.row_policies WHERE database = {} AND match(table, '__|^_tidemark_') LIMIT 1",
-            literal(self.names.pipeline())
+            literal(self.names.database())
         );
         let (cause, mend) = match self.rows::<Policy>(&sql).await.map(|mut policies| policies.pop()) {
             Ok(None) => return Ok(None),

@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer};
-use tidemark_schemas::names::check_name;
+use tidemark_schemas::names::{
+    MAX_PIPELINE_LENGTH, MAX_STREAM_LENGTH, check_name, check_template, stream_name,
+};
+use tidemark_schemas::patterns::{Pattern, TablesSpec};
 use tidemark_schemas::spec::StreamSpec;
 
 use super::Config;
@@ -38,7 +41,7 @@ impl Config {
         // Follows a byte order mark, so a file from Windows reads the same in UTF-8 or UTF-16.
         let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
         require(!malformed, "it is not UTF-8 text", "save it as UTF-8")?;
-        let config: Self = toml::from_str(&text).map_err(|error| {
+        let mut config: Self = toml::from_str(&text).map_err(|error| {
             // The library's own rendering quotes the line, which might hold a misplaced password.
             let line = error
                 .span()
@@ -49,18 +52,31 @@ impl Config {
                 "docs/configuration.md lists every key",
             )
         })?;
+        for stream in config.streams.iter_mut().filter(|stream| stream.name.is_empty()) {
+            let table = Pattern::try_from(stream.table.clone()).map(|parts| parts.last().text.clone());
+            stream.name = stream_name(table.as_ref().unwrap_or(&stream.table));
+        }
         config.validate()?;
         Ok(config)
     }
 
     fn validate(&self) -> Result<()> {
-        check_name(&self.name)
+        check_name(&self.name, MAX_PIPELINE_LENGTH)
             .map_err(|mend| Error::refused(format!("{:?} cannot name a pipeline", self.name), mend))?;
         require(
-            !self.streams.is_empty(),
+            !self.streams.is_empty() || !self.tables.is_empty(),
             "there is no stream",
-            "add a [[stream]] with a `name` and a `table`",
+            "add [[tables]] with `include = [\"public.*\"]`, or a [[stream]] with a `table`",
         )?;
+        self.tables
+            .iter()
+            .try_for_each(|tables| self.validate_tables(tables).map_err(|it| it.during("[[tables]]")))?;
+        self.validate_topic("kafka.topic_template", &self.kafka.topic_template, true)?;
+        if let Some(database) = &self.clickhouse.database {
+            check_name(database, MAX_STREAM_LENGTH).map_err(|mend| {
+                Error::refused(format!("{database:?} cannot name the ClickHouse database"), mend)
+            })?;
+        }
         let mut names = BTreeSet::new();
         for stream in &self.streams {
             self.validate_stream(stream)
@@ -68,7 +84,7 @@ impl Config {
             require(
                 names.insert(&stream.name),
                 format!("two streams are named {:?}", stream.name),
-                "rename one",
+                "give one of them another `name`",
             )?;
         }
         if let Some(outbox) = &self.outbox {
@@ -111,10 +127,44 @@ impl Config {
         kafka::check_settings(&self.kafka)
     }
 
+    fn validate_topic(&self, key: &str, template: &Option<String>, is_shared: bool) -> Result<()> {
+        template.iter().try_for_each(|template| {
+            check_template(template, &self.name, is_shared).map_err(|mend| {
+                Error::refused(format!("`{key}` is {template:?}, which cannot name a topic"), mend)
+            })
+        })
+    }
+
+    fn validate_tables(&self, tables: &TablesSpec) -> Result<()> {
+        require(
+            !tables.include.is_empty(),
+            "`include` is missing or empty",
+            "list patterns such as \"public.*\"",
+        )?;
+        require(
+            self.outbox.is_none(),
+            "a pattern needs Tidemark's own triggers, and there is an [outbox]",
+            "write a [[stream]] for each table that the application queues",
+        )?;
+        self.validate_topic("topic", &tables.topic, true)
+    }
+
     fn validate_stream(&self, stream: &StreamSpec) -> Result<()> {
-        check_name(&stream.name).map_err(|mend| Error::refused("that cannot name a stream", mend))?;
+        check_name(&stream.name, MAX_STREAM_LENGTH)
+            .map_err(|mend| Error::refused("that cannot name a stream", mend))?;
         let shadowed = self.streams.iter().any(|other| stream.name.strip_suffix("_at") == Some(&other.name));
         require(!shadowed, "that name is kept for another stream's pinned view", "choose another")?;
+        require(
+            stream.matched.is_none(),
+            "unknown field `matched`",
+            "docs/configuration.md lists every key",
+        )?;
+        require(
+            stream.columns != Some(Vec::new()),
+            "`columns` is empty",
+            "list the columns to copy, or remove it",
+        )?;
+        self.validate_topic("topic", &stream.topic, false)?;
         if let Some(key) = &stream.key {
             let distinct = key.iter().collect::<BTreeSet<_>>().len() == key.len();
             require(

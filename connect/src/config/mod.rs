@@ -12,7 +12,8 @@ use bytesize::ByteSize;
 pub use environment::{Environment, HttpEndpoint};
 use serde::Deserialize;
 use tidemark_schemas::clickhouse::cluster::Cluster;
-use tidemark_schemas::names::Names;
+use tidemark_schemas::names::{Names, Places};
+use tidemark_schemas::patterns::TablesSpec;
 use tidemark_schemas::spec::{OutboxSpec, StreamSpec};
 pub(crate) use tls::{Pem, TlsSources};
 pub use tls::{Tls, tls_failure};
@@ -23,6 +24,8 @@ pub struct Config {
     pub name: String,
     #[serde(default, rename = "stream")]
     pub streams: Vec<StreamSpec>,
+    #[serde(default)]
+    pub tables: Vec<TablesSpec>,
     pub outbox: Option<OutboxSpec>,
     #[serde(default)]
     pub producer: ProducerConfig,
@@ -38,8 +41,13 @@ pub struct Config {
 
 impl Config {
     pub fn names(&self) -> Names {
-        let ClickHouseConfig { cluster, quorum } = self.clickhouse.clone();
-        Names::new(&self.name).on(cluster.map(|name| Cluster { name, quorum }))
+        let ClickHouseConfig { database, cluster, quorum } = self.clickhouse.clone();
+        let places = Places { database, topic_template: self.kafka.topic_template.clone() };
+        let own_topics =
+            self.streams.iter().map(|it| &it.topic).chain(self.tables.iter().map(|it| &it.topic));
+        Names::new(&self.name)
+            .on(cluster.map(|name| Cluster { name, quorum }))
+            .at(places, own_topics.flatten().cloned().collect())
     }
 }
 
@@ -141,6 +149,7 @@ impl Default for ReconcilerConfig {
 #[serde(deny_unknown_fields, default)]
 pub struct KafkaConfig {
     pub partitions: i32,
+    pub topic_template: Option<String>,
     /// The broker's default when absent.
     pub replication_factor: Option<i32>,
     /// Settings for the data topics that `init` creates.
@@ -153,13 +162,20 @@ pub struct KafkaConfig {
 
 impl Default for KafkaConfig {
     fn default() -> Self {
-        Self { partitions: 4, replication_factor: None, topic: BTreeMap::new(), properties: BTreeMap::new() }
+        Self {
+            partitions: 4,
+            topic_template: None,
+            replication_factor: None,
+            topic: BTreeMap::new(),
+            properties: BTreeMap::new(),
+        }
     }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct ClickHouseConfig {
+    pub database: Option<String>,
     pub cluster: Option<String>,
     pub quorum: Option<u8>,
 }

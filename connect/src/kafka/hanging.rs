@@ -17,9 +17,8 @@ impl PartitionReader {
     /// One transaction spans many partitions, and each needs a command of its own.
     pub(super) fn hanging(&self, wait: Duration) -> Result<Option<Error>> {
         let (kafka, names) = (&self.kafka, self.kafka.names());
-        let prefix = names.topic("");
         let metadata = kafka.metadata(None)?;
-        let topics = metadata.topics().iter().filter(|topic| topic.name().starts_with(&prefix));
+        let topics = metadata.topics().iter().filter(|topic| names.may_own(topic.name()));
         let partitions = topics.flat_map(|topic| {
             let led = topic.partitions().iter().filter(|partition| partition.leader() >= 0);
             led.map(|partition| (topic.name().to_owned(), partition.id()))

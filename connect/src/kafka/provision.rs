@@ -26,6 +26,15 @@ const OPENING_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct NewTopics(Vec<(Vec<String>, Shape)>);
 
 impl NewTopics {
+    /// Gives those of them that are `small` one partition.
+    pub fn with_small(self, small: &[String]) -> Self {
+        let split = |(names, shape): (Vec<String>, Shape)| {
+            let (small, large) = names.into_iter().partition(|topic| small.contains(topic));
+            [(large, shape.clone()), (small, Shape { partitions: 1, ..shape })]
+        };
+        Self(self.0.into_iter().flat_map(split).collect())
+    }
+
     /// The `max.message.bytes` of the data topics, if there are any and it is not left to the broker.
     pub fn max_record_bytes(&self) -> Option<usize> {
         self.0.iter().find_map(|(_, shape)| shape.settings.get(MAX_BYTES)?.parse().ok())

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rdkafka::admin::{AdminClient, AdminOptions, ConfigEntry, ConfigSource, ResourceSpecifier};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
+use tidemark_schemas::stream::StreamSchema;
 
 use super::admin::Settings;
 use super::describe::all_of;
@@ -44,10 +45,10 @@ impl Kafka {
     }
 
     /// The control topics, and those of `streams`.
-    pub fn topics<'a>(&self, streams: impl IntoIterator<Item = &'a str>) -> Vec<String> {
+    pub fn topics<'a>(&self, streams: impl IntoIterator<Item = &'a StreamSchema>) -> Vec<String> {
         self.control_topics()
             .into_iter()
-            .chain(streams.into_iter().map(|stream| self.names().topic(stream)))
+            .chain(streams.into_iter().map(|it| self.names().topic_of(it)))
             .collect()
     }
 

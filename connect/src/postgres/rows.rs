@@ -3,10 +3,9 @@
 
 use std::sync::Arc;
 
-use tidemark_rules::Seq;
 use tidemark_schemas::absence::IMPLAUSIBLE_TIME;
-use tidemark_schemas::binding::Binding;
-use tidemark_schemas::codec::{CodecError, EventEncoder, Fields};
+use tidemark_schemas::binding::{Binding, Problem};
+use tidemark_schemas::codec::{CodecError, EventEncoder, Fields, Stamp};
 use tidemark_schemas::postgres::rows::{
     Bounds, FIRST_KEY, MARKS, MAX_KEY_BYTES, PLACE, RowQueries, SIZE, UNCLEAR,
 };
@@ -53,6 +52,8 @@ pub struct RowReader {
     can_be_unclear: bool,
     by_keys: String,
     among_keys: Option<String>,
+    /// The query that tells whether the table is too large for its look-ups, and what to say then.
+    size_limit: Option<(String, Problem)>,
 }
 
 /// A key, and its row if there is one.
@@ -103,29 +104,34 @@ impl SourceRow<'_> {
     }
 
     /// Appends an Avro event with the key alone.
-    pub fn put_tombstone(&self, seq: Seq, out: &mut Vec<u8>) -> Result<(), CodecError> {
+    pub fn put_tombstone(&self, stamp: impl Into<Stamp>, out: &mut Vec<u8>) -> Result<(), CodecError> {
         self.reader.encoder.key(self.fields(FIRST_KEY), out)?;
-        self.reader.encoder.tombstone(seq, out);
+        self.reader.encoder.tombstone(stamp, out);
         Ok(())
     }
 
     /// Appends an Avro event that says why the row is parked.
-    pub fn put_parked(&self, seq: Seq, reason: &str, out: &mut Vec<u8>) -> Result<(), CodecError> {
+    pub fn put_parked(
+        &self,
+        stamp: impl Into<Stamp>,
+        reason: &str,
+        out: &mut Vec<u8>,
+    ) -> Result<(), CodecError> {
         self.reader.encoder.key(self.fields(FIRST_KEY), out)?;
-        self.reader.encoder.parked(seq, reason, out);
+        self.reader.encoder.parked(stamp, reason, out);
         Ok(())
     }
 
     /// Appends an Avro event with the row, or a tombstone if there is none. The error says why the row cannot
     /// be carried, and leaves part of an event behind.
-    pub fn put_event(&self, seq: Seq, out: &mut Vec<u8>) -> Result<(), String> {
+    pub fn put_event(&self, stamp: impl Into<Stamp>, out: &mut Vec<u8>) -> Result<(), String> {
         let (RowReader { encoder, binding, max_row_bytes, .. }, size) = (self.reader, self.size());
         match size {
             // It may have been cut short, and so have found no row.
             _ if self.has_long_key() => {
                 return Err(format!("a column of the key has more than {MAX_KEY_BYTES} bytes"));
             }
-            None => self.put_tombstone(seq, out),
+            None => self.put_tombstone(stamp, out),
             Some(size) if size as usize > *max_row_bytes => {
                 return Err(format!("the row has {size} bytes, and `max_row_bytes` is {max_row_bytes}"));
             }
@@ -133,7 +139,7 @@ impl SourceRow<'_> {
                 return Err(IMPLAUSIBLE_TIME.to_owned());
             }
             Some(_) => (encoder.key(self.fields(FIRST_KEY), out))
-                .and_then(|()| encoder.row(self.fields(FIRST_KEY + binding.schema.key.len()), seq, out)),
+                .and_then(|()| encoder.row(self.fields(FIRST_KEY + binding.schema.key.len()), stamp, out)),
         }
         .map_err(|error| error.to_string())
     }
@@ -147,6 +153,9 @@ impl RowReader {
             can_be_unclear: RowQueries::new(&binding).can_be_unclear(),
             by_keys: RowQueries::new(&binding).by_keys(max_row_bytes),
             among_keys: RowQueries::new(&binding).among_keys(max_row_bytes),
+            size_limit: binding
+                .when_too_large()
+                .map(|problem| (RowQueries::new(&binding).too_large(), problem)),
             binding: Arc::new(binding),
             max_row_bytes,
         }
@@ -182,6 +191,11 @@ impl RowReader {
         deleted: &[usize],
         each: impl FnMut(SourceRow<'_>) -> Result<()>,
     ) -> Result<()> {
+        if let Some((sql, problem)) = &self.size_limit
+            && postgres.under(&self.prelude).optional(sql, &[]).await?.is_some()
+        {
+            return Err(problem.clone().into());
+        }
         let deleted: Vec<i64> = deleted.iter().map(|place| *place as i64 + 1).collect();
         let params: Vec<&dyn Param> =
             columns.iter().map(|column| column as &dyn Param).chain([&deleted as &dyn Param]).collect();

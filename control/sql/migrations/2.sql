@@ -6,7 +6,10 @@ ALTER TABLE {schema}.pipeline
     -- Set when a producer has found this server to be a physical clone: the run of the original that it heard.
     ADD COLUMN rival bigint,
     -- The last mark of changes that capture did not queue for which resyncs were recorded.
-    ADD COLUMN missed bigint[];
+    ADD COLUMN missed bigint[],
+    -- The file's [[tables]], and the names that it chose for the topics and the ClickHouse database.
+    ADD COLUMN patterns jsonb NOT NULL DEFAULT '[]',
+    ADD COLUMN places jsonb NOT NULL DEFAULT '{}';
 
 -- Producers of format 1 lose the lease, and cannot take it again.
 UPDATE {schema}.pipeline SET epoch = epoch + 1, lease_until = '-infinity';
@@ -18,6 +21,8 @@ ALTER TABLE {schema}.streams
     ADD COLUMN suspension jsonb,
     -- It is a new generation, which no full pass has yet found equal.
     ADD COLUMN is_unverified boolean NOT NULL DEFAULT false,
+    -- What its archive may lack, as JSON, until an operator accepts that.
+    ADD COLUMN archive_loss text,
     ADD COLUMN finding_mend text,
     ADD COLUMN is_braked boolean NOT NULL DEFAULT false;
 UPDATE {schema}.streams

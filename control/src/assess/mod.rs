@@ -23,6 +23,7 @@ pub use self::copy::{served, until_served};
 pub use self::findings::{Finding, gap_problem, hole_problem, parked_problem, producer_problem};
 pub use self::source::{SourceObserver, SourceView};
 use crate::context::Context;
+use crate::matching::Uncaptured;
 use crate::pipeline::PipelineState;
 use crate::store::Store;
 use crate::survey::{Survey, Surveyed};
@@ -167,13 +168,17 @@ impl Assessor {
                 is_troubled: !said.is_empty(),
             });
         }
+        let mut verdict: Verdict = streams.iter().map(|stream| &stream.verdict).collect();
+        for Uncaptured { stream, problem } in source.uncaptured.iter().filter(|_| self.only.is_empty()) {
+            verdict.reasons.insert(Reason::Uncaptured);
+            findings.push(Finding::new(Reason::Uncaptured, stream, problem.clone()));
+        }
         findings.sort_by_key(|finding| finding.reason);
         findings.dedup();
         let (holes, parked, failure) = match copy {
             Ok(copy) => (copy.holes, copy.parked, None),
             Err(error) => (Vec::new(), Vec::new(), Some(error)),
         };
-        let verdict = streams.iter().map(|stream| &stream.verdict).collect();
         Ok(Assessment { verdict, findings, streams, source, served, holes, parked, failure })
     }
 
@@ -205,7 +210,7 @@ impl Assessor {
 
     /// Waits until a whole new look is worth its cost, by polling only for the end of what is under way.
     pub async fn pause(&mut self, seen: &Assessment) {
-        let deadline = Instant::now() + LONGEST_PAUSE;
+        let deadline = Instant::now() + self.observer.rest(LONGEST_PAUSE);
         let reasons = |assessor: &Self, source: &SourceView| {
             assessor.said(source).flat_map(|(_, said)| said).map(|it| it.reason).collect::<Vec<_>>()
         };
@@ -215,7 +220,7 @@ impl Assessor {
             return tokio::time::sleep(POLL * 3).await;
         }
         while is_under_way && Instant::now() < deadline {
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(self.observer.rest(POLL)).await;
             let Ok(now) = self.observer.observe(self.head).await else { return };
             head = now.head;
             if reasons(self, &now) != said {

@@ -1,6 +1,7 @@
 //! PostgreSQL's half of an observation. The leader's heartbeats carry the same to ClickHouse's readers.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use tidemark_connect::Result;
 use tidemark_rules::Seq;
@@ -11,6 +12,7 @@ use tidemark_schemas::binding::Problem;
 
 use super::findings::{self, Finding};
 use crate::loads::Load;
+use crate::matching::Uncaptured;
 use crate::pipeline::PipelineState;
 use crate::resyncs::Resync;
 use crate::store::Store;
@@ -29,6 +31,7 @@ pub struct SourceView {
     pub suspensions: Suspensions,
     /// What it says against each stream, in the survey's order.
     pub streams: Vec<Vec<Finding>>,
+    pub uncaptured: Vec<Uncaptured>,
 }
 
 impl SourceView {
@@ -43,9 +46,17 @@ pub struct SourceObserver {
     pub survey: Survey,
 }
 
+/// What is added for each stream to the time between two observations, since one costs more the more there are.
+const REST_PER_STREAM: Duration = Duration::from_millis(4);
+
 impl SourceObserver {
     pub fn new(store: Store, survey: Survey) -> Self {
         Self { store, survey }
+    }
+
+    /// How long to wait before the next observation, where `least` would do for a few streams.
+    pub fn rest(&self, least: Duration) -> Duration {
+        least.max(REST_PER_STREAM * self.survey.streams.len() as u32)
     }
 
     /// Work passes from the catalog or capture's mark to a resync or a load, and from a load to its last seq. Each is read
@@ -74,6 +85,8 @@ impl SourceObserver {
         let owes_pass =
             |name: &str| unverified.contains(name) || resyncs.iter().any(|resync| resync.stream == name);
         let bindings = self.survey.streams.iter().map(|stream| stream.binding());
+        let has_archive = bindings.clone().any(|it| it.spec.archives() || it.schema.has_archive());
+        let losses = if has_archive { store.archive_losses().await? } else { BTreeMap::new() };
         let lockers =
             store.lockers(bindings.filter(|binding| owes_pass(binding.name())).collect::<Vec<_>>()).await?;
         for (stream, said) in self.survey.streams.iter().zip(&mut streams) {
@@ -85,11 +98,25 @@ impl SourceObserver {
             let refusal = refusals.remove(name).filter(|_| owes_pass(name));
             said.extend(refusal.map(|problem| Finding::new(Reason::Stalled, name, problem)));
             said.extend(unverified.contains(name).then(|| findings::of_rebuild(name)));
+            said.extend(
+                losses.get(name).map(|loss| Finding::new(Reason::LostChanges, name, loss.problem(name))),
+            );
             // The survey has the last word on whether it is blocked.
             let trouble = suspensions.trouble(name).filter(|trouble| trouble.cause != Cause::Blocked);
             said.extend(trouble.map(|trouble| findings::of_trouble(name, trouble)));
         }
-        Ok(SourceView { observed, committed, head, pipeline, loads, resyncs, suspensions, streams })
+        let uncaptured = store.uncaptured(&pipeline.patterns, &self.survey).await?;
+        Ok(SourceView {
+            observed,
+            committed,
+            head,
+            pipeline,
+            loads,
+            resyncs,
+            suspensions,
+            streams,
+            uncaptured,
+        })
     }
 
     async fn capture(&self) -> Result<Vec<Finding>> {
@@ -105,7 +132,7 @@ impl SourceObserver {
     pub(super) async fn look_again(&self, view: &mut SourceView, served: Option<Seq>) -> Result<()> {
         view.pipeline = self.store.pipeline().await?;
         let is_set_back = self.store.sequence_is_behind(&self.survey.outbox, served.unwrap_or(0)).await?;
-        let resyncs = self.store.resyncs().await?;
+        let (resyncs, losses) = (self.store.resyncs().await?, self.store.archive_losses().await?);
         for (stream, said) in self.survey.streams.iter().zip(&mut view.streams) {
             let name = stream.binding().name();
             let is_new = |resync: &&Resync| {
@@ -114,6 +141,11 @@ impl SourceObserver {
                     && view.resyncs.iter().all(|old| old.id != resync.id)
             };
             said.extend(resyncs.iter().filter(is_new).map(findings::of_resync));
+            if let Some(loss) =
+                losses.get(name).filter(|_| said.iter().all(|it| it.reason != Reason::LostChanges))
+            {
+                said.push(Finding::new(Reason::LostChanges, name, loss.problem(name)));
+            }
             if is_set_back {
                 let cause = "the outbox's sequence has gone back below what is served";
                 said.push(Finding::general(Reason::LostHistory, Problem::new(cause, findings::REALIGN)));

@@ -48,7 +48,7 @@ pub async fn brake(store: &Store, before: &Binding, evolution: &Evolution, max_s
     }
     Err(Error::refused(
         format!(
-            "the changed `soft_delete` or `expiry` would remove {absent} of the {rows} live rows that were looked at, \
+            "the changed `where`, `soft_delete` or `expiry` would remove {absent} of the {rows} live rows that were looked at, \
              which is above `max_delete_share` ({max_share})"
         ),
         "check that the file says what you mean, then run `tidemark init --allow-deletes`",

@@ -49,8 +49,10 @@ fn carried_only_by<'a>(binding: &'a Binding, other: Option<&Binding>) -> Vec<&'a
         let mut columns = other.iter().flat_map(|other| other.schema.columns());
         columns.any(|column| if is_same_generation { column.field == field } else { column.name == name })
     };
-    let columns =
-        binding.schema.columns().filter(|column| !column.is_shape && !is_shared(&column.field, &column.name));
+    let columns = binding
+        .schema
+        .columns()
+        .filter(|column| !column.is_shape && column.attribute > 0 && !is_shared(&column.field, &column.name));
     columns.map(|column| column.name.as_str()).collect()
 }
 
@@ -59,7 +61,7 @@ fn listed(columns: &[&str]) -> String {
 }
 
 pub(super) async fn announce(plan: &Plan<'_>, kafka: &Kafka, report: Reporter) -> Result<()> {
-    for (_, binding) in &plan.streams {
+    for binding in plan.bindings() {
         let stream = binding.name();
         let installed = plan.installed.iter().map(|state| &state.binding).find(|old| old.name() == stream);
         let added = carried_only_by(binding, installed);
@@ -68,7 +70,7 @@ pub(super) async fn announce(plan: &Plan<'_>, kafka: &Kafka, report: Reporter) -
         }
         let removed = installed.map_or(Vec::new(), |installed| carried_only_by(installed, Some(binding)));
         if !removed.is_empty() {
-            let topic = kafka.names().topic(stream);
+            let topic = kafka.names().topic_of(&installed.unwrap_or(binding).schema);
             let until = match kafka
                 .longest_stay(&topic)
                 .await?

@@ -1,7 +1,6 @@
 //! `init`: brings the three servers in line with the file. It checks all that it can before it changes anything, and
 //! can be repeated after a kill at any step.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tidemark_connect::clickhouse::{ClickHouse, Table};
@@ -9,11 +8,12 @@ use tidemark_connect::kafka::{ControlRecords, Kafka, NewTopics};
 use tidemark_connect::{Error, Result, failpoint};
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::{Relation, relate};
-use tidemark_schemas::binding::Binding;
+use tidemark_schemas::binding::{Binding, Problem};
+use tidemark_schemas::spec::StreamSpec;
 
 use super::plan::Plan;
 use super::undo::Undo;
-use super::{Report, Reporter, Request, exposure, topics};
+use super::{Report, Reporter, Request, exposure, leavings, topics};
 use crate::context::Context;
 use crate::ownership::Ear;
 use crate::store::Store;
@@ -28,8 +28,11 @@ enum Step<'a> {
     /// By its place in the plan.
     Stream(usize),
     Removal(&'a Binding),
-    Tables,
+    /// The ClickHouse tables of the next few streams, from this place.
+    Tables(usize),
 }
+
+const TABLES_AT_ONCE: usize = 25;
 
 struct Setup<'a> {
     context: &'a Context,
@@ -51,7 +54,7 @@ pub async fn init(context: &Context, request: &Request, report: Reporter) -> Res
     let mut under_way = if request.rebuild.is_empty() { Vec::new() } else { clickhouse.tables().await? };
     under_way.retain(|table| table.awaits_swap() && table.check_intact().is_ok());
     let mut plan = Box::pin(Plan::new(context, store, request, &under_way, report)).await?;
-    let names: Vec<&str> = context.config.streams.iter().map(|spec| spec.name.as_str()).collect();
+    let names: Vec<&str> = plan.specs.iter().map(|spec| spec.name.as_str()).collect();
     let maker = clickhouse.maker().await?;
     maker.check_names_are_free(&names).await?;
     kafka.check_abilities().await?;
@@ -60,14 +63,12 @@ pub async fn init(context: &Context, request: &Request, report: Reporter) -> Res
         let (topics, copy) = ((&kafka, control.owner.as_ref()), (&maker, !tables.is_empty()));
         Box::pin(store.check_may_set_up(&context.config, topics, copy)).await?;
     }
-    // Kafka and ClickHouse may remember generations that PostgreSQL does not.
-    for (wanted, _) in &mut plan.streams {
-        let stored =
-            tables.iter().filter(|table| table.stream() == wanted.spec.name).map(|table| &**table.schema());
-        let known = stored.chain(control.latest(&wanted.spec.name)).map(|schema| schema.generation).max();
-        wanted.starts = wanted.starts.map(|generation| generation.max(known.unwrap_or(0) + 1));
+    Box::pin(plan.remember(&control, &tables)).await?;
+    topics::check_are_ours(&kafka, &plan, &control).await?;
+    let missing = plan.missing_topics(&kafka).await?;
+    if request.drop_data {
+        leavings::check_archives(&maker, &tables, &plan.specs, request.drop_archive, report).await?;
     }
-    let missing = kafka.plan_topics(&kafka.topics(names.iter().copied()), &context.config).await?;
     if let Some((problem, true)) = exposure::publication(store).await?
         && plan.pipeline.is_none()
         && !request.allow_publication
@@ -86,28 +87,62 @@ pub async fn init(context: &Context, request: &Request, report: Reporter) -> Res
     let setup = Setup { context, request, report, store, kafka, maker, plan, control, published, tables };
 
     let (plan, maker) = (&setup.plan, &setup.maker);
-    let undo =
-        Undo::before(store, plan.streams.iter().map(|(_, binding)| binding), &plan.installed, &setup.tables)
-            .await?;
+    let undo = Undo::before(store, plan.bindings(), &plan.installed, &setup.tables).await?;
     let steps = [Step::Topics(missing), Step::Bookkeeping, Step::State, Step::Owner]
         .into_iter()
         .chain((0..plan.streams.len()).map(Step::Stream))
         .chain(plan.removed().map(Step::Removal))
-        .chain([Step::Tables]);
+        .chain((0..plan.streams.len()).step_by(TABLES_AT_ONCE).map(Step::Tables));
+    let mut refused = plan.refused.clone();
     for step in steps {
-        if let Err(error) = Box::pin(setup.apply(step)).await {
-            return Err(error.after_cleanup(undo.run(context, maker, request.timeout, report).await));
+        if let Err(error) = Box::pin(setup.apply(step, &mut refused)).await {
+            // A later `init` goes on from here, and the stages already serve what is set up.
+            let is_resumable = error.is_servers() && plan.specs.iter().any(StreamSpec::is_implied);
+            let undone = undo.run(context, maker, request.timeout, |_| !is_resumable, report).await;
+            return Err(error.after_cleanup(undone));
         }
         failpoint("after_init_step");
     }
-    Box::pin(setup.drop_unwanted(&names)).await
+    if request.drop_data {
+        Box::pin(leavings::drop_unwanted((&setup.kafka, maker), plan, &setup.control, report)).await?;
+    }
+    if refused.is_empty() {
+        return Ok(());
+    }
+    let is_refused = |name: &str| refused.iter().any(|error| error.named.stream.as_deref() == Some(name));
+    undo.run(context, maker, request.timeout, is_refused, report).await?;
+    Err(some_refused(refused, report))
+}
+
+/// Reports each, and gives the error that sums them up.
+pub fn some_refused(refused: Vec<Error>, report: Reporter) -> Error {
+    let Problem { cause, mend, .. } = refused[0].problem.clone();
+    let others = refused.len() - 1;
+    refused.into_iter().skip(1).map(|error| Report::Warning(error.problem)).for_each(report);
+    let others = if others > 0 {
+        format!(" (and {others} more that a pattern matches, above)")
+    } else {
+        String::new()
+    };
+    Error::refused(
+        format!("{cause}{others}"),
+        format!("{mend}; or add the table to `except`. The other tables do not wait for it"),
+    )
 }
 
 impl Setup<'_> {
-    async fn apply(&self, step: Step<'_>) -> Result<()> {
-        let (store, config) = (self.store, &self.context.config);
+    /// A stream that only a pattern asks for fails alone, into `refused`.
+    async fn apply(&self, step: Step<'_>, refused: &mut Vec<Error>) -> Result<()> {
+        let (store, config, plan) = (self.store, &self.context.config, &self.plan);
+        let mut settle = |binding: &Binding, outcome: Result<Option<String>>| match outcome {
+            Err(error) if binding.spec.is_implied() && !error.is_servers() => {
+                refused.push(error);
+                Ok(())
+            }
+            outcome => outcome.map(|done| done.into_iter().map(Report::Done).for_each(self.report)),
+        };
         match step {
-            Step::Topics(missing) => topics::provide(&self.kafka, config, missing, self.report).await?,
+            Step::Topics(missing) => topics::provide(&self.kafka, plan, missing, self.report).await?,
             Step::Bookkeeping => self.maker.ensure_bookkeeping().await?,
             Step::State => {
                 self.plan.install_state().await?;
@@ -115,18 +150,34 @@ impl Setup<'_> {
             }
             Step::Owner => self.claim().await?,
             Step::Stream(place) => {
+                (self.report)(Report::Progress("capturing tables", place, plan.streams.len()));
                 let outbox = store.outbox(config.outbox.as_ref()).await?;
-                (self.report)(Report::Done(self.plan.install_stream(place, &outbox, self.published).await?))
+                settle(
+                    &plan.streams[place].binding,
+                    plan.install_stream(place, &outbox, self.published).await.map(Some),
+                )?
             }
-            Step::Removal(binding) => (self.report)(Report::Done(self.plan.remove_stream(binding).await?)),
-            Step::Tables => {
-                let streams = store.streams().await?;
+            Step::Removal(binding) => settle(binding, plan.remove_stream(binding).await.map(Some))?,
+            Step::Tables(place) => {
+                (self.report)(Report::Progress("making ClickHouse's tables", place, plan.streams.len()));
+                if place == 0 {
+                    // A sink may have migrated them meanwhile.
+                    let (streams, listed) = (store.streams().await?, self.maker.tables().await?);
+                    let schemas: Vec<_> = streams.iter().map(|state| &state.binding.schema).collect();
+                    tables::prepare(&self.maker, &listed, &schemas).await?;
+                }
+                let mut streams = Vec::new();
+                for binding in plan.bindings().skip(place).take(TABLES_AT_ONCE) {
+                    streams.extend(store.streams_named(Some(binding.name())).await?);
+                }
                 let schemas: Vec<_> = streams.iter().map(|state| &state.binding.schema).collect();
-                // A sink may have migrated them meanwhile.
-                let tables =
-                    tables::ensure(&self.maker, &self.maker.tables().await?, &schemas, Duration::MAX).await?;
-                for (schema, table) in schemas.iter().zip(tables) {
-                    table.map_err(|error| error.of_stream(&schema.stream))?;
+                for (state, table) in
+                    streams.iter().zip(self.maker.ensure_tables(&schemas, Duration::MAX).await?)
+                {
+                    settle(
+                        &state.binding,
+                        table.map(|_| None).map_err(|error| error.of_stream(state.binding.name())),
+                    )?;
                 }
             }
         }
@@ -155,30 +206,4 @@ impl Setup<'_> {
         }
         Ok(())
     }
-
-    /// With `--drop-data`, drops all that the file does not ask for and that no view reads.
-    async fn drop_unwanted(&self, kept: &[&str]) -> Result<()> {
-        let (kafka, maker) = (&self.kafka, &self.maker);
-        if !self.request.drop_data {
-            return Ok(());
-        }
-        for table in maker.tables().await?.iter().filter(|table| table.is_replaced()) {
-            maker.drop_stream(table.stream(), table.viewed).await?;
-        }
-        for stream in
-            known_streams(&self.control, &self.tables).into_iter().filter(|stream| !kept.contains(stream))
-        {
-            // The topic first: while it exists, a sink that is behind would make the table again.
-            kafka.delete_topics(&[kafka.names().topic(stream)]).await?;
-            maker.drop_stream(stream, None).await?;
-            (self.report)(Report::Done(format!("stream {stream}: its topic and its table are gone")));
-        }
-        Ok(())
-    }
-}
-
-/// The streams that Kafka or ClickHouse has data of. Only these are dropped, not all that shares the prefix.
-pub(super) fn known_streams<'a>(control: &'a ControlRecords, tables: &'a [Table]) -> BTreeSet<&'a str> {
-    let published = control.schemas.iter().map(|record| record.schema.stream.as_str());
-    tables.iter().map(Table::stream).chain(published).collect()
 }

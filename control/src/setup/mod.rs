@@ -2,10 +2,13 @@
 
 mod absence;
 pub mod exposure;
+mod filter;
 mod init;
+mod leavings;
 mod locks;
 mod plan;
 pub mod probes;
+mod state;
 mod stream;
 mod topics;
 mod triggers;
@@ -14,8 +17,9 @@ mod uninstall;
 
 use std::time::Duration;
 
-pub use init::init;
+pub use init::{init, some_refused};
 pub use plan::Plan;
+pub(crate) use stream::Wanted;
 use tidemark_schemas::binding::Problem;
 pub use topics::row_limit;
 pub use uninstall::{uninstall, uninstall_sql};
@@ -26,6 +30,7 @@ pub struct Request {
     pub rebuild: Vec<String>,
     pub once: bool,
     pub drop_data: bool,
+    pub drop_archive: bool,
     pub take_over: bool,
     pub allow_deletes: bool,
     pub allow_publication: bool,
@@ -38,6 +43,8 @@ pub enum Report {
     Done(String),
     Note(String),
     Warning(Problem),
+    /// What is under way, how many streams it has got through, and how many there are.
+    Progress(&'static str, usize, usize),
 }
 
 pub type Reporter = fn(Report);

@@ -1,18 +1,18 @@
 //! What PostgreSQL has, what the file asks of it, and the transactions that lead from the one to the other.
 
 use tidemark_connect::clickhouse::Table;
+use tidemark_connect::kafka::{ControlRecords, Kafka, NewTopics};
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::Seq;
-use tidemark_rules::space::Room;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::clickhouse::ddl::{create_bookkeeping, migrate};
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history::History;
 use tidemark_schemas::clickhouse::views::{View, Views};
-use tidemark_schemas::evolve::rebuild_mend;
+use tidemark_schemas::evolve::{Evolution, rebuild_mend};
 use tidemark_schemas::fit::Fit;
+use tidemark_schemas::postgres::ddl;
 use tidemark_schemas::postgres::outbox::Outbox;
-use tidemark_schemas::postgres::{ddl, support};
 use tidemark_schemas::spec::{OutboxSpec, StreamSpec};
 
 use super::locks::retrying;
@@ -20,17 +20,31 @@ use super::probes::probe_rows;
 use super::stream::{Wanted, remove_stream};
 use super::{Report, Reporter, Request, absence, triggers};
 use crate::context::Context;
+use crate::matching::Expansion;
 use crate::pipeline::PipelineState;
 use crate::store::{Store, Transaction};
 use crate::streams::StreamState;
 
+/// A table that a pattern matches gets one partition if it is expected to have fewer rows.
+const SMALL_ROWS: u64 = 100_000;
+
+pub struct Planned {
+    pub(super) wanted: Wanted,
+    pub binding: Binding,
+    is_small: bool,
+}
+
 pub struct Plan<'a> {
-    context: &'a Context,
-    store: &'a Store,
-    request: &'a Request,
+    pub(super) context: &'a Context,
+    pub(super) store: &'a Store,
+    pub(super) request: &'a Request,
     pub(super) pipeline: Option<PipelineState>,
     pub(super) installed: Vec<StreamState>,
-    pub(super) streams: Vec<(Wanted<'a>, Binding)>,
+    /// All that the file asks for.
+    pub specs: Vec<StreamSpec>,
+    pub(super) streams: Vec<Planned>,
+    /// Why each of the others cannot be set up. Only a pattern asks for them, so they do not hold up the rest.
+    pub refused: Vec<Error>,
 }
 
 impl<'a> Plan<'a> {
@@ -42,50 +56,33 @@ impl<'a> Plan<'a> {
         under_way: &[Table],
         report: Reporter,
     ) -> Result<Self> {
-        let config = &context.config;
+        let pipeline = store.installed().await?;
+        store.pending_migrations().await?;
+        let installed = if pipeline.is_some() { store.streams().await? } else { Vec::new() };
+        if let Some(pipeline) = pipeline.as_ref().filter(|it| !installed.is_empty() || it.intent.epoch > 0) {
+            store.check_places(pipeline)?;
+        }
+        let Expansion { specs, warnings } = store.expand(&context.config, &installed).await?;
+        warnings.into_iter().map(Report::Warning).for_each(report);
         if let Some(unknown) =
-            request.rebuild.iter().find(|name| !config.streams.iter().any(|spec| spec.name == **name))
+            request.rebuild.iter().find(|name| !specs.iter().any(|spec| spec.name == **name))
         {
             return Err(Error::refused(
                 format!("--rebuild names {unknown:?}, which is not a stream in the file"),
                 "check its spelling",
             ));
         }
-        let pipeline = store.installed().await?;
-        store.pending_migrations().await?;
-        let installed = if pipeline.is_some() { store.streams().await? } else { Vec::new() };
-        let mut plan = Self { context, store, request, pipeline, installed, streams: Vec::new() };
+        let (streams, refused) = Default::default();
+        let mut plan = Self { context, store, request, pipeline, installed, specs, streams, refused };
         let outbox = plan.adopted_outbox().await?;
         let (mut rebuilds, mut unfollowed) = (request.rebuild.clone(), None);
-        for spec in &config.streams {
-            let installed = plan.installed.iter().find(|state| state.binding.name() == spec.name);
-            let starts = match installed {
-                Some(state) => plan.next_generation(spec, state, under_way, report).await,
-                None => Some(1),
-            };
-            let planned = async {
-                let wanted = Wanted::find(store, spec, outbox.is_none(), starts).await?;
-                let outbox_file = installed.map_or(0, |state| state.binding.source.outbox_file);
-                let evolution = wanted.bind(store, installed, outbox_file, 0).await?;
-                let binding = evolution.binding.clone();
-                let probe = async |transaction: &Transaction<'_>| probe_rows(transaction, &binding).await;
-                // A lock on a table that needs nothing must not hold up the work on another.
-                let is_unchanged = installed.is_some_and(|state| state.binding == binding);
-                if !is_unchanged || store.lockers([&binding]).await?.of(&binding).is_none() {
-                    retrying(store, &binding.source.table.sql_name(), request.timeout, probe).await?;
-                }
-                absence::check_zone(store, &binding).await?;
-                if let Some(state) = installed.filter(|_| starts.is_none() && !request.allow_deletes) {
-                    absence::brake(store, &state.binding, &evolution, config.reconciler.max_delete_share)
-                        .await?;
-                }
-                if let Some(outbox) = &outbox {
-                    store.probe_queue(outbox, &binding).await?;
-                }
-                Ok::<_, Error>((wanted, binding))
-            };
-            match planned.await {
+        for (place, spec) in plan.specs.iter().enumerate() {
+            report(Report::Progress("checking tables", place, plan.specs.len()));
+            match Box::pin(plan.plan_stream(spec, outbox.as_ref(), under_way, report)).await {
                 Ok(planned) => plan.streams.push(planned),
+                Err(error) if spec.is_implied() && !error.is_servers() => {
+                    plan.refused.push(error.of_stream(&spec.name))
+                }
                 Err(error) if error.problem.needs_rebuild => {
                     rebuilds.push(spec.name.clone());
                     unfollowed.get_or_insert(error.of_stream(&spec.name));
@@ -98,27 +95,82 @@ impl<'a> Plan<'a> {
             return Err(error);
         }
         if let Some(outbox) = &outbox {
-            outbox.page(&plan.streams.iter().map(|(_, binding)| binding).collect::<Vec<_>>())?;
+            outbox.page(&plan.bindings().collect::<Vec<_>>())?;
         }
         Ok(plan)
+    }
+
+    pub(super) fn installed(&self, stream: &str) -> Option<&StreamState> {
+        self.installed.iter().find(|state| state.binding.name() == stream)
+    }
+
+    async fn bind(&self, wanted: &Wanted) -> Result<Evolution> {
+        let installed = self.installed(wanted.name());
+        wanted
+            .bind(self.store, installed, installed.map_or(0, |state| state.binding.source.outbox_file), 0)
+            .await
+    }
+
+    async fn plan_stream(
+        &self,
+        spec: &StreamSpec,
+        outbox: Option<&Outbox>,
+        under_way: &[Table],
+        report: Reporter,
+    ) -> Result<Planned> {
+        let (store, request, installed) = (self.store, self.request, self.installed(&spec.name));
+        let mut wanted = Wanted::find(store, spec, outbox.is_none()).await?;
+        wanted.starts = match installed {
+            Some(state) => self.next_generation(&wanted, &state.binding, under_way, report).await,
+            None => Some(1),
+        };
+        let evolution = match self.bind(&wanted).await {
+            // Nobody has chosen its key, and the old rows serve until the new ones are verified.
+            Err(error) if error.problem.needs_rebuild && spec.is_implied() => {
+                wanted.starts = installed.map(|state| state.binding.schema.generation + 1);
+                self.bind(&wanted).await?
+            }
+            evolution => evolution?,
+        };
+        let binding = evolution.binding.clone();
+        let probe = async |transaction: &Transaction<'_>| probe_rows(transaction, &binding).await;
+        // A lock on a table that needs nothing must not hold up the work on another.
+        let is_unchanged = installed.is_some_and(|state| state.binding == binding);
+        if !is_unchanged || store.lockers([&binding]).await?.of(&binding).is_none() {
+            retrying(store, &binding.source.table.sql_name(), request.timeout, probe).await?;
+        }
+        absence::check_zone(store, &binding).await?;
+        if let Some(state) = installed.filter(|_| wanted.starts.is_none() && !request.allow_deletes) {
+            absence::brake(
+                store,
+                &state.binding,
+                &evolution,
+                self.context.config.reconciler.max_delete_share,
+            )
+            .await?;
+        }
+        if let Some(outbox) = outbox {
+            store.probe_queue(outbox, &binding).await?;
+        }
+        let is_small = spec.is_implied()
+            && !is_unchanged
+            && binding.source.table.kind == 'r'
+            && store.estimate_rows(&binding, None).await.is_ok_and(|rows| rows < SMALL_ROWS);
+        Ok(Planned { wanted, binding, is_small })
     }
 
     /// The generation that a rebuild starts, unless none is asked for, `--once` has already made it, or one that
     /// fits the file is under way.
     async fn next_generation(
         &self,
-        spec: &StreamSpec,
-        state: &StreamState,
+        wanted: &Wanted,
+        binding: &Binding,
         under_way: &[Table],
         report: Reporter,
     ) -> Option<u32> {
-        let binding = &state.binding;
         self.request.rebuild.iter().find(|name| *name == binding.name())?;
-        let carries_on = async {
-            let wanted = Wanted::find(self.store, spec, !binding.captured.is_empty(), None).await?;
-            wanted.bind(self.store, Some(state), binding.source.outbox_file, 0).await
-        };
-        if under_way.iter().any(|table| **table.schema() == binding.schema) && carries_on.await.is_ok() {
+        if under_way.iter().any(|table| **table.schema() == binding.schema) && self.bind(wanted).await.is_ok()
+        {
             report(Report::Note(format!("stream {} is already being rebuilt", binding.name())));
             return None;
         }
@@ -132,8 +184,43 @@ impl<'a> Plan<'a> {
         Some(binding.schema.generation + 1)
     }
 
+    /// Kafka and ClickHouse may remember generations, and archives, that PostgreSQL does not.
+    pub(super) async fn remember(&mut self, control: &ControlRecords, tables: &[Table]) -> Result<()> {
+        for mut planned in std::mem::take(&mut self.streams) {
+            let (wanted, name) = (&mut planned.wanted, planned.binding.name().to_owned());
+            let stored = tables.iter().filter(|table| table.stream() == name).map(|table| &**table.schema());
+            let known = stored.chain(control.latest(&name)).max_by_key(|schema| schema.rank());
+            wanted.starts =
+                wanted.starts.map(|generation| generation.max(known.map_or(0, |it| it.generation) + 1));
+            wanted.asked.known = known
+                .filter(|known| {
+                    known.has_archive() || known.serving.is_archiving || wanted.asked.spec.archives()
+                })
+                .cloned();
+            if wanted.asked.known.is_some() {
+                match self.bind(wanted).await.map_err(|error| error.of_stream(&name)) {
+                    Err(error) if wanted.asked.spec.is_implied() && !error.is_servers() => {
+                        self.refused.push(error);
+                        continue;
+                    }
+                    evolution => planned.binding = evolution?.binding,
+                }
+            }
+            self.streams.push(planned);
+        }
+        Ok(())
+    }
+
+    /// Those that have yet to be made, if the broker would make them.
+    pub async fn missing_topics(&self, kafka: &Kafka) -> Result<NewTopics> {
+        let small = self.streams.iter().filter(|planned| planned.is_small);
+        let small: Vec<_> = small.map(|planned| kafka.names().topic_of(&planned.binding.schema)).collect();
+        let topics = kafka.topics(self.bindings().map(|binding| &binding.schema));
+        Ok(kafka.plan_topics(&topics, &self.context.config).await?.with_small(&small))
+    }
+
     pub fn bindings(&self) -> impl Iterator<Item = &Binding> {
-        self.streams.iter().map(|(_, binding)| binding)
+        self.streams.iter().map(|planned| &planned.binding)
     }
 
     async fn adopted_outbox(&self) -> Result<Option<Outbox>> {
@@ -167,36 +254,8 @@ impl<'a> Plan<'a> {
     }
 
     pub(super) fn removed(&self) -> impl Iterator<Item = &Binding> {
-        let is_wanted = |name: &str| self.streams.iter().any(|(wanted, _)| wanted.spec.name == name);
+        let is_wanted = |name: &str| self.specs.iter().any(|spec| spec.name == name);
         self.installed.iter().map(|state| &state.binding).filter(move |binding| !is_wanted(binding.name()))
-    }
-
-    /// What is missing of the schema, to go before the migrations, and of the pipeline's row and its outbox, after them.
-    async fn around_migrations(&self, store: &Store) -> Result<[String; 2]> {
-        let names = &store.names;
-        let schema = store
-            .optional("SELECT FROM pg_namespace WHERE nspname = $1", &[&names.postgres_schema()])
-            .await?;
-        let mut after = String::new();
-        if self.pipeline.is_none() {
-            after += &format!("INSERT INTO {}.pipeline DEFAULT VALUES;\n", store.schema);
-        }
-        if self.context.config.outbox.is_none() && !store.has_table("outbox").await? {
-            after += &support::create_outbox(names);
-        }
-        Ok([schema.map_or_else(|| ddl::create_schema(names), |_| String::new()), after])
-    }
-
-    fn max_outbox_bytes(&self) -> u64 {
-        self.context.config.producer.max_outbox_bytes.as_u64()
-    }
-
-    /// Empty if capture has all that it needs, unless `is_forced`.
-    async fn support_ddl(&self, store: &Store, is_forced: bool) -> Result<String> {
-        let is_needed =
-            self.context.config.outbox.is_none() && (is_forced || store.lack_of_capture().await?.is_some());
-        let room = Room::new(self.max_outbox_bytes());
-        Ok(if is_needed { support::install(&store.names, room.number()) } else { String::new() })
     }
 
     /// The transactions that a DBA would have to run.
@@ -213,7 +272,7 @@ impl<'a> Plan<'a> {
         }
         // After the grants, of which it takes some back.
         let mut blocks = vec![state, self.support_ddl(store, is_new).await?];
-        for (wanted, binding) in &self.streams {
+        for Planned { wanted, binding, .. } in &self.streams {
             blocks.extend(wanted.strays(store, binding).await?.into_iter().map(|removal| removal.sql));
             blocks.push(wanted.capture_ddl(store, binding).await?);
         }
@@ -237,39 +296,6 @@ impl<'a> Plan<'a> {
         create_bookkeeping(names).into_iter().chain(tables).collect()
     }
 
-    /// Makes or migrates the pipeline's own tables.
-    pub(super) async fn install_state(&self) -> Result<()> {
-        let install = async |transaction: &Transaction<'_>| {
-            let [before, after] = self.around_migrations(transaction).await?;
-            transaction.script(&before).await?;
-            transaction.migrate().await?;
-            transaction.script(&after).await?;
-            self.support_capture(transaction).await?;
-            transaction.set_mapping(self.context.config.outbox.as_ref()).await
-        };
-        retrying(self.store, &format!("{}.pipeline", self.store.schema), self.request.timeout, install).await
-    }
-
-    async fn support_capture(&self, transaction: &Transaction<'_>) -> Result<()> {
-        if self.context.config.outbox.is_some() {
-            return Ok(());
-        }
-        transaction.script(&self.support_ddl(transaction, false).await?).await?;
-        // A grant by someone other than the owner only warns.
-        if let Some(lack) = transaction.lack_of_capture().await? {
-            return Err(Error::refused(lack.cause, "have a DBA run what `tidemark init --print` shows"));
-        }
-        transaction.grant_own_sequences().await?;
-        let state = transaction.capture_state().await?;
-        transaction.begin_following_marks(&state).await?;
-        match state.room {
-            Some(room) if room != room.with_limit(self.max_outbox_bytes()) => {
-                transaction.set_room(room.with_limit(self.max_outbox_bytes())).await
-            }
-            _ => Ok(()),
-        }
-    }
-
     /// The trigger and the stream's state commit together, so no captured change is without its stream. `published`
     /// is the last manifest's watermark, which may be an earlier installation's.
     pub(super) async fn install_stream(
@@ -278,7 +304,7 @@ impl<'a> Plan<'a> {
         outbox: &Outbox,
         published: Seq,
     ) -> Result<String> {
-        let (wanted, planned) = &self.streams[place];
+        let Planned { wanted, binding: planned, .. } = &self.streams[place];
         for stray in wanted.strays(self.store, planned).await? {
             stray
                 .run(self.store, self.request.timeout)
@@ -286,8 +312,7 @@ impl<'a> Plan<'a> {
                 .map_err(|error| error.of_stream(planned.name()))?;
         }
         let install = async |store: &Transaction<'_>| {
-            let installed =
-                store.streams().await?.into_iter().find(|state| state.binding.name() == wanted.spec.name);
+            let installed = store.streams_named(Some(wanted.name())).await?.pop();
             let before = wanted.bind(store, installed.as_ref(), outbox.file(), 0).await?;
             let sql = wanted.capture_ddl(store, &before.binding).await?;
             store.script(&sql).await?;
@@ -306,7 +331,7 @@ impl<'a> Plan<'a> {
                 wanted.bind(store, installed.as_ref(), outbox.file(), since.max(published)).await?;
             // It commits with the new generation, so a retry neither repeats nor misses the rebuild.
             if self.request.once {
-                evolution.binding.is_rebuilt = self.request.rebuild.contains(&wanted.spec.name);
+                evolution.binding.is_rebuilt = self.request.rebuild.contains(&wanted.asked.spec.name);
             }
             if evolution.owes_fill() {
                 store.outlast_batches().await?;
@@ -330,17 +355,18 @@ impl<'a> Plan<'a> {
         Ok(format!(
             "stream {name}: {} -> {}: {done}",
             planned.source.relation(),
-            self.store.names.topic(name)
+            self.store.names.topic_of(&planned.schema)
         ))
     }
 
     pub(super) async fn remove_stream(&self, binding: &Binding) -> Result<String> {
         remove_stream(self.store, binding, self.request.timeout).await?;
+        let done = if binding.spec.is_implied() { "retired" } else { "removed" };
         let kept = if self.request.drop_data {
             ""
         } else {
             "; its topic and its table stay until `tidemark init --drop-data`"
         };
-        Ok(format!("stream {}: removed{kept}", binding.name()))
+        Ok(format!("stream {}: {done}{kept}", binding.name()))
     }
 }

@@ -5,21 +5,27 @@ use std::time::Duration;
 
 use tidemark_connect::Result;
 use tidemark_rules::Seq;
-use tidemark_schemas::binding::{Binding, Start};
+use tidemark_schemas::binding::{Asked, Binding, Start};
 use tidemark_schemas::evolve::Evolution;
 use tidemark_schemas::postgres::ddl::{Capture, capture_function};
 use tidemark_schemas::source::Source;
 use tidemark_schemas::spec::StreamSpec;
 
+use super::filter;
 use super::locks::retrying;
 use super::probes::has_current_function;
 use super::triggers::{self, Removal};
 use crate::store::{Store, Transaction};
 use crate::streams::StreamState;
 
+/// By column. A negative `n_distinct` is a share of the rows.
+const ROWS_PER_VALUE: &str = "SELECT attnum, max(CASE WHEN n_distinct < 0 THEN -1 / n_distinct \
+    ELSE greatest(reltuples, 1) / greatest(n_distinct, 1) END)::float8 FROM pg_class c JOIN pg_attribute a ON attrelid = c.oid \
+    JOIN pg_stats s ON (schemaname, tablename, s.attname) = ($2::name, relname, a.attname) WHERE c.oid = $1 GROUP BY attnum";
+
 /// A stream from the file, with its relations found.
-pub struct Wanted<'a> {
-    pub spec: &'a StreamSpec,
+pub struct Wanted {
+    pub asked: Asked,
     table: u32,
     view: Option<u32>,
     captures: bool,
@@ -27,18 +33,31 @@ pub struct Wanted<'a> {
     pub starts: Option<u32>,
 }
 
-impl<'a> Wanted<'a> {
-    pub async fn find(
-        store: &Store,
-        spec: &'a StreamSpec,
-        captures: bool,
-        starts: Option<u32>,
-    ) -> Result<Self> {
+impl Wanted {
+    pub async fn find(store: &Store, spec: &StreamSpec, captures: bool) -> Result<Self> {
         let view = match &spec.view {
             Some(view) => Some(store.find_relation(view).await?),
             None => None,
         };
-        Ok(Self { spec, table: store.find_relation(&spec.table).await?, view, captures, starts })
+        let table = store.find_relation(&spec.table).await?;
+        let mut asked = Asked { spec: spec.clone(), ..Asked::default() };
+        let has_key = store
+            .optional("SELECT FROM pg_index WHERE indrelid = $1 AND indisprimary", &[&table])
+            .await?
+            .is_some();
+        if spec.filter.is_some() || !has_key {
+            let described = store.describe_one(table, 0).await?;
+            if let Some(text) = &spec.filter {
+                asked.filter = Some(filter::resolve(store, &described, text).await?);
+            }
+            let statistics = store.query(ROWS_PER_VALUE, &[&table, &described.schema]).await?;
+            asked.rows_per_value = statistics.iter().map(|row| (row.get(0), row.get(1))).collect();
+        }
+        Ok(Self { asked, table, view, captures, starts: None })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.asked.spec.name
     }
 
     /// The binding that the catalog gives now.
@@ -49,18 +68,18 @@ impl<'a> Wanted<'a> {
         outbox_file: u32,
         since: Seq,
     ) -> Result<Evolution> {
-        let function = function_of(store, &self.spec.name).await?;
+        let function = function_of(store, self.name()).await?;
         let view = match self.view {
             Some(view) => Some(store.describe_one(view, function).await?),
             None => None,
         };
         let source = Source { table: store.describe_one(self.table, function).await?, view, outbox_file };
-        let (spec, earlier) = (self.spec.clone(), installed.map(|state| &state.binding));
+        let (asked, earlier) = (self.asked.clone(), installed.map(|state| &state.binding));
         Ok(match (self.starts, earlier) {
-            (None, Some(earlier)) => earlier.reinit(spec, source)?,
+            (None, Some(earlier)) => earlier.reinit(asked, source)?,
             (generation, _) => {
                 let start = Start { generation: generation.unwrap_or(1), since, captures: self.captures };
-                Evolution { binding: Binding::new(spec, source, start, earlier)?, owed: Vec::new() }
+                Evolution { binding: Binding::new(asked, source, start, earlier)?, owed: Vec::new() }
             }
         })
     }

@@ -35,20 +35,26 @@ impl<'a> Undo<'a> {
         Ok(Self { new_streams, earlier_tables })
     }
 
+    /// For those of the new streams that `is_chosen` picks.
     pub async fn run(
-        self,
+        &self,
         context: &Context,
         clickhouse: &ClickHouse,
         patience: Duration,
+        is_chosen: impl Fn(&str) -> bool,
         report: Reporter,
     ) -> Result<()> {
+        let mut added = self.new_streams.clone();
+        added.retain(|binding| is_chosen(binding.name()));
+        if added.is_empty() {
+            return Ok(());
+        }
         // The failure may have been that of the connection.
         let store = context.store().await?;
         if store.installed().await?.is_none() {
             return Ok(());
         }
         let installed = store.streams().await?;
-        let mut added = self.new_streams;
         added.retain(|binding| installed.iter().any(|state| state.binding.name() == binding.name()));
         for binding in &added {
             let removed = remove_stream(&store, binding, patience).await;

@@ -1,6 +1,6 @@
 //! `uninstall`. It goes by the catalog, so it works from any state, and never touches an outbox that the application writes.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
 
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::kafka::{ControlRecords, Kafka};
@@ -11,9 +11,8 @@ use tidemark_schemas::postgres::ddl;
 use tidemark_schemas::postgres::support::CAPTURE_PREFIX;
 use tidemark_schemas::records::Manifest;
 
-use super::init::known_streams;
 use super::triggers::{self, Removal};
-use super::{Report, Reporter};
+use super::{Report, Reporter, Request, leavings};
 use crate::context::Context;
 use crate::ownership::Ear;
 use crate::store::Store;
@@ -37,12 +36,8 @@ pub async fn uninstall_sql(store: &Store) -> Result<Vec<String>> {
     Ok(removals(store).await?.into_iter().map(|removal| removal.sql).collect())
 }
 
-pub async fn uninstall(
-    context: &Context,
-    drop_data: bool,
-    timeout: Duration,
-    report: Reporter,
-) -> Result<()> {
+pub async fn uninstall(context: &Context, request: &Request, report: Reporter) -> Result<()> {
+    let &Request { drop_data, drop_archive, timeout, .. } = request;
     let (store, kafka) = (context.store().await?, context.kafka()?);
     let remove_capture = async || {
         for removal in removals(&store).await? {
@@ -74,22 +69,24 @@ pub async fn uninstall(
         return Ok(());
     }
 
+    store.installed().await?.iter().try_for_each(|state| store.check_places(state))?;
     let clickhouse = context.clickhouse()?;
     let ((control, manifest), tables) =
         tokio::try_join!(kafka.blocking(Kafka::history), clickhouse.tables())?;
     let (topics, copy) = ((&kafka, control.owner.as_ref()), (&clickhouse, !tables.is_empty()));
     Box::pin(store.check_may_set_up(&context.config, topics, copy)).await?;
     check_is_latest(&store, &kafka, &control, manifest).await?;
+    leavings::check_archives(&clickhouse, &tables, &[], drop_archive, report).await?;
     let installed = if store.installed().await?.is_some() { store.streams().await? } else { Vec::new() };
-    let mut known = known_streams(&control, &tables);
-    known.extend(installed.iter().map(|state| state.binding.name()));
+    let known = leavings::known(&control, &tables).chain(installed.iter().map(|state| &state.binding.schema));
+    let topics: BTreeSet<_> = kafka.topics(known).into_iter().collect();
     // First, so that a run that is cut short can be repeated without the id.
     if let Some(owner) = control.owner.as_ref().filter(|owner| owner.installation.is_some()) {
         release(&kafka, owner).await?;
     }
     remove_capture().await?;
     clickhouse.drop_everything().await?;
-    kafka.delete_topics(&kafka.topics(known)).await?;
+    kafka.delete_topics(&Vec::from_iter(topics)).await?;
     // A sink that still ran has made them again.
     if !clickhouse.tables().await?.is_empty() {
         clickhouse.drop_everything().await?;

@@ -5,8 +5,8 @@
 {{- $config := fromToml $text -}}
 {{- if $config.Error -}}
 {{- fail (printf "config is not TOML in UTF-8 (%s): pass the file's text, with --set-file config=tidemark.toml" $config.Error) -}}
-{{- else if not (and (kindIs "string" $config.name) (kindIs "slice" $config.stream)) -}}
-{{- fail "config needs a `name` and a [[stream]]: see docs/configuration.md" -}}
+{{- else if not (and (kindIs "string" $config.name) (or (kindIs "slice" $config.stream) (kindIs "slice" $config.tables))) -}}
+{{- fail "config needs a `name` and a [[stream]] or [[tables]]: see docs/configuration.md" -}}
 {{- else if not (regexMatch "^[A-Za-z][-_A-Za-z0-9]*$" $config.name) -}}
 {{- /* It goes into ACLs and queries before `init` sees it. */ -}}
 {{- fail (printf "%q cannot name a pipeline: start it with a letter, and use only ASCII letters, digits, `_` and `-`" $config.name) -}}
@@ -16,6 +16,16 @@
 
 {{- define "tidemark.partitions" -}}
 {{- fromToml .Values.config | dig "kafka" "partitions" 4 -}}
+{{- end -}}
+
+{{/* Takes "root", "stream", and "own" for the stream's own `topic`. */}}
+{{- define "tidemark.topic" -}}
+{{- $template := .own | default (fromToml .root.Values.config | dig "kafka" "topic_template" "{pipeline}.{stream}") -}}
+{{- $topic := toString $template | replace "{pipeline}" (include "tidemark.pipeline" .root) | replace "{stream}" .stream -}}
+{{- if not (regexMatch "^[A-Za-z0-9][-._A-Za-z0-9*]*$" $topic) -}}
+{{- fail (printf "%q cannot name a topic: see docs/whole-database.md" (toString $template)) -}}
+{{- end -}}
+{{- $topic -}}
 {{- end -}}
 
 {{/* Kafka's names have dots, which TOML reads as nesting. Takes "table" and "prefix", and gives YAML. */}}

@@ -32,13 +32,16 @@ uses may be one. `post-delete` has resources of its own, because Argo CD up to 3
 {{- toJson $hooks -}}
 {{- end -}}
 
-{{/* Who has a KafkaUser or a NetworkPolicy: each of "roles", and each hook. A JSON list of what tidemark.metadata takes. */}}
+{{/* Who has a KafkaUser or a NetworkPolicy: each of "roles", each hook, and the scheduled `init`. A JSON list of what tidemark.metadata takes. */}}
 {{- define "tidemark.subjects" -}}
 {{- $subjects := list -}}
 {{- range .roles }}{{ $subjects = append $subjects (dict "role" .) }}{{ end -}}
 {{- range $hook, $annotations := include "tidemark.hookSupport" .root | fromJson -}}
 {{- $name := include "tidemark.name" (dict "root" $.root "role" $hook) -}}
 {{- $subjects = append $subjects (dict "role" "init" "hook" $hook "name" $name "annotations" $annotations) -}}
+{{- end -}}
+{{- if .root.Values.init.schedule -}}
+{{- $subjects = append $subjects (dict "role" "init" "name" (include "tidemark.name" (dict "root" .root "role" "tables"))) -}}
 {{- end -}}
 {{- toJson $subjects -}}
 {{- end -}}

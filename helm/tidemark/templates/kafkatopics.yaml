@@ -3,7 +3,6 @@
 so they repeat each setting that `init` chose. Deleting one deletes its topic, so Helm and Argo CD never do.
 */ -}}
 {{- if .Values.strimzi.topics }}
-{{- $pipeline := include "tidemark.pipeline" . }}
 {{- $config := fromToml .Values.config }}
 {{- $rowBytes := include "tidemark.bytes" (dig "producer" "max_row_bytes" "20 MiB" $config) }}
 {{- $chosen := include "tidemark.flatten" (dict "table" (dig "kafka" "topic" dict $config) "prefix" "") | fromYaml }}
@@ -21,9 +20,15 @@ so they repeat each setting that `init` chose. Deleting one deletes its topic, s
 {{- $partitions := .Values.init.enabled | ternary (dig "kafka" "partitions" 0 $config) (include "tidemark.partitions" .) }}
 {{- $grown := .Values.strimzi.partitions | default dict }}
 {{- range $config.stream }}
-{{- $name := toString .name }}
+{{- $name := .name | default (toString .table | splitList "." | last | trimAll "\"") | toString }}
+{{- if and (not .name) (or (not (regexMatch "^[A-Za-z][-_A-Za-z0-9]{0,62}$" $name)) (regexMatch "__|_at$" $name)) }}
+{{- fail (printf "with strimzi.topics, give the stream of %s a `name`" (toString .table)) }}
+{{- end }}
+{{- if and (not .topic) (regexMatch "\"topic\":" (toJson $config.tables)) }}
+{{- fail (printf "with strimzi.topics and a `topic` under [[tables]], give stream %s a `topic` too" $name) }}
+{{- end }}
 {{- $count := hasKey $grown $name | ternary (max (get $grown $name) (include "tidemark.partitions" $)) $partitions }}
-{{- $_ := set $topics $name (dict "partitions" $count "config" $settings) }}
+{{- $_ := set $topics $name (dict "partitions" $count "config" $settings "own" .topic) }}
 {{- end }}
 {{- range $name, $_ := $grown }}
 {{- if or (hasPrefix "_" $name) (not (hasKey $topics $name)) }}
@@ -32,7 +37,7 @@ so they repeat each setting that `init` chose. Deleting one deletes its topic, s
 {{- end }}
 {{- $kept := dict "helm.sh/resource-policy" "keep" "argocd.argoproj.io/sync-options" "Prune=false,Delete=false" }}
 {{- range $suffix, $spec := $topics }}
-{{- $topic := print $pipeline "." $suffix }}
+{{- $topic := include "tidemark.topic" (dict "root" $ "stream" $suffix "own" $spec.own) }}
 {{- $name := $topic }}
 {{- if not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?\\.[a-z]([-a-z0-9]*[a-z0-9])?$" $topic) }}
 {{- $name = print (regexReplaceAll "[^a-z0-9]+" (lower $topic) "-") "-" (sha256sum $topic | trunc 8) }}

@@ -2,6 +2,14 @@
 {{- if $strimzi.users }}
 {{- $pipeline := include "tidemark.pipeline" . }}
 {{- $rights := include "tidemark.strimzi.rights" . | fromYaml }}
+{{- /* What each name in those rights stands for among the topics. A prefix ends in `*`. */}}
+{{- $config := fromToml .Values.config }}
+{{- $data := list }}
+{{- range concat (list dict) ($config.stream | default list) ($config.tables | default list) }}
+{{- $data = append $data (regexReplaceAll "\\*.*" (include "tidemark.topic" (dict "root" $ "stream" "*" "own" .topic)) "*") }}
+{{- end }}
+{{- $schemas := include "tidemark.topic" (dict "root" . "stream" "_schemas") }}
+{{- $topics := dict ".*" (uniq $data) "._*" (list (first $data | replace "*" "_*")) "._schemas" (list $schemas) }}
 {{- /* A hook's user exists only while its Job runs. The others keep their passwords through an upgrade. */}}
 {{- range include "tidemark.subjects" (dict "root" . "roles" (without (append (include "tidemark.stages" . | fromJsonArray) "upkeep") "search")) | fromJsonArray }}
 {{- $user := merge (dict "labels" (include "tidemark.strimzi.labels" $ | fromYaml)) . }}
@@ -15,17 +23,18 @@ spec:
   authorization:
     type: simple
     acls:
-      {{- range get $rights .role }}
-      {{- $name := print $pipeline (index . 1) }}
-      - resource:
-          type: {{ first . }}
-          name: {{ trimSuffix "*" $name | quote }}
-          patternType: {{ hasSuffix "*" $name | ternary "prefix" "literal" }}
-        operations: {{ slice . 2 | toJson }}
-      {{- end }}
+      {{- $granted := get $rights .role }}
       {{- if and (eq (.hook | default "") "init") (has "--drop-data" ($.Values.init.args | default list)) }}
-      - resource: {type: topic, name: "{{ $pipeline }}.", patternType: prefix}
-        operations: [Delete]
+      {{- $granted = append $granted (list "topic" ".*" "Delete") }}
+      {{- end }}
+      {{- range $right := $granted }}
+      {{- range eq (first $right) "topic" | ternary (get $topics (index $right 1)) (list (print $pipeline (index $right 1))) }}
+      - resource:
+          type: {{ first $right }}
+          name: {{ trimSuffix "*" . | quote }}
+          patternType: {{ hasSuffix "*" . | ternary "prefix" "literal" }}
+        operations: {{ slice $right 2 | toJson }}
+      {{- end }}
       {{- end }}
 {{- end }}
 {{- end }}

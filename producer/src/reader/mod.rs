@@ -151,7 +151,7 @@ impl<'a> Reader<'a> {
     async fn watch(&mut self, store: &Store, stale: bool) -> Result<bool> {
         let (producer, plan) = (self.term.producer, self.plan.clone());
         if stale || !store.is_current(&plan.survey).await? {
-            let Some(plan) = plan.refreshed(producer, store.follow().await?)? else {
+            let Some(plan) = plan.refreshed(producer, store.follow(None).await?)? else {
                 tracing::info!("the streams or their columns have changed");
                 return Ok(false);
             };

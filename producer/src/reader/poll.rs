@@ -190,6 +190,11 @@ impl Reader<'_> {
         for (&index, &seq) in &changes.unreadable {
             store.add_keyless_change(plan.streams[index].binding(), seq).await?;
         }
+        for (stream, events) in
+            plan.streams.iter().zip(&streams).filter(|(_, events)| !events.lost.is_empty())
+        {
+            store.note_lost_changes(stream.binding().name(), &events.lost).await?;
+        }
         let max_kept = self.term.producer.config.producer.max_kept_bytes.as_u64();
         let kept = match self.aside.keep(&store, (plan, max_kept), &changes, watermark).await {
             Err(error) if error.kind == ErrorKind::Changed => return Ok(Poll::Stale),

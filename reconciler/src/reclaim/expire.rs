@@ -6,6 +6,7 @@
 use tidemark_connect::Result;
 use tidemark_connect::clickhouse::Table;
 use tidemark_rules::batching::KeyBudget;
+use tidemark_rules::provenance::Provenance;
 use tidemark_schemas::binding::Binding;
 
 use super::Reclaimer;
@@ -31,7 +32,8 @@ impl Reclaimer<'_> {
             if !self.purge.dry_run {
                 let texts: Vec<_> =
                     keys.iter().map(|key| table.layout().key_to_text(key)).collect::<Result<_, _>>()?;
-                let seq = self.store.queue_keys(&self.survey.outbox, binding, &texts).await?;
+                let seq =
+                    self.store.queue_keys(&self.survey.outbox, binding, Provenance::Removal, &texts).await?;
                 let served =
                     Patience::new(self.purge.patience).served(self.clickhouse, table.schema(), seq).await;
                 served.map_err(|error| error.during("the tombstones for expired rows are queued"))?;

@@ -67,8 +67,7 @@ impl<'a> Reclaimer<'a> {
 
     /// `None` if ClickHouse has no table of it.
     pub async fn stream(&mut self, name: &str) -> Result<Option<Reclaimed>> {
-        let mut earlier = self.clickhouse.tables().await?;
-        earlier.retain(|table| table.stream() == name);
+        let mut earlier = self.clickhouse.tables_of(name).await?;
         let Some(table) = earlier.pop() else { return Ok(None) };
         if table.awaits_swap() {
             return Err(Error::refused(
@@ -80,6 +79,9 @@ impl<'a> Reclaimer<'a> {
         let tables: Vec<_> = earlier.iter().chain([&table]).flat_map(names_of).collect();
         let bytes_before = self.purge.bytes(&tables).await?;
         let mut done = Reclaimed { stream: name.to_owned(), bytes_before, ..Reclaimed::default() };
+        if !earlier.is_empty() && !self.purge.dry_run {
+            Box::pin(self.clickhouse.carry_archive(name)).await?;
+        }
         // The view has left these, so no reader can see them empty out.
         for old in &earlier {
             for name in names_of(old) {
@@ -154,7 +156,7 @@ impl<'a> Reclaimer<'a> {
 
     async fn removable(&mut self, table: &Table, served: Seq) -> Seq {
         let Some(kafka) = &self.kafka else { return 0 };
-        let topic = kafka.names().topic(table.stream());
+        let topic = kafka.names().topic_of(table.schema());
         match kafka.blocking(move |kafka| oldest_events(kafka, &topic)).await {
             Ok(oldest) => removable_through(served, oldest),
             Err(error) => {

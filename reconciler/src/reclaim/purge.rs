@@ -26,7 +26,7 @@ impl Purge<'_> {
         let tables: Vec<_> = tables.iter().map(|table| literal(table.as_ref())).collect();
         format!(
             "database = {} AND table IN ({})",
-            literal(self.clickhouse.names.pipeline()),
+            literal(self.clickhouse.names.database()),
             tables.join(", ")
         )
     }

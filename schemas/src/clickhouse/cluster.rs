@@ -48,7 +48,7 @@ pub fn view_settings(names: &Names) -> String {
 /// Goes on a condition, to make it false on a replica that awaits a part which [`READ_SETTINGS`] would not miss: any
 /// but a table's newest. A new or restored replica does, whatever the quorum.
 pub fn and_caught_up(names: &Names) -> String {
-    let of_pipeline = format!("database = {}", literal(names.pipeline()));
+    let of_pipeline = format!("database = {}", literal(names.database()));
     let condition = format!(
         " AND (SELECT count() FROM (SELECT table, count() AS parts, \
          min(toInt64OrZero(splitByChar('_', new_part_name)[2])) AS oldest FROM system.replication_queue \

@@ -63,7 +63,7 @@ pub const BOOKKEEPING: [&str; 8] = [
 
 pub fn create_bookkeeping(names: &Names) -> Vec<String> {
     let values = [
-        ("database", &*ident(names.pipeline())),
+        ("database", &*ident(names.database())),
         ("on_cluster", &on_cluster(names)),
         ("replicated", replicated(names)),
         ("view_settings", &view_settings(names)),
@@ -238,5 +238,5 @@ pub fn drop_table(names: &Names, table: &str) -> String {
 }
 
 pub fn drop_database(names: &Names) -> String {
-    format!("DROP DATABASE IF EXISTS {}{} SYNC", ident(names.pipeline()), on_cluster(names))
+    format!("DROP DATABASE IF EXISTS {}{} SYNC", ident(names.database()), on_cluster(names))
 }

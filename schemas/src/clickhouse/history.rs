@@ -148,7 +148,7 @@ impl History<'_> {
 
     /// A view's query for the live rows that meet `condition`, at the pin in its parameter.
     pub(super) fn pinned_rows(&self, condition: &str) -> String {
-        let (database, watermark) = (literal(self.names.pipeline()), "{watermark:Int64}");
+        let (database, watermark) = (literal(self.names.database()), "{watermark:Int64}");
         let Standing { served, floor, is_in_gap, .. } = self.standing(watermark, |name| {
             format!(
                 "(SELECT toString(uuid) FROM system.tables WHERE database = {database} AND name = {})",

@@ -57,6 +57,6 @@ pub fn viewed(names: &Names) -> String {
     format!(
         "SELECT name, {} AS viewed FROM system.tables WHERE database = {} AND engine = 'View'",
         generation(),
-        literal(names.pipeline())
+        literal(names.database())
     )
 }

@@ -133,7 +133,7 @@ pub(super) fn index_type(schema: &StreamSchema, column: &Column, fit: &Fit) -> O
     if let Some(wanted) = schema.layout.indexes.get(&column.field) {
         return Some(wanted.to_string());
     }
-    let place = schema.key.iter().position(|key| key.field == column.field)?;
+    let place = schema.key.iter().position(|key| key.field == column.field && key.attribute > 0)?;
     let is_displaced = (1..=place).contains(&schema.layout.order_by);
     let kind = match schema.serving.casts.get(&column.field) {
         _ if schema.layout.types.contains_key(&column.field) => "minmax",

@@ -1,5 +1,6 @@
 //! The SQL that Tidemark runs in ClickHouse.
 
+pub mod archive;
 pub mod casts;
 pub mod cluster;
 pub mod ddl;
@@ -47,7 +48,7 @@ pub fn literal(text: &str) -> String {
 }
 
 pub fn qualified(names: &Names, table: &str) -> String {
-    format!("{}.{}", ident(names.pipeline()), ident(table))
+    format!("{}.{}", ident(names.database()), ident(table))
 }
 
 /// Each generation has its own table, so that a sink that is behind cannot write into the new one.
@@ -77,11 +78,17 @@ pub fn is_live(schema: &StreamSchema) -> String {
     is_expired(schema).map_or("NOT _deleted".to_owned(), |expired| format!("NOT (_deleted OR {expired})"))
 }
 
+/// A condition on a table's name, which holds for all of a stream's tables and views.
+pub fn is_of_stream(name: &str, stream: &str) -> String {
+    let [main, pinned, others] = ["", "_at", "__"].map(|suffix| literal(&format!("{stream}{suffix}")));
+    format!("({name} = {main} OR {name} = {pinned} OR startsWith({name}, {others}))")
+}
+
 /// A condition on bookkeeping rows: the table that they speak of still exists.
 pub fn of_current_tables(names: &Names) -> String {
     format!(
         "table_uuid IN (SELECT toString(uuid) FROM system.tables WHERE database = {})",
-        literal(names.pipeline())
+        literal(names.database())
     )
 }
 

@@ -1,8 +1,10 @@
 //! Queries on a stream's table. Keys are RowBinary, and travel as hexadecimal so that no text needs quoting.
 
+use super::archive::{and_not_archived, is_among};
 use super::dialect::Dialect;
 use super::merged::select_final;
 use super::{MARKS, ident, is_expired, is_live, key_fields, list, literal, qualified, rows_table};
+use crate::archive::Archived;
 use crate::codec::{CodecError, RowLayout};
 use crate::names::Names;
 use crate::partitions::{Limit, Slice, Test};
@@ -113,9 +115,42 @@ impl TableQueries {
         self.merged(&self.stored_columns(), condition)
     }
 
-    /// The first `limit` of [`Self::newest`] in key order. An expired row is marked as deleted.
+    /// The same without tombstones and expired rows.
+    pub fn newest_live(&self, condition: &str) -> String {
+        self.newest(&format!("{condition} AND {}", is_live(self.layout.schema())))
+    }
+
+    /// `condition`, for a row that PostgreSQL should have too.
+    pub fn unarchived(&self, condition: &str) -> String {
+        format!("{condition}{}", and_not_archived(self.layout.schema(), ""))
+    }
+
+    /// The archived rows whose key meets `of_key`, and that meet a user's `condition` on the view's columns.
+    pub fn archived_keys(&self, of_key: &str, condition: &str) -> String {
+        let schema = self.layout.schema();
+        let key = schema
+            .key
+            .iter()
+            .enumerate()
+            .map(|(place, it)| format!("_x__row.{} AS _x__k{place}", ident(&it.field)));
+        let named = schema.columns().map(|it| format!("_x__row.{} AS {}", ident(&it.field), ident(&it.name)));
+        let archived =
+            format!("{of_key} AND NOT _deleted AND {}", is_among(schema, &schema.serving.archive, ""));
+        let places = list((0..schema.key.len()).map(|place| format!("_x__k{place}")));
+        format!(
+            "SELECT {places} FROM (SELECT {} FROM ({}) AS _x__row) WHERE (\n{condition}\n) ORDER BY {places}",
+            list(key.chain(named)),
+            self.merged("*", &archived)
+        )
+    }
+
+    pub fn count_archived<'a>(&self, ranges: impl IntoIterator<Item = &'a Archived>) -> String {
+        self.merged("count()", &format!("NOT _deleted AND {}", is_among(self.layout.schema(), ranges, "")))
+    }
+
+    /// The first `limit` of [`Self::newest`] in key order, but for archived rows. An expired row is marked as deleted.
     pub fn newest_page(&self, condition: &str, limit: usize) -> String {
-        let (schema, newest) = (self.layout.schema(), self.newest(condition));
+        let (schema, newest) = (self.layout.schema(), self.newest(&self.unarchived(condition)));
         let rows = match schema.serving.expiry {
             Some(_) => {
                 format!("SELECT * REPLACE (toBool(NOT ({})) AS _deleted) FROM ({newest})", is_live(schema))
@@ -145,6 +180,6 @@ impl TableQueries {
     }
 
     pub fn count_live(&self) -> String {
-        self.merged("count()", "NOT _deleted")
+        self.merged("count()", &self.unarchived("NOT _deleted"))
     }
 }

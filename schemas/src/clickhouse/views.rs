@@ -1,5 +1,6 @@
 //! The views that readers query: the live rows and the rows at a pin, each with types for querying and in exact form.
 
+use super::archive::and_not_archived;
 use super::casts::{Shown, shown};
 use super::cluster::{everywhere, view_settings};
 use super::dialect::Dialect;
@@ -68,7 +69,7 @@ impl Views<'_> {
             "column {} has a value that its type in this view cannot hold: read it from {}.{}, or give the column \
              another type under `types` in Tidemark's file, such as String or Float64",
             column.name,
-            self.names.pipeline(),
+            self.names.database(),
             View { is_exact: true, ..view }.name(&self.schema.stream)
         )
     }
@@ -93,7 +94,12 @@ impl Views<'_> {
                  `tidemark wait`, and at a later pin",
                 column.name
             );
-            value = refusing(&value, row, &format!("{row}_seq <= {after}"), &message);
+            value = refusing(
+                &value,
+                row,
+                &format!("{row}_seq <= {after}{}", and_not_archived(self.schema, row)),
+                &message,
+            );
         }
         format!("{value} AS {}", ident(&column.name))
     }
@@ -130,7 +136,7 @@ impl Views<'_> {
     /// It has the columns under their PostgreSQL names, and in that order.
     pub fn create(&self, view: View) -> Vec<String> {
         let Self { names, schema, .. } = *self;
-        let mut columns: Vec<_> = schema.columns().collect();
+        let mut columns: Vec<_> = schema.columns().filter(|column| column.attribute > 0).collect();
         columns.sort_by_key(|column| (column.attribute, column.is_shape));
         // If a column were named `live`, `live.size` would be read as a part of that column.
         let mut live = "live".to_owned();
@@ -140,10 +146,13 @@ impl Views<'_> {
         let (name, row, is_main) =
             (everywhere(names, &view.name(&schema.stream)), format!("{live}."), view == View::MAIN);
         let create = format!(
-            "CREATE OR REPLACE VIEW {name}{} AS (SELECT {}\nFROM ({}) AS {live}{}{})\nCOMMENT {}",
+            "CREATE OR REPLACE VIEW {name}{} AS (SELECT {}\nFROM ({}) AS {live}{}{}{})\nCOMMENT {}",
             ddl::security(names),
             list(columns.iter().map(|column| self.column(view, column, &row))),
             self.rows(view),
+            schema.row_count().map_or(String::new(), |count| {
+                format!(" ARRAY JOIN range(toUInt64(ifNull({row}{}, 1))) AS _x__repeat", ident(&count.field))
+            }),
             view_settings(names),
             self.index_settings(),
             literal(

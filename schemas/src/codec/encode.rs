@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::Serializer;
 use tidemark_rules::Seq;
+use tidemark_rules::provenance::Provenance;
 
 use super::postgres::{self, Elements};
 use super::{CodecError, Liveness, Result, avro};
@@ -26,6 +27,22 @@ pub fn put_key_text<S: AsRef<str>>(out: &mut Vec<u8>, parts: &[S]) {
 /// Reads what [`key_text`] writes.
 pub fn key_from_record(key: &[u8]) -> Option<Vec<String>> {
     serde_json::from_slice(key).ok()
+}
+
+/// What an event says of itself.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stamp {
+    pub seq: Seq,
+    /// Microseconds since 1970. An adopted outbox may have no time.
+    pub queued_at: Option<i64>,
+    /// `None` with an adopted outbox, which has no place for it.
+    pub provenance: Option<Provenance>,
+}
+
+impl From<Seq> for Stamp {
+    fn from(seq: Seq) -> Self {
+        Self { seq, ..Self::default() }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -78,34 +95,40 @@ impl EventEncoder {
     }
 
     /// Completes an event, after its key, with the row's other columns.
-    pub fn row<'a>(&self, fields: impl Fields<'a>, seq: Seq, out: &mut Vec<u8>) -> Result<()> {
+    pub fn row<'a>(&self, fields: impl Fields<'a>, stamp: impl Into<Stamp>, out: &mut Vec<u8>) -> Result<()> {
         for (index, column) in self.schema.values.iter().enumerate() {
             put_column(column.column_type, fields(index), out)
                 .map_err(|error| error.in_column(&column.name))?;
         }
-        put_marks(seq, Liveness::Live, None, out);
+        put_marks(stamp.into(), Liveness::Live, None, out);
         Ok(())
     }
 
     /// Completes an event, after its key, as a tombstone.
-    pub fn tombstone(&self, seq: Seq, out: &mut Vec<u8>) {
+    pub fn tombstone(&self, stamp: impl Into<Stamp>, out: &mut Vec<u8>) {
         self.schema.values.iter().for_each(|_| avro::put_present(out, false));
-        put_marks(seq, Liveness::Deleted, None, out);
+        put_marks(stamp.into(), Liveness::Deleted, None, out);
     }
 
     /// Completes an event, after its key, for a live row whose values cannot be carried.
-    pub fn parked(&self, seq: Seq, reason: &str, out: &mut Vec<u8>) {
+    pub fn parked(&self, stamp: impl Into<Stamp>, reason: &str, out: &mut Vec<u8>) {
         self.schema.values.iter().for_each(|_| avro::put_present(out, false));
-        put_marks(seq, Liveness::Live, Some(reason), out);
+        put_marks(stamp.into(), Liveness::Live, Some(reason), out);
     }
 }
 
-fn put_marks(seq: Seq, liveness: Liveness, parked: Option<&str>, out: &mut Vec<u8>) {
-    avro::put_long(out, seq);
+fn put_marks(stamp: Stamp, liveness: Liveness, parked: Option<&str>, out: &mut Vec<u8>) {
+    avro::put_long(out, stamp.seq);
     out.push((liveness == Liveness::Deleted).into());
     avro::put_present(out, parked.is_some());
     if let Some(reason) = parked {
         avro::put_value(out, &Value::Bytes(reason.as_bytes().into()));
+    }
+    avro::put_present(out, stamp.queued_at.is_some());
+    stamp.queued_at.into_iter().for_each(|micros| avro::put_long(out, micros));
+    avro::put_present(out, stamp.provenance.is_some());
+    if let Some(provenance) = stamp.provenance {
+        avro::put_value(out, &Value::Bytes(provenance.origin().as_bytes().into()));
     }
 }
 

@@ -13,7 +13,7 @@ mod transcode;
 
 pub use cells::{cell_elements, cell_json};
 pub use cursor::Cursor;
-pub use encode::{EventEncoder, Fields, key_from_record, key_text, put_key_text};
+pub use encode::{EventEncoder, Fields, Stamp, key_from_record, key_text, put_key_text};
 pub use rowbinary::{Liveness, RowLayout, StoredRow};
 pub use transcode::{Transcoded, Transcoder};
 

@@ -97,8 +97,16 @@ impl Transcoder {
         let seq = avro::long(&mut reader)?;
         let liveness = if reader.flag()? { Liveness::Deleted } else { Liveness::Live };
         // Events of format 1 end here.
-        if !reader.0.is_empty() && avro::present(&mut reader)? {
-            return Err(CodecError::Malformed("it stands for a row that is parked"));
+        if !reader.0.is_empty() {
+            if avro::present(&mut reader)? {
+                return Err(CodecError::Malformed("it stands for a row that is parked"));
+            }
+            // When it was queued, and its origin.
+            for kind in [Kind::Int64, Kind::Bytes] {
+                if avro::present(&mut reader)? {
+                    avro::value(&mut reader, kind)?;
+                }
+            }
         }
         reader.finish()?;
         if liveness == Liveness::Deleted && has_values {

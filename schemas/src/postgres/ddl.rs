@@ -1,7 +1,9 @@
 //! What `init` creates in PostgreSQL.
 
+use std::collections::BTreeSet;
+
 use super::support::{CAPTURE_PREFIX, render_with};
-use super::{ident, list, literal, qualified, settings};
+use super::{ident, keyless, list, literal, qualified, render, settings};
 use crate::binding::Binding;
 use crate::names::Names;
 use crate::source::Attribute;
@@ -33,7 +35,16 @@ pub fn drop_capture(names: &Names, stream: &str) -> String {
 }
 
 pub fn capture_function(names: &Names, stream: &str) -> String {
-    qualified(&names.postgres_schema(), &format!("{CAPTURE_PREFIX}{stream}"))
+    qualified(&names.postgres_schema(), &shortened(format!("{CAPTURE_PREFIX}{stream}")))
+}
+
+/// `name` is ASCII.
+fn shortened(mut name: String) -> String {
+    if name.len() > MAX_IDENTIFIER {
+        let digest = format!(".{:08x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32);
+        name.replace_range(MAX_IDENTIFIER - digest.len().., &digest);
+    }
+    name
 }
 
 /// Those of the trigger function. Each costs every write, so they are left out where the key's text depends on none.
@@ -45,7 +56,10 @@ pub fn capture_settings(binding: &Binding) -> Vec<(&str, &str)> {
                 .is_some_and(|kind| kind.is_integer() || matches!(kind, Kind::Text | Kind::Uuid))
     };
     let mut needed = vec![settings::SURVIVE_ERRORS];
-    if !binding.table_key_columns().all(is_fixed) {
+    if binding.filter.is_some() {
+        needed.extend(settings::SYNTAX);
+    }
+    if binding.filter.is_some() || binding.keyless.is_some() || !binding.table_key_columns().all(is_fixed) {
         needed.extend(settings::TEXT);
         needed.push(("lc_monetary", binding.key_lc_monetary().unwrap_or("C")));
     }
@@ -62,21 +76,54 @@ pub struct Capture<'a> {
 
 impl Capture<'_> {
     fn trigger(&self, suffix: &str) -> String {
-        let mut name = format!("tidemark.{}.{}{suffix}", self.names.pipeline(), self.binding.name());
-        if name.len() > MAX_IDENTIFIER {
-            let digest = format!(".{:08x}", xxhash_rust::xxh3::xxh3_64(name.as_bytes()) as u32);
-            name.replace_range(MAX_IDENTIFIER - digest.len().., &digest);
+        ident(&shortened(format!("tidemark.{}.{}{suffix}", self.names.pipeline(), self.binding.name())))
+    }
+
+    /// The part that reads more of a row than its key: for `where`, and for a digest. Empty without either.
+    fn row_tests(&self) -> String {
+        let binding = self.binding;
+        if binding.filter.is_none() && binding.keyless.is_none() {
+            return String::new();
         }
-        ident(&name)
+        let filtered = binding.filter.iter().flat_map(|filter| &filter.columns);
+        let names: BTreeSet<_> = filtered.chain(binding.keyless.iter().flat_map(|it| &it.digested)).collect();
+        let key = binding.keyless.as_ref().map(|_| {
+            let parts =
+                binding.table_key_columns().map(|it| format!("concat({})", keyless::key_value(binding, it)));
+            format!(", ARRAY[{}]", list(parts))
+        });
+        let select = |row: &str, into: &str| {
+            let columns = list(names.iter().map(|name| format!("{row}.{0} AS {0}", ident(name))));
+            format!(
+                "SELECT {}{}{into} FROM (SELECT {columns}) r",
+                binding.passes(),
+                key.as_deref().unwrap_or_default()
+            )
+        };
+        let [old, new] = ["old", "new"].map(|row| {
+            format!(" INTO {row}_passes{}", key.as_ref().map_or(String::new(), |_| format!(", {row}_key")))
+        });
+        let values = [
+            ("of_old", &*select("OLD", &old)),
+            ("of_new", &select("NEW", &new)),
+            ("of_either", &literal(&select("($1)", ""))),
+            ("into_old", &old),
+            ("into_new", &new),
+        ];
+        render(include_str!("../../sql/row_tests.sql"), &values)
     }
 
     /// What `pg_proc.prosrc` holds when the function is up to date.
     pub fn body(&self) -> String {
-        let key = |row: &str| {
-            list(self.binding.table_key_columns().map(|c| format!("concat({row}.{})", c.sql_name())))
+        let key = |row: &str| match self.binding.keyless {
+            Some(_) => "''".to_owned(),
+            None => list(self.binding.table_key_columns().map(|c| format!("concat({row}.{})", c.sql_name()))),
         };
+        let row_tests = self.row_tests();
         let values = [
             ("stream", &*literal(self.binding.name())),
+            ("options", if row_tests.is_empty() { "" } else { "#variable_conflict use_column\n" }),
+            ("row_tests", &row_tests),
             ("old_key", &key("OLD")),
             ("new_key", &key("NEW")),
             ("numbers", &list(self.binding.table_key.iter().map(i16::to_string))),

@@ -48,9 +48,10 @@ pub(super) fn is_expired(binding: &Binding) -> Option<String> {
     Some(format!("({}) IS TRUE", compare(&[column], "<=", &now)))
 }
 
-/// Deleted or expired.
+/// Deleted, expired, or left out by `where`.
 pub(super) fn is_absent(binding: &Binding) -> String {
-    let marks = [is_deleted(binding), is_expired(binding)].into_iter().flatten();
+    let is_left_out = binding.filter.as_ref().map(|_| format!("NOT {}", binding.passes()));
+    let marks = [is_deleted(binding), is_expired(binding), is_left_out].into_iter().flatten();
     format!("(false{})", marks.map(|mark| format!(" OR {mark}")).collect::<String>())
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod compare;
 pub mod ddl;
+mod keyless;
 mod marks;
 pub mod outbox;
 pub mod rows;

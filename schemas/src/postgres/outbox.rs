@@ -2,6 +2,7 @@
 
 use serde_json::Value as Json;
 use tidemark_rules::Seq;
+use tidemark_rules::provenance::Provenance;
 
 use super::rows::{MAX_KEY_BYTES, RowQueries, cut};
 use super::settings::{BRIEF_WAIT, Needs};
@@ -187,11 +188,12 @@ impl Outbox {
 
     /// Queues the keys that `keys` selects as the text columns `k0`, `k1` and so on. The statement
     /// returns how many there were and the highest seq that they drew.
-    pub fn queue(&self, binding: &Binding, keys: &str) -> Result<String, Problem> {
+    pub fn queue(&self, binding: &Binding, provenance: Provenance, keys: &str) -> Result<String, Problem> {
         let parts = (0..binding.schema.key.len()).map(|place| format!("keys.k{place}"));
         let (columns, values) = match &self.mapping {
             None => {
-                ("stream, key".to_owned(), format!("{}, ARRAY[{}]", literal(binding.name()), list(parts)))
+                let stream = literal(&format!("{}{}", binding.name(), provenance.suffix()));
+                ("stream, key".to_owned(), format!("{stream}, ARRAY[{}]", list(parts)))
             }
             Some(mapping) => {
                 let mut filled: Vec<_> = self.key_columns(binding)?.into_iter().zip(parts).collect();

@@ -8,7 +8,7 @@
 
 use super::compare::{column_of, compare, needed_on_path, parse, schemas_named};
 use super::settings::Needs;
-use super::{list, marks, text_form};
+use super::{keyless, list, marks, text_form};
 use crate::binding::Binding;
 use crate::source::Attribute;
 use crate::stream::Column;
@@ -94,7 +94,10 @@ impl<'a> RowQueries<'a> {
     pub fn new(binding: &'a Binding) -> Self {
         Self {
             binding,
-            relation: binding.source.relation().sql_name(),
+            relation: match binding.keyless {
+                Some(_) => keyless::walked(binding, ""),
+                None => binding.source.relation().sql_name(),
+            },
             within: "true",
             absent: Absent::Hidden,
         }
@@ -190,6 +193,7 @@ impl<'a> RowQueries<'a> {
                 }
             }
             Absent::Marked => {
+                filter += &format!(" AND {}", self.binding.passes());
                 let conditions = [marks::is_deleted, marks::is_expired, marks::is_temporary];
                 for (name, mark) in MARKS.into_iter().zip(conditions.map(|condition| condition(self.binding)))
                 {
@@ -212,6 +216,9 @@ impl<'a> RowQueries<'a> {
     /// Looks up keys, bound as one `text[]` for each key column. Those whose places, counted from 1, are in
     /// the `int8[]` bound after them are taken to have no row.
     pub fn by_keys(&self, limit: usize) -> String {
+        if self.binding.keyless.is_some() {
+            return self.by_digests(limit);
+        }
         let (mut keys, mut conditions) = (Vec::new(), Vec::new());
         for (place, attribute) in self.key() {
             let mut text = format!("q.k{place}");
@@ -239,11 +246,33 @@ impl<'a> RowQueries<'a> {
         )
     }
 
+    /// A full join cannot be a nested loop, which would compare every key with every row.
+    fn by_digests(&self, limit: usize) -> String {
+        let asked = |(place, attribute): (usize, &Attribute)| match attribute.key_kind() {
+            Kind::Text => format!("q.k{place}"),
+            _ => self.parse(&format!("q.k{place}"), attribute),
+        };
+        let (counted, asked) = (keyless::counted(self.binding), self.key().map(asked).collect::<Vec<_>>());
+        let (values, found) =
+            Self { relation: counted, ..self.clone() }.measured(self.sent_key(), true, "true", limit);
+        format!(
+            "SELECT q.place, t.size, {}{values} FROM {} FULL JOIN {found} ON {} WHERE coalesce(q.place, 0) > 0",
+            asked.join(", "),
+            self.bound_keys(),
+            keyless::has_key(&asked)
+        )
+    }
+
+    /// For [`Binding::when_too_large`].
+    pub fn too_large(&self) -> String {
+        keyless::too_large(self.binding)
+    }
+
     /// The rows whose key is in the `text[]` `$1`, in any order. One walk of the index finds them all, at some 60%
     /// of the cost of [`Self::by_keys`]. `None` unless the key is one plain column of a table without partitions,
     /// each of which would be searched for every key.
     pub fn among_keys(&self, limit: usize) -> Option<String> {
-        let [column] = &self.binding.schema.key[..] else { return None };
+        let ([column], None) = (&self.binding.schema.key[..], &self.binding.keyless) else { return None };
         let (attribute, relation) = (self.binding.attribute(column), self.binding.source.relation());
         let element = match (attribute.type_schema.as_str(), attribute.type_name.as_str()) {
             _ if attribute.is_array || relation.kind != 'r' || relation.has_children => return None,
@@ -276,6 +305,12 @@ impl<'a> RowQueries<'a> {
     fn range(&self, bounds: Bounds) -> String {
         let columns = self.walk_columns();
         let side = |operator: &str, parameter: u8| {
+            if self.binding.keyless.is_some() {
+                let place = keyless::PLACE;
+                return format!(
+                    " AND r.{place} OPERATOR(pg_catalog.{operator}) (${parameter})[1]::pg_catalog.tid"
+                );
+            }
             let parts = columns
                 .iter()
                 .enumerate()
@@ -288,6 +323,9 @@ impl<'a> RowQueries<'a> {
 
     /// The bound that ends a chunk of `rows` rows, or no row if fewer are left.
     pub fn chunk_end(&self, has_lower: bool, rows: usize) -> String {
+        if self.binding.keyless.is_some() {
+            return keyless::chunk_end(self.binding, self.within, has_lower, rows);
+        }
         let columns = list(self.walk_columns().into_iter().map(column_of));
         format!(
             "SELECT ARRAY[{}] FROM (SELECT {columns} FROM {} r WHERE {} ORDER BY {columns} OFFSET {} LIMIT 1) r",
@@ -302,10 +340,12 @@ impl<'a> RowQueries<'a> {
         )
     }
 
+    fn sent_key(&self) -> Vec<String> {
+        self.key().map(|(place, attribute)| format!("{} AS k{place}", key_as_sent(attribute))).collect()
+    }
+
     fn scan(&self, filter: &str, with_values: bool, limit: usize) -> String {
-        let keys =
-            self.key().map(|(place, attribute)| format!("{} AS k{place}", key_as_sent(attribute))).collect();
-        let (values, rows) = self.measured(keys, with_values, filter, limit);
+        let (values, rows) = self.measured(self.sent_key(), with_values, filter, limit);
         let sent = |(place, attribute): (usize, &Attribute)| match attribute.key_kind() {
             Kind::Text | Kind::Bytes => cut(&format!("t.k{place}")),
             _ => format!("t.k{place}"),
@@ -329,24 +369,28 @@ impl<'a> RowQueries<'a> {
         let pages = (percent * SPREAD).min(100.0);
         // The role may have no right to the excluded columns.
         let key = list(self.key().map(|(_, attribute)| attribute.sql_name()));
-        let sample = format!(
-            "(SELECT {key} FROM {} TABLESAMPLE pg_catalog.system ({pages}) WHERE pg_catalog.random() OPERATOR(pg_catalog.<) {})",
-            self.relation,
+        let clauses = format!(
+            "TABLESAMPLE pg_catalog.system ({pages}) WHERE pg_catalog.random() OPERATOR(pg_catalog.<) {}",
             percent / pages
         );
+        let sample = match self.binding.keyless {
+            Some(_) => keyless::walked(self.binding, &clauses),
+            None => format!("(SELECT {key} FROM {} {clauses})", self.relation),
+        };
         Self { relation: sample, absent: Absent::Unnoticed, ..self.clone() }.scan("true", false, 0)
     }
 
     /// The keys in a range that meet an operator's `predicate`, for [`super::outbox::Outbox::queue`].
     pub fn keys_to_queue(&self, bounds: Bounds, predicate: Option<&str>) -> String {
         format!(
-            "SELECT {} FROM {} r WHERE {} AND (\n{}\n)",
+            "SELECT {} FROM {} r WHERE {} AND {} AND (\n{}\n)",
             list(self.key().map(|(place, attribute)| format!(
                 "pg_catalog.concat({}) AS k{place}",
                 column_of(attribute)
             ))),
             self.relation,
             self.range(bounds),
+            self.binding.passes(),
             predicate.unwrap_or("true")
         )
     }
@@ -356,12 +400,17 @@ impl<'a> RowQueries<'a> {
     pub fn newly_absent(&self, earlier: &Binding, percent: f64, limit: u64) -> String {
         let mut unchanged = Binding { spec: earlier.spec.clone(), ..self.binding.clone() };
         unchanged.schema.serving = earlier.schema.serving.clone();
+        // One that was corrected after a rename can no longer be run.
+        let table = &self.binding.source.table;
+        if earlier.filter.iter().all(|filter| filter.check_names(&earlier.source.table, table).is_ok()) {
+            unchanged.filter.clone_from(&earlier.filter);
+        }
         let is_table = self.binding.source.relation().is_table();
         format!(
             "SELECT pg_catalog.count(*) FILTER (WHERE is_absent), pg_catalog.count(*) \
              FROM (SELECT {} AS is_absent FROM {} r {} WHERE NOT {} LIMIT {limit}) live",
             marks::is_absent(self.binding),
-            self.relation,
+            self.binding.source.relation().sql_name(),
             if is_table { format!("TABLESAMPLE pg_catalog.system ({percent})") } else { String::new() },
             marks::is_absent(&unchanged)
         )

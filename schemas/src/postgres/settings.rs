@@ -24,11 +24,12 @@ pub(super) const TEXT: &Settings = &[
 /// With it on, even an error that is caught ends the session.
 pub(super) const SURVIVE_ERRORS: (&str, &str) = ("exit_on_error", "off");
 
-/// Those that change what a statement means, or which rows it finds.
+/// Those that change how a condition's text is read.
+pub(super) const SYNTAX: &Settings =
+    &[("standard_conforming_strings", "on"), ("array_nulls", "on"), ("transform_null_equals", "off")];
+
+/// The others that change what a statement means, or which rows it finds.
 const MEANING: &Settings = &[
-    ("standard_conforming_strings", "on"),
-    ("array_nulls", "on"),
-    ("transform_null_equals", "off"),
     ("xmloption", "content"),
     ("xmlbinary", "base64"),
     ("gin_fuzzy_search_limit", "0"),
@@ -73,6 +74,9 @@ pub const NO_WAIT: &str = "SET LOCAL lock_timeout = '1ms';";
 /// While a request for a lock waits, later ones wait behind it, and whatever is held stays so.
 pub const BRIEF_WAIT: &str = "SET LOCAL lock_timeout = '150ms';";
 
+/// For an expression that is printed to become part of a function, whose language has words of its own.
+pub const QUOTE_ALL: &str = "SET LOCAL quote_all_identifiers = on;";
+
 const OWN_NAMES: &str =
     "SET LOCAL search_path = pg_catalog, pg_temp; SET LOCAL lc_monetary = 'C'; SET LOCAL TimeZone = 'UTC';";
 
@@ -113,7 +117,7 @@ pub fn begin(asks_to_write: bool) -> &'static str {
                 "BEGIN ISOLATION LEVEL READ COMMITTED{access};\n{}\
                  SELECT pg_catalog.set_config('{ROLES_PATH}', pg_catalog.current_setting('search_path'), true), {};\
                  {OWN_NAMES}",
-                set_local(&[EFFORT, MEANING, TEXT]),
+                set_local(&[EFFORT, SYNTAX, MEANING, TEXT]),
                 list(RECENT.iter().map(where_known))
             )
         })

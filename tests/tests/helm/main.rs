@@ -7,6 +7,7 @@ mod kubelet;
 mod lifecycle;
 mod packaging;
 mod release;
+mod schedule;
 mod standby;
 mod strimzi;
 mod tools;

@@ -139,6 +139,8 @@ fn assert_events_are_the_oracles(pipeline: &Pipeline, rows: &[Vec<Cell>]) {
             ("_seq", event.seq().into()),
             ("_deleted", false.into()),
             ("_parked", optional(None)),
+            ("_queued_at", optional(None)),
+            ("_origin", optional(None)),
             (&marker, Value::Null),
         ];
         let marks = marks.map(|(name, value)| (name.to_owned(), value));

@@ -1,6 +1,7 @@
 //! Reading the copy: scope, the two arms, the guard, pins, soft deletes and expiry.
 
 mod absence;
+mod archive;
 mod chat;
 mod guard;
 mod history;

@@ -1,24 +1,30 @@
 //! The copy proves itself and mends itself: the reconciler, replay, schema change and upkeep.
 
 mod added_columns;
+mod archive;
 mod backfill;
 mod brake;
 mod broker;
 mod brokers;
 mod clones;
 mod counterexamples;
+mod discover;
 mod encodings;
 mod erasure;
+mod filters;
 mod frames;
 mod hanging;
 mod hooks;
 mod joined_views;
+mod keyless;
 mod layout;
 mod leaks;
 mod memory;
+mod names;
 mod own_types;
 mod parked;
 mod partitions;
+mod patterns;
 mod readers;
 mod rebuild;
 mod reclaim;

@@ -75,7 +75,20 @@ async fn migrations_pass_the_checks_under_one_name_and_a_refusal_only_delays() {
     let [.., renamed, rebuilt] = &versions().await[..] else { panic!("versions are missing") };
     assert_eq!(
         field_names(renamed),
-        ["id", "v", "n", "price", "at", "r", "colour", "_seq", "_deleted", "_parked"]
+        [
+            "id",
+            "v",
+            "n",
+            "price",
+            "at",
+            "r",
+            "colour",
+            "_seq",
+            "_deleted",
+            "_parked",
+            "_queued_at",
+            "_origin"
+        ]
     );
     assert_eq!((&renamed["fields"][6]["doc"], field_names(rebuilt)[6]), (&json!("color"), "color"));
 

@@ -8,6 +8,7 @@ use tidemark_tests::{Pipeline, Stage, eventually};
 use tokio::task::JoinHandle;
 
 pub const ITEMS: &str = "[[stream]]\nname = 'items'\ntable = 'items'\n";
+pub const EVERY_TABLE: &str = "[[tables]]\ninclude = ['public.*']\n";
 pub const ONE_PARTITION: &str = "[kafka]\npartitions = 1\n";
 
 /// A `[[stream]]` for each table, under the table's name.
@@ -140,4 +141,25 @@ pub async fn assert_other_flows(pipeline: &Pipeline) -> i64 {
     let watermark = pipeline.wait_for("other").await;
     pipeline.assert_equal("other", "id").await;
     watermark
+}
+
+/// The names of the streams, as `status` lists them.
+pub async fn stream_names(pipeline: &Pipeline) -> Vec<String> {
+    let status = pipeline.status().await;
+    let mut names: Vec<_> = status["streams"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["name"].as_str().unwrap().to_owned())
+        .collect();
+    names.sort();
+    names
+}
+
+/// Every byte of every key and value in a stream's topic, as text.
+pub fn all_published(pipeline: &Pipeline, stream: &str) -> String {
+    let records = pipeline.topic(stream).records().into_iter();
+    records
+        .map(|it| format!("{} {}\n", it.key, String::from_utf8_lossy(&it.value.unwrap_or_default())))
+        .collect()
 }

@@ -164,7 +164,9 @@ fn wider(dealer: &mut Dealer, table: &Table, kind: &Type) -> Option<Type> {
     }
 }
 
+/// Archived rows have no value under an unrelated type, nor for a new key.
 fn retype(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
+    (!table.archives).then_some(())?;
     let place =
         dealer.place(&table.columns, |it| matches!(it.role, Role::Plain | Role::Key) && !it.is_viewed)?;
     let (kind, from) = if table.columns[place].is_key() || dealer.one_in(4) {
@@ -209,7 +211,8 @@ fn change_default(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
 }
 
 fn extend_key(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
-    (table.view.is_none() && table.columns.len() < MAX_COLUMNS).then_some(())?;
+    (table.view.is_none() && !table.archives && table.columns.len() < MAX_COLUMNS).then_some(())?;
+    table.is_keyless = false;
     let column = Column::new(&free_name(dealer, table), dealer.key_type(table), Role::Key);
     let (kind, default) = (dealer.type_sql(table, &column.kind), dealer.value(table, &column));
     let addition = format!("ADD {} {kind} NOT NULL DEFAULT {default}", column.sql());

@@ -110,6 +110,12 @@ impl Dealer {
             self.steps.clear();
             self.take_back();
         } else if !table.is_dropped {
+            for step in self.steps.iter_mut().filter(|_| table.is_keyless) {
+                if let Step::Sql { text, disruptive, .. } = step {
+                    // Its trigger names every column.
+                    *disruptive |= text.starts_with("ALTER TABLE") && !text.contains(" PARTITION ");
+                }
+            }
             self.model.tables.insert(place, table);
         }
     }

@@ -33,6 +33,9 @@ pub struct Table {
     pub stream: Option<Stream>,
     pub opening_inserts: u32,
     pub is_dropped: bool,
+    /// Its key columns are under no constraint.
+    pub is_keyless: bool,
+    pub archives: bool,
 }
 
 impl Table {
@@ -82,7 +85,7 @@ pub enum Role {
     Partition,
     Plain,
     Generated,
-    /// Of `soft_delete`, `expiry` or `order_by`.
+    /// Of `soft_delete`, `expiry`, `order_by` or `where`.
     Marker,
     /// A `soft_delete` that is a time.
     DeletedAt,

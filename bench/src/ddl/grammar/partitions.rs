@@ -2,7 +2,7 @@
 
 use super::model::{Partition, Table};
 use super::{Dealer, Move, writes};
-use crate::ddl::step::Actor;
+use crate::ddl::step::{Actor, Step};
 
 pub const MOVES: &[(usize, Move)] =
     &[(3, add), (4, attach), (3, detach), (2, drop), (3, rename), (2, truncate), (3, write_directly)];
@@ -39,7 +39,10 @@ fn insertion(dealer: &mut Dealer, table: &Table, partition: &Partition) -> Strin
 fn attach(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
     table.partitions.first()?;
     let mut partition = match dealer.place(&table.partitions, |it| !it.is_attached) {
-        Some(place) if dealer.random.bool() => table.partitions.remove(place),
+        // An archived row would keep a label that its twin in the partition has since lost.
+        Some(place) if dealer.random.bool() && (!table.archives || table.own_types.is_empty()) => {
+            table.partitions.remove(place)
+        }
         _ => {
             let partition = new_partition(dealer, table);
             dealer.migrate(format!(
@@ -57,6 +60,7 @@ fn attach(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
         "ALTER TABLE {} ATTACH PARTITION public.{name} FOR VALUES IN ({value})",
         table.sql()
     ));
+    dealer.steps.extend(table.archives.then_some(Step::Check));
     partition.is_attached = true;
     table.partitions.push(partition);
     Some(())
@@ -69,6 +73,7 @@ fn attached(dealer: &mut Dealer, table: &Table) -> Option<usize> {
 /// One stays, to take writes.
 fn dispensable(dealer: &mut Dealer, table: &Table) -> Option<usize> {
     table.partitions.iter().filter(|it| it.is_attached).nth(1)?;
+    dealer.steps.extend(table.archives.then_some(Step::Check));
     attached(dealer, table)
 }
 

@@ -3,7 +3,7 @@
 use super::columns::free_name;
 use super::model::{Column, Role, TABLE_SCHEMAS, Table, View};
 use super::{Dealer, Move, partitions, writes};
-use crate::ddl::step::{ORDER_COLUMN, Stream, identifier};
+use crate::ddl::step::{MATCHED, ORDER_COLUMN, Stream, identifier};
 
 pub const MOVES: &[(usize, Move)] = &[
     (2, truncate),
@@ -19,10 +19,12 @@ pub const MOVES: &[(usize, Move)] = &[
 pub fn create(dealer: &mut Dealer) -> Table {
     dealer.tables_made += 1;
     let family = format!("t{:02}", dealer.tables_made);
-    let name = if dealer.one_in(6) { format!("{family} Odd") } else { family.clone() };
+    let is_matched = dealer.one_in(5);
+    let stream_name = if is_matched { format!("{MATCHED}{family}") } else { family.clone() };
+    let name = if !is_matched && dealer.one_in(6) { format!("{family} Odd") } else { stream_name.clone() };
     let (schema, opening_inserts) = (dealer.pick(TABLE_SCHEMAS), dealer.random.u32(0..4));
     let mut table = Table { family: family.clone(), schema, name, opening_inserts, ..Table::default() };
-    let mut stream = Stream { name: family.clone(), table: table.sql(), ..Stream::default() };
+    let mut stream = Stream { name: stream_name, table: table.sql(), ..Stream::default() };
 
     let is_partitioned = dealer.one_in(3);
     if is_partitioned {
@@ -34,18 +36,23 @@ pub fn create(dealer: &mut Dealer) -> Table {
         column.not_null = dealer.random.bool();
         table.columns.push(column);
     }
+    table.archives = is_partitioned && !is_matched && dealer.one_in(3);
+    table.is_keyless = !table.archives && dealer.one_in(5);
+    stream.archive = table.archives;
+    let has_settings = !is_matched && !table.archives;
     for (setting, name, types, chances) in [
+        (&mut stream.filter, "tenant", &["integer"][..], 4),
         (&mut stream.soft_delete, "gone", &["boolean", "timestamptz"][..], 3),
         (&mut stream.expiry, "expires", &["timestamptz"], 8),
     ] {
-        if dealer.one_in(chances) {
+        if has_settings && dealer.one_in(chances) {
             let kind = dealer.pick(types);
             let role = if (name, kind) == ("gone", "timestamptz") { Role::DeletedAt } else { Role::Marker };
             table.columns.push(Column::new(name, dealer.named_type(kind), role));
             *setting = Some(name.to_owned());
         }
     }
-    if dealer.one_in(6) {
+    if has_settings && !table.is_keyless && dealer.one_in(6) {
         let joined = dealer.random.bool().then(|| format!("public.{family}_joined"));
         if joined.is_some() {
             table.columns.push(Column::new("joined", dealer.named_type("integer"), Role::Reference));
@@ -53,7 +60,7 @@ pub fn create(dealer: &mut Dealer) -> Table {
         table.columns.iter_mut().for_each(|it| it.is_viewed = it.role != Role::Plain || dealer.random.bool());
         stream.view = Some(format!("public.{family}_view"));
         table.view = stream.view.clone().map(|name| View { name, joined });
-    } else if dealer.one_in(3) {
+    } else if has_settings && dealer.one_in(3) {
         let kind =
             dealer.pick(&["integer", "timestamptz", "date", "text", "uuid", "numeric(7,2)", "char(12)"]);
         table.columns.push(Column {
@@ -91,9 +98,9 @@ fn define(dealer: &mut Dealer, table: &mut Table, is_partitioned: bool) {
     let key = table.key().map(Column::sql).collect::<Vec<_>>().join(", ");
     let (name, family) = (table.sql(), &table.family);
     let method = if is_partitioned { " PARTITION BY LIST (part)" } else { "" };
-    dealer.migrate(format!(
-        "CREATE TABLE {name} ({columns}, CONSTRAINT {family}_key PRIMARY KEY ({key})){method}"
-    ));
+    let constraint =
+        if table.is_keyless { "CHECK (true)".to_owned() } else { format!("PRIMARY KEY ({key})") };
+    dealer.migrate(format!("CREATE TABLE {name} ({columns}, CONSTRAINT {family}_key {constraint}){method}"));
     if is_partitioned {
         (0..2).for_each(|_| partitions::create(dealer, table));
     }
@@ -159,7 +166,8 @@ fn rename_to(dealer: &mut Dealer, table: &mut Table, name: String) -> String {
 fn rename(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
     let schema = dealer.pick(TABLE_SCHEMAS);
     if schema == table.schema {
-        let name = dealer.new_name(&format!("{}_renamed", table.family));
+        let prefix = if table.name.starts_with(MATCHED) { MATCHED } else { "" };
+        let name = dealer.new_name(&format!("{prefix}{}_renamed", table.family));
         rename_to(dealer, table, name);
     } else {
         dealer.disrupt(format!("ALTER TABLE {} SET SCHEMA {schema}", table.sql()));
@@ -183,18 +191,19 @@ fn replace_with_a_copy(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
         format!("DROP TABLE {name}"),
         format!("ALTER TABLE {name} DROP CONSTRAINT {family}_key; ALTER TABLE {name} RENAME TO {old}"),
     ]);
-    dealer.disrupt(format!(
-        "{retirement}; ALTER TABLE {schema}.{new} RENAME TO {}; \
-         ALTER TABLE {name} RENAME CONSTRAINT {new}_pkey TO {family}_key",
-        identifier(&table.name)
-    ));
+    let mut sql = format!("{retirement}; ALTER TABLE {schema}.{new} RENAME TO {}", identifier(&table.name));
+    if !table.is_keyless {
+        sql += &format!("; ALTER TABLE {name} RENAME CONSTRAINT {new}_pkey TO {family}_key");
+    }
+    dealer.disrupt(sql);
     Some(())
 }
 
 fn swap_with_another(dealer: &mut Dealer, table: &mut Table) -> Option<()> {
     let others = dealer.model.tables.clone();
-    let place =
-        dealer.place(&others, |it| it.schema == table.schema && it.view.is_none() && table.view.is_none())?;
+    let may_swap =
+        |it: &Table| it.view.is_none() && !it.archives && !it.is_keyless && !it.name.starts_with(MATCHED);
+    let place = dealer.place(&others, |it| it.schema == table.schema && may_swap(it) && may_swap(table))?;
     let mut other = others[place].clone();
     let name = rename_to(dealer, table, "swapping".to_owned());
     let name = rename_to(dealer, &mut other, name);

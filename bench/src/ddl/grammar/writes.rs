@@ -37,7 +37,7 @@ pub fn insertion(dealer: &mut Dealer, table: &Table, into: &str, given: Option<(
     let conflict = match dealer.random.u32(..8) {
         0 => String::new(),
         // An upsert respells a key that is equal and reads otherwise.
-        1..4 if count == 1 => {
+        1..4 if count == 1 && !table.is_keyless => {
             let key: Vec<_> = table.key().map(Column::sql).collect();
             let sets: Vec<_> = names.iter().map(|name| format!("{name} = excluded.{name}")).collect();
             format!(" ON CONFLICT ({}) DO UPDATE SET {}", key.join(", "), sets.join(", "))

@@ -1,5 +1,6 @@
 //! Compares each stream's view with PostgreSQL, by the documentation alone.
 
+mod archive;
 mod catalog;
 mod copy;
 mod forms;
@@ -10,6 +11,7 @@ mod source;
 use anyhow::Result;
 
 use super::operator::Operator;
+pub use archive::note_archives;
 pub use catalog::Relation;
 pub use names::Names;
 pub use sheet::Likeness;
@@ -24,7 +26,11 @@ pub async fn compare(operator: &Operator<'_>) -> Result<Likeness> {
             format!("SELECT * FROM {}.{name}__exact FORMAT RowBinaryWithNamesAndTypes", pipeline.name);
         let source = source::read(&pipeline.postgres, entry, &operator.names).await?;
         let likeness = match (source, pipeline.clickhouse_bytes(query.into()).await) {
-            (Some(source), Ok(copy)) => source.sheet.compare(&copy::decode(&copy)?),
+            (Some(source), Ok(copy)) => {
+                let mut copy = copy::decode(&copy)?;
+                let lost = archive::set_aside(&pipeline.postgres, entry, &mut copy).await?;
+                lost.map_or_else(|| source.sheet.compare(&copy), Likeness::Different)
+            }
             (None, _) => Likeness::Different("its table is gone".to_owned()),
             (_, Err(error)) => Likeness::Different(format!("{error:#}")),
         };

@@ -56,6 +56,7 @@ pub async fn read(postgres: &Client, entry: &Entry, names: &Names) -> Result<Opt
     }));
     let unexpired = |column: &Column| format!("({} <= now()) IS NOT TRUE", identifier(&column.name));
     conditions.extend(marker(&entry.stream.expiry).map(unexpired));
+    conditions.extend(marker(&entry.stream.filter).map(|column| format!("{} > 0", identifier(&column.name))));
     let readings: Vec<_> = fields.iter().map(|field| field.sql.as_str()).collect();
     let sql = format!(
         "SELECT {} FROM {} source WHERE {}",
