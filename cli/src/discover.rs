@@ -70,7 +70,11 @@ fn comment(text: impl std::fmt::Display) -> String {
 
 fn file(Discovery { database, tables, others }: &Discovery, include: &[Pattern]) -> Vec<String> {
     let (bytes, rows) = tables.iter().fold((0, 0), |(bytes, rows), it| (bytes + it.bytes, rows + it.rows));
-    let size = |bytes, rows| format!("about {}, {}", counted(rows, "row"), ByteSize(bytes));
+    // Rows are counted as they are written, and pages only by VACUUM and ANALYZE.
+    let size = |bytes, rows| match bytes {
+        0 => format!("about {}", counted(rows, "row")),
+        _ => format!("about {}, {}", counted(rows, "row"), ByteSize(bytes)),
+    };
     let mut lines = vec![comment(format_args!(
         "Database {database}: {}, {}.",
         counted(tables.len() as u64, "table"),
@@ -125,7 +129,7 @@ fn file(Discovery { database, tables, others }: &Discovery, include: &[Pattern])
         others.iter().map(|(relation, kind)| format!("{relation} ({kind})")).collect(),
     );
     let mut largest: Vec<_> = copied().map(|(it, _)| it).filter(|it| it.rows > 0).collect();
-    largest.sort_by_key(|it| std::cmp::Reverse((it.bytes, it.rows)));
+    largest.sort_by_key(|it| std::cmp::Reverse((it.rows, it.bytes)));
     section(
         "The largest, by PostgreSQL's statistics. The first load reads them whole:",
         largest.iter().take(LARGEST).map(|it| format!("{}: {}", it.table, size(it.bytes, it.rows))).collect(),

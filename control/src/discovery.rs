@@ -5,10 +5,9 @@ use tidemark_connect::{ErrorKind, Result};
 use tidemark_schemas::binding::{Binding, Problem};
 use tidemark_schemas::patterns::{Candidate, TablesSpec};
 use tidemark_schemas::spec::StreamSpec;
-use tidemark_schemas::stream::Column;
-use tidemark_schemas::types::Kind;
 
 use crate::matching::candidates;
+use crate::secrets::secrets;
 use crate::setup::Wanted;
 use crate::store::Store;
 
@@ -17,40 +16,6 @@ const OTHER_KINDS: &str = "SELECT nspname::text, relname::text, \
     FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind IN ('v', 'm', 'f') AND NOT relispartition \
     AND c.oid >= 16384 AND NOT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e')) \
     ORDER BY 1, 2";
-
-/// Words of a column's name, in lower case, that it would be a surprise to find in a copy.
-const SECRET_WORDS: [&str; 17] = [
-    "password",
-    "passwd",
-    "pwd",
-    "passphrase",
-    "secret",
-    "secrets",
-    "token",
-    "credential",
-    "credentials",
-    "salt",
-    "encrypted",
-    "otp",
-    "totp",
-    "ssn",
-    "cvv",
-    "apikey",
-    "iban",
-];
-const SECRET_PAIRS: [[&str; 2]; 9] = [
-    ["api", "key"],
-    ["private", "key"],
-    ["access", "key"],
-    ["session", "key"],
-    ["session", "data"],
-    ["signing", "key"],
-    ["card", "number"],
-    ["backup", "codes"],
-    ["recovery", "codes"],
-];
-/// A name that ends so is about a secret, and is none.
-const HARMLESS_ENDS: [&str; 5] = ["id", "type", "name", "at", "url"];
 
 pub struct Found {
     pub table: Candidate,
@@ -70,19 +35,6 @@ pub struct Discovery {
     pub others: Vec<(Candidate, String)>,
 }
 
-fn looks_secret(name: &str) -> bool {
-    let mut spaced = String::new();
-    for (before, c) in std::iter::once(' ').chain(name.chars()).zip(name.chars()) {
-        spaced.extend(
-            (before.is_lowercase() && c.is_uppercase()).then_some(' ').into_iter().chain(c.to_lowercase()),
-        );
-    }
-    let words: Vec<_> = spaced.split(|c: char| !c.is_alphanumeric()).collect();
-    (words.iter().any(|word| SECRET_WORDS.contains(word))
-        || words.windows(2).any(|two| SECRET_PAIRS.iter().any(|pair| pair == two)))
-        && !words.last().is_some_and(|last| HARMLESS_ENDS.contains(last))
-}
-
 impl Store {
     pub async fn discover(&self, patterns: &TablesSpec) -> Result<Discovery> {
         let mut matched = candidates(self, true).await?;
@@ -92,22 +44,9 @@ impl Store {
         for (table, row) in
             matched.into_iter().zip(self.query(include_str!("../sql/discover.sql"), &[&oids]).await?)
         {
-            let (mut spec, mut secrets) = (patterns.stream(&table, None), Vec::new());
+            let mut spec = patterns.stream(&table, None);
             let mut binding = self.try_binding(&spec).await?;
-            if let Ok(all) = &binding {
-                let may_hold_one = |it: &&Column| {
-                    it.attribute > 0
-                        && !it.is_shape
-                        && matches!(it.kind(), Kind::Text | Kind::Bytes | Kind::Uuid)
-                };
-                secrets = all
-                    .schema
-                    .columns()
-                    .filter(may_hold_one)
-                    .map(|it| it.name.clone())
-                    .filter(|it| looks_secret(it))
-                    .collect();
-            }
+            let secrets: Vec<String> = binding.iter().flat_map(secrets).cloned().collect();
             if !secrets.is_empty() {
                 spec.exclude.clone_from(&secrets);
                 binding = self.try_binding(&spec).await?.map_err(|_| {
@@ -166,17 +105,3 @@ impl Store {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::looks_secret;
-
-    #[test]
-    fn secrets_are_known_by_whole_words() {
-        for name in ["encrypted_password", "passwordHash", "API_KEY", "refreshToken", "otp_backup_codes"] {
-            assert!(looks_secret(name), "{name}");
-        }
-        for name in ["token_id", "tokenizer", "footprint", "password_changed_at", "key", "asphalt"] {
-            assert!(!looks_secret(name), "{name}");
-        }
-    }
-}

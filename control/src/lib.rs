@@ -17,6 +17,7 @@ pub mod ownership;
 pub mod passes;
 mod pipeline;
 mod resyncs;
+mod secrets;
 pub mod setup;
 mod store;
 mod streams;

@@ -106,7 +106,9 @@ fn names_of(source: &Source) -> [String; 2] {
 
 /// Gives all the streams that need a rebuild the one command that makes it.
 fn share_rebuild(streams: &mut [Surveyed]) {
-    let needs_it = |stream: &&mut Surveyed| stream.blocked().is_some_and(|problem| problem.needs_rebuild);
+    let needs_it = |stream: &&mut Surveyed| {
+        stream.blocked().is_some_and(|problem| problem.needs_rebuild) && !stream.binding().spec.is_implied()
+    };
     let blocked: Vec<_> = streams.iter_mut().filter(needs_it).collect();
     let mend = rebuild_mend(&blocked.iter().map(|stream| stream.binding().name()).collect::<Vec<_>>());
     for problem in blocked.into_iter().filter_map(|stream| stream.change.as_mut().err()) {

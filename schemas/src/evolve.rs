@@ -128,7 +128,9 @@ impl Binding {
     }
 
     fn cannot_follow(&self, cause: String) -> Problem {
-        Problem { needs_rebuild: true, ..Problem::new(cause, rebuild_mend(&[self.name()])) }
+        // `init` rebuilds a pattern's table unasked.
+        let named = (!self.spec.is_implied()).then(|| self.name());
+        Problem { needs_rebuild: true, ..Problem::new(cause, rebuild_mend(named.as_slice())) }
     }
 
     fn evolve(&self, asked: Asked, mut source: Source, adopt_names: bool) -> Result<Evolution, Problem> {
@@ -260,7 +262,8 @@ impl Binding {
                     key.iter().filter_map(|number| Some(&table.column_at(*number)?.name)).collect()
                 };
                 let (old, new) = (names(&identity), names(&requested));
-                return Err(self.cannot_follow(format!("the key of {table} changed from {old:?} to {new:?}")));
+                let new = if new.is_empty() { "none".to_owned() } else { format!("{new:?}") };
+                return Err(self.cannot_follow(format!("the key of {table} changed from {old:?} to {new}")));
             }
         }
         check_key(table, &identity)?;

@@ -8,6 +8,7 @@ use tidemark_schemas::binding::{Binding, Problem};
 use tidemark_schemas::postgres::ident;
 
 use super::{Plan, Report, Reporter};
+use crate::secrets::secrets;
 use crate::store::Store;
 
 const PUBLICATION: &str = "SELECT pubname::text, EXISTS (SELECT FROM pg_replication_slots \
@@ -61,12 +62,17 @@ fn listed(columns: &[&str]) -> String {
 }
 
 pub(super) async fn announce(plan: &Plan<'_>, kafka: &Kafka, report: Reporter) -> Result<()> {
+    let mut suspects = Vec::new();
     for binding in plan.bindings() {
         let stream = binding.name();
         let installed = plan.installed.iter().map(|state| &state.binding).find(|old| old.name() == stream);
         let added = carried_only_by(binding, installed);
         if !added.is_empty() {
             report(Report::Note(format!("stream {stream}: starts to export {}", listed(&added))));
+        }
+        if binding.spec.is_implied() {
+            let new = secrets(binding).filter(|name| added.contains(&name.as_str()));
+            suspects.extend(new.map(|name| format!("{}.{name}", binding.source.table.name)));
         }
         let removed = installed.map_or(Vec::new(), |installed| carried_only_by(installed, Some(binding)));
         if !removed.is_empty() {
@@ -85,6 +91,12 @@ pub(super) async fn announce(plan: &Plan<'_>, kafka: &Kafka, report: Reporter) -
             )));
         }
         policy(binding).into_iter().for_each(|problem| report(Report::Warning(problem)));
+    }
+    if !suspects.is_empty() {
+        report(Report::Warning(Problem::new(
+            format!("a pattern exports columns whose names look like secrets: {suspects:?}"),
+            "if they are, add them to `exclude` and run this again before you start the pipeline; `tidemark discover` writes that list",
+        )));
     }
     Ok(())
 }

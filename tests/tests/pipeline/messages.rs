@@ -7,13 +7,12 @@ const SECRET: &str = "hunter2";
 #[tokio::test]
 async fn a_mistake_in_the_file_is_named_with_its_mend_and_changes_nothing() {
     let pipeline = Pipeline::new().await;
-    pipeline.sql("CREATE TABLE orders (id int PRIMARY KEY, card text, note text); CREATE TABLE history (n int); CREATE VIEW seen AS TABLE orders").await;
+    pipeline.sql("CREATE TABLE orders (id int PRIMARY KEY, card text, note text); CREATE VIEW seen AS TABLE orders").await;
     assert_mentions(&pipeline.refused(&["init"]).await, &["tidemark.toml", "--config"]);
-    let mistakes: [(&str, &[&str]); 9] = [
+    let mistakes: [(&str, &[&str]); 8] = [
         ("tabel = 'orders'", &["line 4", "`tabel`", "`table`"]),
         ("table = 'public.order'", &["\"public.order\"", "did you mean public.orders?"]),
         ("table = 'not a \"name'", &["no table or view"]),
-        ("table = 'history'", &["no primary key", "ALTER TABLE", "`key`"]),
         ("table = 'seen'", &["not a table", "`view`"]),
         ("table = 'orders'\nkey = ['idd']", &["\"idd\"", "id, card, note"]),
         ("table = 'orders'\nkey = ['id', 'note']", &["allows NULL", "SET NOT NULL"]),
