@@ -71,6 +71,9 @@ pub enum Command {
         /// [default: every stream]
         #[arg(value_name = "STREAM")]
         streams: Vec<String>,
+        /// Print a watermark at which the copy equals one snapshot of PostgreSQL; needs `order = "snapshot"`
+        #[arg(long)]
+        consistent: bool,
         /// How long to wait
         #[arg(long, default_value = "30s", value_parser = duration)]
         timeout: Duration,

@@ -81,7 +81,9 @@ async fn dispatch(arguments: Arguments) -> Result<ExitCode> {
         Command::Sink => stages::run(context, &[Stage::Sink]).await,
         Command::Reconcile(options) if options.once => reconcile::once(context, &options).await,
         Command::Reconcile(_) => stages::run(context, &[Stage::Reconciler]).await,
-        Command::Wait { streams, timeout } => Box::pin(wait::run(context, &streams, timeout)).await,
+        Command::Wait { streams, consistent, timeout } => {
+            Box::pin(wait::run(context, &streams, consistent, timeout)).await
+        }
         Command::Status(options) => Box::pin(status::run(context, &options)).await,
         Command::Backfill(options) => Box::pin(backfill::run(context, &options)).await.map(done),
         Command::Pause { stream } => Box::pin(pause::pause(context, &stream)).await.map(done),

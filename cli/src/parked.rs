@@ -4,9 +4,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use serde_json::json;
-use tidemark_connect::clickhouse::{ClickHouse, ParkedRecord, ParkedState, Table};
+use tidemark_connect::clickhouse::{Books, ClickHouse, ParkedRecord, ParkedState, Table};
 use tidemark_connect::{Error, Result};
-use tidemark_control::assess::{parked_problem, until_served};
+use tidemark_control::assess::{parked_problem, until_reached};
 use tidemark_control::{Context, Store, Survey, tables};
 use tidemark_rules::Seq;
 use tidemark_rules::provenance::Provenance;
@@ -158,12 +158,14 @@ async fn retry(
     let Some(&(_, last)) = retried.last() else { return Ok(()) };
     let mut streams = survey.schemas();
     streams.retain(|schema| retried.iter().any(|(record, _)| record.stream == schema.stream));
-    tokio::time::timeout(timeout, until_served(clickhouse, &streams, last)).await.map_err(|_| {
-        Error::refused(
-            "the keys are queued, but were not served in time",
-            "see `tidemark status`, and then `tidemark parked list`",
-        )
-    })??;
+    tokio::time::timeout(timeout, until_reached(clickhouse, &streams, Books::covered, last)).await.map_err(
+        |_| {
+            Error::refused(
+                "the keys are queued, but were not served in time",
+                "see `tidemark status`, and then `tidemark parked list`",
+            )
+        },
+    )??;
     // The sink closes most of them itself, but not one whose key cannot be carried.
     clickhouse.set_parked(&retried, ParkedState::Superseded).await
 }

@@ -4,9 +4,10 @@ use std::convert::Infallible;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use tidemark_connect::clickhouse::Books;
 use tidemark_connect::health::Health;
 use tidemark_connect::{Result, metrics};
-use tidemark_control::assess::until_served;
+use tidemark_control::assess::until_reached;
 use tidemark_control::loads::Load;
 use tidemark_control::{Context, Resync, StreamCache, StreamState};
 use tidemark_producer::Producer;
@@ -110,7 +111,7 @@ async fn until_published_is_served(context: &Context) -> Result<()> {
     let survey = store.survey().await?;
     let (suspended, mut flowing) = (store.suspensions().await?.recorded, survey.schemas());
     flowing.retain(|schema| !suspended.contains_key(&schema.stream));
-    until_served(&context.clickhouse()?, &flowing, survey.pipeline.published).await
+    until_reached(&context.clickhouse()?, &flowing, Books::served, survey.pipeline.published).await
 }
 
 /// Keeps a clone's sink out of the original's consumer group.

@@ -7,6 +7,7 @@ use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_control::Context;
 use tidemark_control::assess::{Assessment, Assessor, Finding, gap_problem, producer_problem};
 use tidemark_rules::Seq;
+use tidemark_rules::snapshot::Order;
 use tidemark_rules::verdict::{Reason, State};
 use tidemark_schemas::binding::Problem;
 use tokio::time::Instant;
@@ -37,8 +38,21 @@ fn may_pass(error: &Error) -> bool {
         || matches!(error.kind, ErrorKind::Unavailable | ErrorKind::Busy | ErrorKind::Outdated)
 }
 
-pub async fn run(context: &Context, streams: &[String], timeout: Duration) -> Result<ExitCode> {
+pub async fn run(
+    context: &Context,
+    streams: &[String],
+    consistent: bool,
+    timeout: Duration,
+) -> Result<ExitCode> {
     context.clickhouse()?;
+    if consistent && context.config.producer.order != Order::Snapshot {
+        return Err(Error::refused(
+            "in strict order no watermark is known to be consistent",
+            "set `order = \"snapshot\"` under [producer], and restart the producers",
+        ));
+    }
+    // The watermark at which the copy was first found whole.
+    let mut whole_at = None;
     let mut waiter =
         Waiter { context, streams, assessor: None, head: None, troubled_at: None, bars: LoadBars::default() };
     let deadline = Instant::now() + timeout;
@@ -47,11 +61,19 @@ pub async fn run(context: &Context, streams: &[String], timeout: Duration) -> Re
         limit = deadline;
         match (&look, &mut waiter.assessor) {
             (Ok(seen), Some(assessor)) if seen.verdict.state() == State::Whole => {
-                if seen.pipeline().leader.is_some() {
-                    assessor.until_recorded(waiter.troubled_at).await;
+                let served = seen.served.unwrap_or(0);
+                let (least, found) = (
+                    *whole_at.get_or_insert(served),
+                    if consistent { seen.consistent } else { Some(served) },
+                );
+                if let Some(watermark) = found.filter(|watermark| *watermark >= least) {
+                    if seen.pipeline().leader.is_some() {
+                        assessor.until_recorded(waiter.troubled_at).await;
+                    }
+                    output::line(watermark);
+                    return Ok(ExitCode::SUCCESS);
                 }
-                output::line(seen.served.unwrap_or(0));
-                return Ok(ExitCode::SUCCESS);
+                tokio::time::sleep_until(deadline.min(Instant::now() + RETRY_AFTER)).await;
             }
             (Ok(seen), Some(assessor)) => {
                 let lasting = seen.verdict.needs_operator(seen.pipeline().has_reconciler);
@@ -74,6 +96,7 @@ pub async fn run(context: &Context, streams: &[String], timeout: Duration) -> Re
     }
     drop(waiter.bars);
     let Problem { cause, mend, .. } = match last.transpose()? {
+        Some(seen) if seen.verdict.state() == State::Whole => why_not_consistent(&seen),
         Some(seen) => why_not_served(context, &seen).await,
         None => Problem::new("no server has answered", "see `tidemark status`"),
     };
@@ -104,11 +127,21 @@ impl Waiter<'_> {
     }
 }
 
+fn why_not_consistent(seen: &Assessment) -> Problem {
+    producer_problem(seen.pipeline()).unwrap_or_else(|| match seen.pipeline().order {
+        Order::Strict => Problem::new("the leading producer still runs in strict order", "restart the producers with this file"),
+        Order::Snapshot => Problem::new(
+            "no consistent watermark has come, which needs every stream free of a backlog, a load, a resync and a suspension",
+            "see `tidemark status`, or allow more time with --timeout",
+        ),
+    })
+}
+
 /// The most pressing reason, and what keeps the stages from ending it.
 async fn why_not_served(context: &Context, seen: &Assessment) -> Problem {
     let hold = async {
         let (assessor, pipeline) = (Assessor::new(context).await.ok()?, seen.pipeline());
-        let gap = assessor.store().gap(&assessor.survey().outbox, pipeline.intent.watermark).await.ok()?;
+        let gap = assessor.store().holding_gap(&assessor.survey().outbox, pipeline).await.ok()?;
         match producer_problem(pipeline).or(gap.as_ref().map(gap_problem)) {
             None => assessor.sink_problem(seen).await,
             held => held,

@@ -99,7 +99,9 @@ impl Transaction<'_> {
             return Ok(());
         }
         let held = self.suspensions().await?.recorded.get(binding.name()).map(|it| it.hold.after);
-        let published = held.unwrap_or(self.pipeline().await?.published);
+        let pipeline = self.pipeline().await?;
+        let settled = if pipeline.has_late_rows { pipeline.trimmed } else { pipeline.published };
+        let published = held.map_or(settled, |held| held.min(settled));
         self.doubt_archive(
             binding,
             published,

@@ -12,6 +12,7 @@ use serde_json::json;
 use tidemark_connect::{Error, ErrorKind, Result, failpoint};
 use tidemark_rules::Seq;
 use tidemark_rules::recovery::Mark;
+use tidemark_rules::snapshot::Order;
 use tidemark_schemas::binding::Problem;
 use tokio::sync::watch;
 
@@ -96,11 +97,19 @@ impl Lease {
         may_intend(Mark { epoch: self.epoch, watermark: self.intent.load(Ordering::SeqCst) })
     }
 
-    /// [`Self::commit_intent`] for the watermark at which a term begins.
-    pub async fn commit_first_intent(&self, store: &Store, through: Seq) -> Result<()> {
+    /// [`Self::commit_intent`] for the watermark at which a term begins. With it, the others learn of the term's order.
+    pub async fn commit_first_intent(
+        &self,
+        store: &Store,
+        through: Seq,
+        order: Order,
+        has_late_rows: bool,
+    ) -> Result<()> {
         let transaction = store.begin().await?;
         transaction.bare(PATIENT).await?;
-        self.commit_intent(transaction, through).await
+        let settings =
+            format!(", in_snapshot_order = {}, has_late_rows = {has_late_rows}", order == Order::Snapshot);
+        self.intend(transaction, through, &settings).await
     }
 
     /// Ends the transaction by recording, durably, that seqs up to `through` may be published.
@@ -108,21 +117,26 @@ impl Lease {
     /// That flushes all that the transaction read, including rows that were committed asynchronously. Without it
     /// a crash could take those back and hand their seqs out again, below the watermark.
     pub async fn commit_intent(&self, transaction: Transaction<'_>, through: Seq) -> Result<()> {
+        self.intend(transaction, through, "").await
+    }
+
+    async fn intend(&self, transaction: Transaction<'_>, through: Seq, settings: &str) -> Result<()> {
         failpoint("before_intent");
-        self.commit_through(transaction, through).await?;
+        self.commit_through(transaction, through, settings).await?;
         failpoint("after_intent");
         Ok(())
     }
 
     /// Commits durably, unless another producer leads by now.
     pub async fn commit_as_leader(&self, transaction: Transaction<'_>) -> Result<()> {
-        self.commit_through(transaction, self.intent.load(Ordering::SeqCst)).await
+        self.commit_through(transaction, self.intent.load(Ordering::SeqCst), "").await
     }
 
-    async fn commit_through(&self, transaction: Transaction<'_>, through: Seq) -> Result<()> {
+    /// `settings` are further assignments to the pipeline's row.
+    async fn commit_through(&self, transaction: Transaction<'_>, through: Seq, settings: &str) -> Result<()> {
         // Dividing by zero keeps a deposed leader's COMMIT, which is in the same message, from being run.
         let statement = format!(
-            "WITH led AS (UPDATE {}.pipeline SET intent_epoch = {}, intent = {through}, led_at = now() WHERE {} RETURNING true) \
+            "WITH led AS (UPDATE {}.pipeline SET intent_epoch = {}, intent = {through}, led_at = now(){settings} WHERE {} RETURNING true) \
              SELECT 1 / count(*) FROM led",
             transaction.schema,
             self.epoch,
@@ -165,11 +179,16 @@ impl Lease {
         row.map(drop).ok_or_else(deposed)
     }
 
+    /// Also brings PostgreSQL's copy of the watermark up to date.
+    pub async fn renew(&self) -> Result<()> {
+        self.extend(self.duration.as_secs_f64()).await
+    }
+
     /// Returns only when the lease is lost.
     pub async fn keep(&self) -> Result<Infallible> {
         loop {
             tokio::time::sleep(self.duration / RENEWALS_PER_LEASE).await;
-            self.extend(self.duration.as_secs_f64()).await?;
+            self.renew().await?;
         }
     }
 

@@ -7,6 +7,7 @@ pub mod capture;
 mod context;
 pub mod discovery;
 mod key_lists;
+mod late_rows;
 pub mod lease;
 pub mod loads;
 mod lockers;

@@ -10,14 +10,17 @@ use tidemark_connect::{Error, Result};
 use tidemark_rules::Seq;
 use tidemark_rules::frontier::Holder;
 use tidemark_rules::provenance::Provenance;
+use tidemark_rules::snapshot::Order;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::postgres::rows::RowQueries;
 use tidemark_schemas::spec::OutboxSpec;
 
+use crate::late_rows::{LAST_DRAWN, last_drawn};
+use crate::pipeline::PipelineState;
 use crate::store::Store;
 
-const HOLDERS: &str = "FROM pg_locks l WHERE l.locktype = 'relation' AND l.relation = $1 AND l.mode = 'RowExclusiveLock' \
+pub(crate) const HOLDERS: &str = "FROM pg_locks l WHERE l.locktype = 'relation' AND l.relation = $1 AND l.mode = 'RowExclusiveLock' \
      AND l.granted AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 /// A sequence that the column owns, or that its default draws from.
@@ -117,7 +120,7 @@ impl Store {
         self.guard_with(outbox, floor, &self.incarnation()).await
     }
 
-    fn incarnation(&self) -> String {
+    pub(crate) fn incarnation(&self) -> String {
         format!(
             "(SELECT concat(token, date_part('epoch', pg_postmaster_start_time())) FROM {}.incarnation)",
             self.schema
@@ -169,11 +172,24 @@ impl Store {
         }
     }
 
-    /// No change that has committed has a seq above this. Trimming cannot lower it, since it stays behind the intent.
+    /// No change that has committed has a seq above this, and a copy that covers it has them all. Trimming cannot lower
+    /// it, since it stays behind the intent.
     pub async fn head(&self, outbox: &Outbox) -> Result<Seq> {
-        let sql =
-            format!("SELECT {} FROM {}.pipeline _tidemark", outbox.head("_tidemark.intent"), self.schema);
-        Ok(self.one(&sql, &[]).await?.get(0))
+        self.unless_late(outbox, &outbox.head("_tidemark.intent")).await
+    }
+
+    /// What a copy has to cover to have the rows up to `seq` that have committed.
+    pub async fn covering(&self, outbox: &Outbox, seq: Seq) -> Result<Seq> {
+        self.unless_late(outbox, &format!("{seq}::int8")).await
+    }
+
+    /// Where rows can be late, a seq says nothing of when it committed, and only the sequence's last value will do.
+    async fn unless_late(&self, outbox: &Outbox, seq: &str) -> Result<Seq> {
+        let sql = format!(
+            "SELECT CASE WHEN has_late_rows THEN {LAST_DRAWN} ELSE {seq} END, current_user::text FROM {}.pipeline _tidemark",
+            self.schema
+        );
+        last_drawn(outbox, &self.one(&sql, &[&outbox.sequence_oid]).await?)
     }
 
     /// Whether the sequence would hand out a seq that has already been passed, or has done so.
@@ -201,6 +217,14 @@ impl Store {
     /// The first seq above `watermark`, and how long ago it was queued if the outbox says.
     pub async fn first_above(&self, outbox: &Outbox, watermark: Seq) -> Result<Option<(Seq, Option<f64>)>> {
         Ok(self.optional(&outbox.first_above(), &[&watermark]).await?.map(|row| (row.get(0), row.get(1))))
+    }
+
+    /// The gap that holds up the pipeline.
+    pub async fn holding_gap(&self, outbox: &Outbox, pipeline: &PipelineState) -> Result<Option<Gap>> {
+        match pipeline.order {
+            Order::Strict => self.gap(outbox, pipeline.intent.watermark).await,
+            Order::Snapshot => Ok(None),
+        }
     }
 
     /// The gap right above `watermark`, if a transaction holds it open. It takes a moment, in which the
@@ -241,7 +265,7 @@ impl Store {
         self.queue_keys::<&str>(outbox, binding, Provenance::Repair, &[]).await.map(drop)
     }
 
-    /// Puts keys into the outbox, which is the one way into ClickHouse, and returns the highest seq that they drew.
+    /// Puts keys into the outbox, which is the one way into ClickHouse, and returns what a copy with them covers.
     pub async fn queue_keys<S: AsRef<str>>(
         &self,
         outbox: &Outbox,
@@ -253,6 +277,9 @@ impl Store {
         let columns =
             transpose(keys.iter().map(|key| key.iter().map(AsRef::as_ref)), binding.schema.key.len());
         let params: Vec<&dyn Param> = columns.iter().map(|column| column as &dyn Param).collect();
-        Ok(self.under(&outbox.brief_queue_prelude(binding)).one(&sql, &params).await?.get(1))
+        match self.under(&outbox.brief_queue_prelude(binding)).one(&sql, &params).await?.get(1) {
+            0 => Ok(0),
+            seq => self.covering(outbox, seq).await,
+        }
     }
 }

@@ -7,6 +7,7 @@ use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::{Home, ServerRun};
 use tidemark_rules::recovery::Mark;
+use tidemark_rules::snapshot::Order;
 use tidemark_schemas::binding::Problem;
 use tidemark_schemas::names::Places;
 use tidemark_schemas::patterns::TablesSpec;
@@ -35,6 +36,10 @@ pub struct PipelineState {
     pub leader: Option<String>,
     pub intent: Mark,
     pub published: Seq,
+    /// The last leader's.
+    pub order: Order,
+    /// Rows below the watermark may have yet to be published.
+    pub has_late_rows: bool,
     /// The outbox has been emptied up to here.
     pub trimmed: Seq,
     /// What last stopped a leader, until one gets past it.
@@ -90,6 +95,8 @@ impl Store {
             leader: row.get(4),
             intent: Mark { epoch: row.get(5), watermark: row.get(6) },
             published: row.get(7),
+            order: if columns["in_snapshot_order"] == true { Order::Snapshot } else { Order::Strict },
+            has_late_rows: columns["has_late_rows"] == true,
             trimmed: row.get(11),
             problem: row.get::<_, Option<Json>>(8).map(from_json).transpose()?,
             incident: row.get(9),

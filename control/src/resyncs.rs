@@ -111,7 +111,8 @@ impl Store {
         if joins && survey.outbox.mapping.is_none() {
             let sql = format!(
                 "SELECT 0::int8, stream, $1, true, NULL::jsonb, min(seq), true FROM {0}.outbox \
-                 WHERE seq > (SELECT intent FROM {0}.pipeline) AND cardinality(key) = 0 GROUP BY stream",
+                 WHERE seq > (SELECT CASE WHEN has_late_rows THEN trimmed ELSE intent END FROM {0}.pipeline) \
+                 AND cardinality(key) = 0 GROUP BY stream",
                 self.schema
             );
             queued = self.query(&sql, &[&JOINED_CHANGE]).await?;

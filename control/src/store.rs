@@ -71,6 +71,10 @@ impl Store {
         Ok(Transaction(self.postgres.begin().await?.map(|inside| Self::over(inside, &self.names))))
     }
 
+    pub async fn begin_snapshot(&self) -> Result<Transaction<'_>> {
+        Ok(Transaction(self.postgres.begin_snapshot().await?.map(|inside| Self::over(inside, &self.names))))
+    }
+
     pub(crate) async fn has_table(&self, name: &str) -> Result<bool> {
         Ok(self.oids("to_regclass", vec![format!("{}.{name}", self.schema)]).await? != [0])
     }

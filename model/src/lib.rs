@@ -6,6 +6,7 @@ pub mod copy;
 mod explore;
 pub mod promises;
 pub mod publishing;
+pub mod snapshot;
 pub mod streams;
 
 pub use explore::{Checked, Exploration, System, counterexample, explore};

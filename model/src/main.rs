@@ -6,6 +6,7 @@ use std::time::Instant;
 use tidemark_model::barrier::Barrier;
 use tidemark_model::copy::Copying;
 use tidemark_model::publishing::Publishing;
+use tidemark_model::snapshot::Snapshot;
 use tidemark_model::streams::Streams;
 use tidemark_model::{System, explore};
 
@@ -33,7 +34,7 @@ impl Table {
 }
 
 fn row(name: &str, states: impl ToString, seconds: impl ToString, bounds: &str) {
-    println!("{name:<16}{:>10}{:>9}  {bounds}", states.to_string(), seconds.to_string());
+    println!("{name:<18}{:>10}{:>9}  {bounds}", states.to_string(), seconds.to_string());
 }
 
 fn main() -> ExitCode {
@@ -54,6 +55,13 @@ fn main() -> ExitCode {
     let streams = Streams { writes: 3, crashes: 1, troubles: 1, ..Streams::default() };
     table.explore("suspension", Streams { troubles: 2, ..streams });
     table.explore("suspension-load", Streams { writes: 1, refusals: 1, load: true, ..streams });
+    let late = Snapshot::LEAST;
+    table.explore("snapshot-writes", Snapshot { writes: 3, ..late });
+    table.explore("snapshot-switch", Snapshot { crashes: 1, switches: true, ..late });
+    table.explore("snapshot-torn", Snapshot { crashes: 1, tears: true, ..late });
+    table.explore("snapshot-restart", Snapshot { restarts: 1, ..late });
+    table.explore("snapshot-load", Snapshot { load: true, ..late });
+    table.explore("snapshot-pause", Snapshot { pauses: 1, ..late });
     if table.states == 0 {
         eprintln!("no model has {:?} in its name", table.only);
         return ExitCode::from(2);

@@ -12,3 +12,7 @@ pub const HIGHEST_SEQ_WINS: &str = "a key resolves to its highest first-publishe
 pub const NOTHING_COMES_BACK: &str = "nothing superseded or deleted comes back";
 pub const CONVERGES: &str = "with faults stopped, the copy converges";
 pub const NO_DEADLOCK: &str = "no migration deadlocks with a batch";
+pub const NOBODY_IS_HELD: &str = "an open writer delays no other committed change";
+pub const CONSISTENT_IS_A_SNAPSHOT: &str = "at a consistent watermark the copy equals one snapshot";
+pub const WAITING_IS_ENOUGH: &str = "no wait returns over a late row";
+pub const NO_FALSE_ALARM: &str = "a late row does not pass for a sequence that was set back";

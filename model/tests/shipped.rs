@@ -3,6 +3,7 @@
 use tidemark_model::barrier::Barrier;
 use tidemark_model::copy::Copying;
 use tidemark_model::publishing::Publishing;
+use tidemark_model::snapshot::Snapshot;
 use tidemark_model::streams::Streams;
 use tidemark_model::{System, explore};
 
@@ -57,4 +58,14 @@ fn a_suspended_stream_holds_no_other_and_loses_nothing() {
     let streams = Streams { writes: 2, crashes: 1, troubles: 1, ..Streams::default() };
     assert_holds(Streams { refusals: 1, ..streams });
     assert_holds(Streams { writes: 1, load: true, ..streams });
+}
+
+#[test]
+fn snapshot_order_passes_open_writers_and_loses_none_of_their_rows() {
+    let one = Snapshot { writers: 1, writes: 1, ..Snapshot::LEAST };
+    assert_holds(Snapshot::LEAST);
+    assert_holds(Snapshot { crashes: 2, switches: true, ..one });
+    assert_holds(Snapshot { restarts: 1, ..one });
+    assert_holds(Snapshot { load: true, ..one });
+    assert_holds(Snapshot { crashes: 1, tears: true, pauses: 1, ..one });
 }

@@ -4,6 +4,7 @@ use tidemark_model::barrier::{self, Barrier};
 use tidemark_model::copy::{self, Copying};
 use tidemark_model::promises::*;
 use tidemark_model::publishing::{self, Publishing};
+use tidemark_model::snapshot::{self, Snapshot};
 use tidemark_model::streams::{self, Streams};
 use tidemark_model::{System, counterexample};
 
@@ -28,6 +29,7 @@ const PRODUCERS: Publishing = Publishing { writes: 2, faults: 1, failover: false
 const SINK: Copying = Copying { writes: 2, ..Copying::LEAST };
 const STREAMS: Streams =
     Streams { writes: 2, crashes: 0, troubles: 1, refusals: 0, load: false, variant: None };
+const LATE: Snapshot = Snapshot::LEAST;
 
 variants! {
     no_barrier: Barrier { ..WRITERS }, barrier::Variant::NoBarrier => NOTHING_SKIPPED;
@@ -80,4 +82,26 @@ variants! {
     storing_past_a_refusal: Streams { refusals: 1, ..STREAMS }, streams::Variant::StoresPastRefusal => PIN_IS_WHOLE;
     a_cursor_that_moves_before_kafka_commits:
         Streams { crashes: 1, load: true, ..STREAMS }, streams::Variant::CursorBeforeKafka => SERVED_IS_COVERED;
+
+    strict_order_beside_an_open_writer: Snapshot { ..LATE }, snapshot::Variant::HeldByGap => NOBODY_IS_HELD;
+    no_search_for_late_rows: Snapshot { ..LATE }, snapshot::Variant::NoSearch => NOTHING_SKIPPED;
+    a_search_only_beside_new_seqs: Snapshot { ..LATE }, snapshot::Variant::OnlyNewSeqsWake => NOBODY_IS_HELD;
+    trimming_a_range: Snapshot { ..LATE }, snapshot::Variant::TrimsByRange => NOTHING_SKIPPED;
+    a_trimmed_mark_at_the_watermark: Snapshot { ..LATE }, snapshot::Variant::MarkAtWatermark => NO_FALSE_ALARM;
+    a_holder_that_is_taken_for_uncommitted: Snapshot { writers: 1, polls: 3, ..LATE }, snapshot::Variant::HolderIsHidden => CONSISTENT_IS_A_SNAPSHOT;
+    holders_before_the_last_draw: Snapshot { ..LATE }, snapshot::Variant::HoldersBeforeDraw => NOTHING_SKIPPED;
+    a_marker_after_the_snapshot: Snapshot { ..LATE }, snapshot::Variant::MarkerAfterSnapshot => WAITING_IS_ENOUGH;
+    waiting_for_the_served_watermark: Snapshot { ..LATE }, snapshot::Variant::ServedIsEnough => WAITING_IS_ENOUGH;
+    a_consistent_watermark_in_a_backlog:
+        Snapshot { writes: 3, ..LATE }, snapshot::Variant::ConsistentInBacklog => CONSISTENT_IS_A_SNAPSHOT;
+    a_consistent_watermark_during_a_load:
+        Snapshot { load: true, ..LATE }, snapshot::Variant::ConsistentDuringLoad => CONSISTENT_IS_A_SNAPSHOT;
+    believing_a_late_rows_op: Snapshot { ..LATE }, snapshot::Variant::TrustsOp => NOTHING_SKIPPED;
+    resuming_below_an_unmet_intent:
+        Snapshot { polls: 1, crashes: 1, tears: true, ..LATE }, snapshot::Variant::ResumesBelowUnmet => NOTHING_SKIPPED;
+    a_hold_that_ends_by_the_watermark:
+        Snapshot { writers: 1, polls: 0, crashes: 1, pauses: 1, page: 1, ..LATE }, snapshot::Variant::HoldEndsByWatermark => NOTHING_SKIPPED;
+    late_rows_that_outlive_a_restart: Snapshot { writers: 1, polls: 3, restarts: 1, ..LATE }, snapshot::Variant::OutlivesRestart => CONSISTENT_IS_A_SNAPSHOT;
+    strict_order_that_takes_over_at_once:
+        Snapshot { crashes: 1, switches: true, ..LATE }, snapshot::Variant::ForgetsOnSwitch => NOTHING_SKIPPED;
 }

@@ -95,9 +95,9 @@ impl Aside {
         self.streams[place].trouble().is_some()
     }
 
-    /// For a batch that ends at `through`.
-    pub fn held(&self, through: Seq) -> Vec<Option<Seq>> {
-        self.streams.iter().map(|stream| stream.suspension.as_ref()?.hold.at(through)).collect()
+    /// For a batch that leaves the copy covering `covered`.
+    pub fn held(&self, covered: Seq) -> Vec<Option<Seq>> {
+        self.streams.iter().map(|stream| stream.suspension.as_ref()?.hold.at(covered)).collect()
     }
 
     /// `error` is why its rows could not be read.
@@ -179,9 +179,9 @@ impl Aside {
         plan: &Plan,
         watermark: Seq,
     ) -> Result<bool> {
-        let published = *term.lease.published.borrow();
+        let covered = *term.covered.borrow();
         for stream in &mut self.streams {
-            stream.suspension.take_if(|suspension| suspension.hold.at(published).is_none());
+            stream.suspension.take_if(|suspension| suspension.hold.at(covered).is_none());
         }
         let has_any = self.streams.iter().any(|stream| stream.suspension.is_some());
         if self

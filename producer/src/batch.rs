@@ -9,6 +9,7 @@ use tidemark_connect::postgres::{Postgres, SourceRow};
 use tidemark_rules::Seq;
 use tidemark_rules::archive::Absence;
 use tidemark_rules::provenance::Provenance;
+use tidemark_rules::snapshot::Extent;
 use tidemark_schemas::codec::Stamp;
 
 use crate::changes::{Change, unix_micros};
@@ -25,6 +26,7 @@ const MAX_FORESEEN_BYTES: usize = 16 << 20;
 
 pub struct Batch {
     pub through: Seq,
+    pub extent: Option<Extent>,
     pub queued_at: i64,
     /// In the plan's order.
     pub streams: Vec<Events>,
@@ -150,7 +152,7 @@ impl Events {
         if let Some((places, provenance)) =
             stream.places.as_ref().zip(change.stamp.provenance).filter(|_| !row.exists())
         {
-            match places.place(&change.key()).absence(provenance, change.stamp.seq) {
+            match places.place(&change.key()).absence(provenance, change.queued_as) {
                 Absence::Deleted => {}
                 Absence::Archived => return,
                 Absence::Lost => {

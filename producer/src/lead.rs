@@ -9,6 +9,7 @@ use tidemark_rules::ownership::ServerRun;
 use tokio::sync::{Notify, mpsc, watch};
 
 use crate::reader::Reader;
+use crate::recovery::Opening;
 use crate::stage::Producer;
 use crate::term::Term;
 use crate::{announce, filtered, heartbeat, loader, recovery, space, trim};
@@ -46,7 +47,9 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
     let store = producer.connect().await?;
     let opening =
         producer.shutdown.run_until_cancelled(recovery::open(producer, lease, &store, *last_term)).await;
-    let Some((plan, aside, publisher)) = opening.transpose()?.flatten() else { return Ok(()) };
+    let Some(Opening { plan, aside, late, publisher }) = opening.transpose()?.flatten() else {
+        return Ok(());
+    };
     *last_term = Some((lease.epoch, store.now().await?.server));
     let watermark = *lease.published.borrow();
     tracing::info!(epoch = lease.epoch, watermark, "leading");
@@ -54,6 +57,7 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
     let of_outbox = producer.connect().await?;
     let (batches, pending) = mpsc::channel(1);
     let (heartbeats, unsent) = mpsc::channel(1);
+    let covered = publisher.covered.clone();
     let mut publishing = tokio::task::spawn_blocking(move || publisher.run(pending, unsent));
     let plan = Arc::new(plan);
     plan.streams.iter().for_each(|stream| export_counters(stream.binding().name()));
@@ -66,6 +70,8 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
             suspended.map(|(_, stream)| stream.binding().name().to_owned()).collect(),
         ),
         read_through: watch::Sender::new(watermark),
+        covered,
+        untrimmed: late.is_some().then(Mutex::default),
         page_rows: AtomicUsize::new(1),
         queued: Notify::new(),
         news: Notify::new(),
@@ -76,7 +82,7 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
         result.unwrap_or_else(|_| Err(Error::superseded("the publisher's thread ended")))
     };
     tokio::select! {
-        read = Box::pin(Reader::new(&term, aside, batches).run(store)) => read?,
+        read = Box::pin(Reader::new(&term, aside, late, batches).run(store)) => read?,
         registered = Box::pin(announce::until_registered(producer, &plan)) => registered?,
         published = &mut publishing => return joined(published),
         Err(error) = loader::run(&term) => return Err(error),
@@ -85,5 +91,7 @@ async fn work(producer: &Producer, lease: &Lease, last_term: &mut Option<(i64, S
         Err(error) = trim::run(&term, &of_outbox) => return Err(error),
         Err(error) = Box::pin(space::run(&term, &of_outbox)) => return Err(error),
     }
-    joined(publishing.await)
+    joined(publishing.await)?;
+    trim::finish(&term, &of_outbox).await;
+    Ok(())
 }

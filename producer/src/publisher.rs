@@ -180,13 +180,15 @@ pub struct Publisher {
     /// In the plan's order.
     pub streams: Vec<String>,
     pub published: watch::Sender<Seq>,
+    pub covered: watch::Sender<Seq>,
 }
 
 impl Publisher {
     /// The batch's intent must have been recorded.
     pub fn publish(&mut self, batch: &Batch) -> Result<()> {
         let Self { transactions, manifest, streams, .. } = self;
-        (manifest.watermark, manifest.queued_at) = (batch.through, batch.queued_at);
+        (manifest.watermark, manifest.extent, manifest.queued_at) =
+            (batch.through, batch.extent, batch.queued_at);
         transactions.transact(|| {
             for (place, stream) in streams.iter().enumerate() {
                 // Only one whose first schema is unregistered is not listed, and that has no events.
@@ -199,6 +201,7 @@ impl Publisher {
             transactions.send_manifest(manifest)
         })?;
         self.published.send_replace(batch.through);
+        self.covered.send_replace(self.manifest.extent().covered);
         metrics::PUBLISHED.set(batch.through);
         for (stream, events) in self.streams.iter().zip(&batch.streams) {
             metrics::PUBLISHED_EVENTS.with_label_values(&[stream]).inc_by(events.events.len() as u64);

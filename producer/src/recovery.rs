@@ -13,9 +13,11 @@ use tidemark_rules::frontier::Frontier;
 use tidemark_rules::ownership::ServerRun;
 use tidemark_rules::provenance::Provenance;
 use tidemark_rules::recovery::{Mark, Resume, resume};
+use tidemark_rules::snapshot::{Extent, LateRows, Legacy};
 use tidemark_schemas::evolve::Evolution;
 use tidemark_schemas::postgres::outbox::Outbox;
 use tidemark_schemas::records::{Manifest, StreamProgress};
+use tokio::sync::watch;
 
 use crate::announce::announce;
 use crate::aside::Aside;
@@ -29,13 +31,21 @@ use crate::stage::Producer;
 const MAX_DRAWN: i64 = 5_000_000;
 const REQUEUE_ROWS: usize = 10_000;
 
+/// What a term starts with.
+pub struct Opening {
+    pub plan: Plan,
+    pub aside: Aside,
+    pub late: Option<LateRows>,
+    pub publisher: Publisher,
+}
+
 /// `None` means that the stored state was put right, and that a new term should start from it.
 pub async fn open(
     producer: &Producer,
     lease: &Lease,
     store: &Store,
     last_term: Option<(i64, ServerRun)>,
-) -> Result<Option<(Plan, Aside, Publisher)>> {
+) -> Result<Option<Opening>> {
     let survey = store.follow(None).await?;
     store.guard(&survey.outbox, survey.pipeline.intent.watermark).await?;
     let topics = Topics::read(producer, producer.kafka.topics(survey.schemas())).await?;
@@ -73,10 +83,27 @@ pub async fn open(
         }
         Resume::Above(watermark) | Resume::KafkaWentBack(watermark) => watermark,
     };
-    if store.sequence_is_behind(&plan.survey.outbox, watermark).await? {
-        let reason = format!("the outbox's sequence was set back below the watermark {watermark}");
-        let from = if plan.survey.outbox.is_trimmed() { 0 } else { watermark };
-        catch_up(store, lease, &plan, from, Mark { epoch: lease.epoch, watermark }, Some(reason)).await?;
+    let extent = match decision {
+        Resume::KafkaWentBack(_) if state.has_late_rows => Extent::strict(state.trimmed),
+        Resume::KafkaWentBack(_) => Extent::strict(watermark),
+        _ => last.extent(),
+    };
+    let order = producer.config.producer.order;
+    let legacy = Legacy { watermark, extent, unmet: lease.unmet, had_late_rows: state.has_late_rows };
+    let late = LateRows::begin(order, legacy);
+    if late.is_some() && !plan.survey.outbox.is_trimmed() {
+        return Err(Error::refused(
+            "the outbox is not trimmed, so its late rows cannot be told from published ones",
+            "set `trim = true` under [outbox] and run `tidemark init`; turn it off only once strict order has settled",
+        ));
+    }
+    let (start, extent) =
+        (late.as_ref().map_or(watermark, LateRows::watermark), late.as_ref().map(LateRows::extent));
+    if store.sequence_is_behind(&plan.survey.outbox, start).await? {
+        let reason = format!("the outbox's sequence was set back below the watermark {start}");
+        let from = if plan.survey.outbox.is_trimmed() { 0 } else { start };
+        catch_up(store, lease, &plan, from, Mark { epoch: lease.epoch, watermark: start }, Some(reason))
+            .await?;
         return Ok(None);
     }
 
@@ -92,6 +119,7 @@ pub async fn open(
         epoch: lease.epoch,
         watermark,
         unmet: lease.unmet,
+        extent,
         queued_at: 0,
         topic_id,
         database: producer.kafka.names().places().database.clone(),
@@ -155,23 +183,30 @@ pub async fn open(
         .await?;
     }
 
-    lease.commit_first_intent(store, watermark).await?;
+    lease.commit_first_intent(store, watermark, order, late.is_some()).await?;
     let aside = Aside::new(&plan, store.suspensions().await?, watermark);
     let streams = plan.streams.iter().map(|stream| stream.binding().name().to_owned()).collect();
-    let held = aside.held(watermark);
-    let mut publisher = Publisher { transactions, manifest, streams, published: lease.published.clone() };
+    let held = aside.held(manifest.extent().covered);
+    let mut publisher = Publisher {
+        transactions,
+        manifest,
+        streams,
+        published: lease.published.clone(),
+        covered: watch::Sender::new(0),
+    };
     let publisher = producer.kafka.blocking(move |_| {
         publisher.transactions.publish_control(&control_records)?;
         // An empty batch tells the sinks of the streams and their schemas, even if nothing is ever written.
         publisher.publish(&Batch {
             through: watermark,
+            extent,
             queued_at: unix_millis(SystemTime::now()),
             streams: Vec::new(),
             held,
         })?;
         Ok(publisher)
     });
-    Ok(Some((plan, aside, publisher.await?)))
+    Ok(Some(Opening { plan, aside, late, publisher: publisher.await? }))
 }
 
 /// Comes before fencing, or a producer on the wrong database would keep interrupting the right one.
@@ -291,7 +326,7 @@ async fn move_sequence_past(store: &Store, outbox: &Outbox, watermark: Seq) -> R
 /// Says whether every row in the range could be queued again.
 async fn requeue(store: &Store, plan: &Plan, mut after: Seq, through: Seq) -> Result<bool> {
     loop {
-        let page = Page::read(store, plan, after, REQUEUE_ROWS, true).await?;
+        let page = Page::read(store, plan, (after, None), REQUEUE_ROWS, true).await?;
         let in_range = page.seqs.partition_point(|seq| *seq <= through);
         let Some(last) = page.seqs[..in_range].last() else { return Ok(true) };
         after = *last;

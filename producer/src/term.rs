@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tidemark_control::lease::Lease;
 use tidemark_rules::Seq;
+use tidemark_rules::snapshot::Untrimmed;
 use tokio::sync::{Notify, watch};
 
 use crate::plan::Plan;
@@ -18,6 +19,10 @@ pub struct Term<'a> {
     pub plan: watch::Sender<Arc<Plan>>,
     /// The reader has taken every seq up to this.
     pub read_through: watch::Sender<Seq>,
+    /// What the last manifest covers.
+    pub covered: watch::Sender<Seq>,
+    /// Only where rows can be late.
+    pub untrimmed: Option<Mutex<Untrimmed>>,
     /// The streams whose loads have to wait.
     pub suspended: watch::Sender<BTreeSet<String>>,
     /// How many rows fit a batch at present.
@@ -33,11 +38,15 @@ pub struct Term<'a> {
 }
 
 impl Term<'_> {
+    pub fn untrimmed(&self) -> Option<MutexGuard<'_, Untrimmed>> {
+        Some(self.untrimmed.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
     /// The place of a stream whose rows can be loaded now.
     pub fn loadable(&self, plan: &Plan, stream: &str) -> Option<usize> {
         let place = plan.streams.iter().position(|planned| planned.binding().name() == stream)?;
-        // Seqs up to `since` are passed over, so their transactions must have ended before the table is read.
-        let has_begun = *self.read_through.borrow() >= plan.streams[place].binding().schema.since;
+        // Until then changes are passed over, so the table must be read after they have committed.
+        let has_begun = *self.covered.borrow() >= plan.streams[place].binding().schema.since;
         (has_begun && !self.suspended.borrow().contains(stream)).then_some(place)
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tidemark_connect::{ErrorKind, Result};
 use tidemark_control::Store;
 use tidemark_rules::Seq;
+use tidemark_rules::snapshot::Spent;
 use tidemark_schemas::postgres::outbox::Outbox;
 
 use crate::term::Term;
@@ -26,7 +27,7 @@ pub async fn run(term: &Term<'_>, store: &Store) -> Result<Infallible> {
         if !plan.survey.outbox.is_trimmed() || *published.borrow() <= trimmed {
             continue;
         }
-        match trim(store, &plan.survey.outbox, &mut trimmed, &mut dead_rows).await {
+        match trim(term, store, &plan.survey.outbox, &mut trimmed, &mut dead_rows).await {
             Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
             Err(error) if error.kind == ErrorKind::Busy => {}
             // A growing outbox is no reason to stop publishing.
@@ -47,6 +48,18 @@ pub async fn run(term: &Term<'_>, store: &Store) -> Result<Infallible> {
     }
 }
 
+/// At the end of a term. The next would take the published rows above the settled seq for late, and send them again.
+pub async fn finish(term: &Term<'_>, store: &Store) {
+    let plan = term.plan.borrow().clone();
+    let last_trim = async {
+        term.lease.renew().await?;
+        trim(term, store, &plan.survey.outbox, &mut store.pipeline().await?.trimmed, &mut 0).await
+    };
+    if term.untrimmed().is_some_and(|untrimmed| !untrimmed.rows().is_empty()) {
+        _ = tokio::time::timeout(INTERVAL, last_trim).await;
+    }
+}
+
 async fn vacuum(
     term: &Term<'_>,
     store: &Store,
@@ -64,16 +77,35 @@ async fn vacuum(
 }
 
 /// Goes no further than PostgreSQL's own copy of the watermark, which is what shows later that Kafka lost data.
-async fn trim(store: &Store, outbox: &Outbox, trimmed: &mut Seq, dead_rows: &mut u64) -> Result<()> {
+async fn trim(
+    term: &Term<'_>,
+    store: &Store,
+    outbox: &Outbox,
+    trimmed: &mut Seq,
+    dead_rows: &mut u64,
+) -> Result<()> {
     let published = store.pipeline().await?.published;
-    while let Some((first, _)) =
-        store.first_above(outbox, *trimmed).await?.filter(|(first, _)| *first <= published)
+    let all = Spent { through: published, settled: published, rows: Vec::new() };
+    let Some(Spent { through, settled, rows }) = term.untrimmed().map_or(Some(all), |it| it.due(published))
+    else {
+        return Ok(());
+    };
+    while *trimmed < settled
+        && let Some((first, _)) =
+            store.first_above(outbox, *trimmed).await?.filter(|(first, _)| *first <= settled)
     {
-        let through = published.min(first.saturating_add(CHUNK));
+        let through = settled.min(first.saturating_add(CHUNK));
         store.begin().await?.trim(outbox, first - 1, through).await?;
         *dead_rows += (through - first + 1) as u64;
         *trimmed = through;
     }
-    *trimmed = published;
+    *trimmed = settled.max(*trimmed);
+    let mut seqs = rows.iter().flat_map(|span| span.after + 1..=span.through).peekable();
+    while seqs.peek().is_some() {
+        let chunk: Vec<_> = seqs.by_ref().take(CHUNK as usize).collect();
+        store.script(&outbox.trim_rows(&chunk)).await?;
+        *dead_rows += chunk.len() as u64;
+    }
+    term.untrimmed().iter_mut().for_each(|untrimmed| untrimmed.forget(through));
     Ok(())
 }

@@ -58,14 +58,15 @@ impl Patience {
         }
     }
 
-    /// Returns the stream's served watermark once it has reached `seq`.
+    /// Returns the stream's served watermark once the copy covers `seq`.
     pub async fn served(&self, clickhouse: &ClickHouse, schema: &StreamSchema, seq: Seq) -> Result<Seq> {
         const WHAT: &str = "the served watermark";
         let overdue = Some(self.overdue.load(Ordering::Relaxed).min(seq)).filter(|overdue| *overdue >= 0);
         let look = || async {
-            match clickhouse.ledger_of(&schema.stream).await?.served(schema) {
-                served if served < overdue => Err(self.stood_still(WHAT)),
-                served => Ok((served >= Some(seq), served)),
+            let ledger = clickhouse.ledger_of(&schema.stream).await?;
+            match ledger.covered(schema) {
+                covered if covered < overdue => Err(self.stood_still(WHAT)),
+                covered => Ok((covered >= Some(seq), ledger.served(schema))),
             }
         };
         let began = Instant::now();

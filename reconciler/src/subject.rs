@@ -138,7 +138,7 @@ impl<'a> Subject<'a> {
         self.store.head(&self.survey.outbox).await
     }
 
-    /// Returns the served watermark once it has reached `seq`.
+    /// Returns the served watermark once the copy covers `seq`.
     pub async fn served(&self, seq: Seq) -> Result<Seq> {
         let served = self.patience.served(self.clickhouse, self.table.schema(), seq).await?;
         if served > self.store.pipeline().await?.intent.watermark {

@@ -8,6 +8,7 @@
 use std::collections::BTreeSet;
 
 use crate::Seq;
+use crate::snapshot::Order;
 
 /// A transaction that holds the sequence's lock, named by its virtual transaction id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -15,7 +16,7 @@ pub struct Holder(pub String);
 
 impl Holder {
     /// Recovery renames a prepared transaction to `-1/xid`, so it may be any holder seen earlier.
-    fn may_be_anyone(&self) -> bool {
+    pub(crate) fn may_be_anyone(&self) -> bool {
         self.0.starts_with("-1/")
     }
 }
@@ -36,6 +37,7 @@ pub struct Prefix {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Frontier {
+    order: Order,
     watermark: Seq,
     settled: Seq,
     barrier: Option<Barrier>,
@@ -44,7 +46,12 @@ pub struct Frontier {
 
 impl Frontier {
     pub fn new(watermark: Seq) -> Self {
-        Self { watermark, settled: watermark, barrier: None, incarnation: None }
+        Self::in_order(Order::Strict, watermark)
+    }
+
+    /// In snapshot order no gap withholds a row, and [`crate::snapshot`] looks after what is passed.
+    pub fn in_order(order: Order, watermark: Seq) -> Self {
+        Self { order, watermark, settled: watermark, barrier: None, incarnation: None }
     }
 
     pub fn watermark(&self) -> Seq {
@@ -57,11 +64,16 @@ impl Frontier {
     }
 
     /// Names the run of the server that the next observations come from. A restart renames holders and
-    /// can hand out unflushed seqs again, so it voids all that was learned above the watermark.
-    pub fn enter(&mut self, incarnation: &str) {
-        if self.incarnation.as_deref() != Some(incarnation) {
-            *self = Self { incarnation: Some(incarnation.to_owned()), ..Self::new(self.watermark) };
+    /// can hand out unflushed seqs again, so it voids all that was learned above the watermark. Says whether it did.
+    pub fn enter(&mut self, incarnation: &str) -> bool {
+        let is_new = self.incarnation.as_deref() != Some(incarnation);
+        if is_new {
+            *self = Self {
+                incarnation: Some(incarnation.to_owned()),
+                ..Self::in_order(self.order, self.watermark)
+            };
         }
+        is_new
     }
 
     /// Takes in the outbox's highest seq and the holders that were read *after* it.
@@ -81,6 +93,14 @@ impl Frontier {
 
     /// Judges the ascending seqs above the watermark, from a snapshot taken *after* the last `observe`.
     pub fn admit(&self, page: impl IntoIterator<Item = Seq>) -> Prefix {
+        match self.order {
+            Order::Strict => self.contiguous(page),
+            Order::Snapshot => Prefix { rows: page.into_iter().count(), gap: None },
+        }
+    }
+
+    /// The rows before the first gap that may yet be filled.
+    pub fn contiguous(&self, page: impl IntoIterator<Item = Seq>) -> Prefix {
         let mut reached = self.watermark;
         let mut rows = 0;
         for seq in page {

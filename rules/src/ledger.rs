@@ -89,7 +89,8 @@ pub fn covers(lasts: &[Seq], through: impl Fn(usize) -> Seq) -> bool {
     lasts.iter().enumerate().all(|(partition, &last)| last <= through(partition))
 }
 
-/// Whether a manifest may be served once it is covered. `unmet` is the highest intent of any earlier term.
+/// Whether a manifest may be served once it is covered. `unmet` is the highest intent of any earlier term. In snapshot
+/// order the manifest's covered seq stands for its watermark.
 ///
 /// Kafka may have committed some of that term's events without their manifest. They carry the ledger past seqs
 /// that a shorter batch publishes later, so below `unmet` a manifest can look covered before its events are stored.

@@ -4,6 +4,7 @@
 pub mod archive;
 pub mod backoff;
 pub mod batching;
+pub mod choice;
 pub mod comparison;
 pub mod frontier;
 pub mod fusion;
@@ -19,6 +20,7 @@ pub mod reclaim;
 pub mod recovery;
 pub mod replicas;
 pub mod reservation;
+pub mod snapshot;
 pub mod space;
 pub mod suspension;
 pub mod verdict;

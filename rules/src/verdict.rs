@@ -98,7 +98,7 @@ reasons! {
 /// What PostgreSQL says of a stream. It must be observed before the copy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Source {
-    /// No committed change, and no row of a finished load, has a seq above this.
+    /// A copy that covers this has every committed change, and every row of a finished load.
     pub head: Seq,
     pub reasons: BTreeSet<Reason>,
 }
@@ -108,6 +108,8 @@ pub struct Source {
 pub struct Copy {
     /// `None` until something of today's schema is served.
     pub served: Option<Seq>,
+    /// The same, or less while late rows are on their way: [`crate::snapshot::Extent::covered`].
+    pub covered: Option<Seq>,
     pub holes: u64,
     pub parked: u64,
     pub is_damaged: bool,
@@ -171,7 +173,7 @@ pub fn judge(Observation { source, copy, intent, has_failing_stage }: &Observati
         reasons.insert(Reason::Unobserved);
         return Verdict { reasons };
     };
-    let lags = copy.served < Some(source.head);
+    let lags = copy.covered < Some(source.head);
     let found = [
         (Reason::LostHistory, copy.served > Some(*intent)),
         (Reason::DamagedTable, copy.is_damaged),
@@ -203,6 +205,7 @@ mod tests {
                 awaits_swap,
                 suspension: is_refused.then_some(Cause::Refused),
                 served,
+                covered: served,
                 holes: hole.into(),
                 parked: parked.into(),
                 is_damaged,
@@ -230,6 +233,7 @@ mod tests {
             with(&|seen| seen.copy = None),
             with(&|seen| seen.source.head = Seq::MAX),
             with(&|seen| seen.intent = -1),
+            of_copy(|copy| copy.covered = Some(-1)),
             of_copy(|copy| copy.holes += 1),
             of_copy(|copy| copy.parked += 1),
             of_copy(|copy| copy.is_damaged = true),
@@ -268,7 +272,7 @@ mod tests {
                 prop_assert_eq!(verdict.needs_operator(false), None);
                 seen.intent = seen.intent.max(seen.source.head);
                 seen.source.reasons.clear();
-                seen.copy.iter_mut().for_each(|copy| (copy.served, copy.awaits_swap) = (Some(seen.intent), false));
+                seen.copy.iter_mut().for_each(|copy| (copy.served, copy.covered, copy.awaits_swap) = (Some(seen.intent), Some(seen.intent), false));
                 prop_assert_eq!(judge(&seen).state(), State::Whole);
             }
         }

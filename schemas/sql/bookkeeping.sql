@@ -3,7 +3,7 @@ CREATE DATABASE IF NOT EXISTS {database}{on_cluster};
 CREATE TABLE IF NOT EXISTS {database}._tidemark_ledger{on_cluster} (
     stream String,
     table_uuid String,
-    -- -1 holds the stream's served watermark.
+    -- -1 holds the stream's served watermark, and -6, -7 and -8 its covered seq, settled seq and consistent watermark.
     partition Int32,
     through Int64,
     generation UInt32,
@@ -83,9 +83,12 @@ SETTINGS {durable} COMMENT '{comment}';
 
 CREATE OR REPLACE VIEW {database}._tidemark_served{on_cluster}{security} AS (
 SELECT stream, watermark, empty(reasons) AS whole,
-       multiIf(empty(reasons), 'whole', hasAll({behind}, reasons), 'behind', 'not_whole') AS verdict, reasons, as_of
+       multiIf(empty(reasons), 'whole', hasAll({behind}, reasons), 'behind', 'not_whole') AS verdict, reasons, as_of,
+       settled_seq AS settled,
+       -- It is of use only if it holds for all the streams that are fed.
+       if(is_fed AND minIf(snapshot, is_fed) OVER () = maxIf(snapshot, is_fed) OVER (), nullIf(snapshot, 0), NULL) AS consistent
 FROM (
-    SELECT stream, watermark, fromUnixTimestamp64Milli(nullIf(serving_at, 0), 'UTC') AS as_of, arrayDistinct(arrayConcat(
+    SELECT stream, watermark, settled_seq, snapshot, NOT has(newest_said, 'not_fed') AS is_fed, fromUnixTimestamp64Milli(nullIf(serving_at, 0), 'UTC') AS as_of, arrayDistinct(arrayConcat(
         newest_said,
         if(stream IN (SELECT stream FROM {suspended} AND reason = 'stalled'), ['stalled'], []),
         if(newest IN (SELECT table_uuid FROM {database}._tidemark_holes FINAL WHERE mended_at = 0), ['hole'], []),
@@ -97,13 +100,16 @@ FROM (
     FROM (
         -- The watermark is that of the generation which the stream's view reads, and the reasons are the newest one's.
         SELECT stream, argMax(served, (made = viewed, made)) AS watermark, argMax(served_at, (made = viewed, made)) AS serving_at,
+               argMax(its_settled, (made = viewed, made)) AS settled_seq, argMax(its_snapshot, (made = viewed, made)) AS snapshot,
                argMax(table_uuid, made) AS newest, argMax(said, made) AS newest_said, argMax(is_fresh, made) AS newest_is_fresh,
                max(viewed) BETWEEN 1 AND max(made) - 1 AS awaits_swap
         FROM (
-            SELECT stream, table_uuid, served, made, said, served_at, is_fresh
+            SELECT stream, table_uuid, served, its_settled, its_snapshot, made, said, served_at, is_fresh
             FROM (
-                SELECT stream, table_uuid, max(through) AS served, max(generation) AS made
-                FROM {database}._tidemark_ledger WHERE partition = -1 AND {current} GROUP BY stream, table_uuid
+                SELECT stream, table_uuid, maxIf(through, partition = -1) AS served, max(generation) AS made,
+                       if(countIf(partition = -7) > 0, maxIf(through, partition = -7), served) AS its_settled,
+                       maxIf(through, partition = -8) AS its_snapshot
+                FROM {database}._tidemark_ledger WHERE partition IN (-1, -7, -8) AND {current} GROUP BY stream, table_uuid
             ) AS ledger
             LEFT JOIN (
                 SELECT table_uuid, {said} AS said, {as_of} AS served_at, {is_fresh} AS is_fresh
@@ -114,6 +120,6 @@ FROM (
         GROUP BY stream
     )
     -- The tables that a pattern matches and that are not captured yet. The heartbeats' row of no table lists them.
-    UNION ALL SELECT arrayJoin({said}), toInt64(0), NULL, ['uncaptured'] FROM {database}._tidemark_heartbeats WHERE table_uuid = ''
+    UNION ALL SELECT arrayJoin({said}), toInt64(0), toInt64(0), toInt64(0), 0, NULL, ['uncaptured'] FROM {database}._tidemark_heartbeats WHERE table_uuid = ''
 ){view_settings})
 COMMENT '{comment}';

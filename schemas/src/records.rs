@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::{Beat, ServerRun};
 use tidemark_rules::recovery::Mark;
+use tidemark_rules::snapshot::Extent;
 use tidemark_rules::suspension::StreamMark;
 use tidemark_rules::verdict::Reason;
 
@@ -54,6 +55,9 @@ pub struct Manifest {
     /// The highest intent of any earlier term. A manifest below it is published, and never served.
     #[serde(default)]
     pub unmet: Seq,
+    /// Only where rows below the watermark may be late.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub extent: Option<Extent>,
     /// When the batch's oldest change was queued, in milliseconds since 1970.
     pub queued_at: i64,
     /// The id that the progress topic had when the term began. A term can write on into one that was made again.
@@ -86,6 +90,10 @@ impl Manifest {
         self.streams.iter().map(|(stream, progress)| names.topic(stream, progress.topic.as_deref())).collect()
     }
 
+    pub fn extent(&self) -> Extent {
+        self.extent.unwrap_or(Extent::strict(self.watermark))
+    }
+
     pub fn mark(&self) -> Mark {
         Mark { epoch: self.epoch, watermark: self.watermark }
     }
@@ -103,7 +111,7 @@ pub struct Heartbeat {
     pub server: ServerRun,
     /// Milliseconds since 1970, by PostgreSQL's clock.
     pub observed_at: i64,
-    /// The copy is as of `observed_at` once this is served.
+    /// The copy is as of `observed_at` once it covers this.
     pub head: Seq,
     /// Only the streams that have any.
     pub reasons: BTreeMap<String, BTreeSet<Reason>>,

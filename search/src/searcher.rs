@@ -108,7 +108,10 @@ impl Searcher {
         let known = stream.last_sighting().filter(suffices);
         let seen = match known {
             Some(seen) => seen,
-            None => standing::served(&self.clickhouse, stream, request.at_least, request.wait()).await?,
+            None => {
+                standing::served(&self.clickhouse, stream, request.at_least, at.is_some(), request.wait())
+                    .await?
+            }
         };
         let rows = Rows {
             clickhouse: &self.clickhouse,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use tidemark_connect::Error;
-use tidemark_connect::clickhouse::{ClickHouse, SERVED};
+use tidemark_connect::clickhouse::{ClickHouse, SERVED, SETTLED};
 use tidemark_rules::Seq;
 use tidemark_rules::backoff::Backoff;
 use tidemark_rules::pins::{self, Unpinnable};
@@ -19,23 +19,31 @@ fn expressions(clickhouse: &ClickHouse, stream: &Stream, watermark: Seq) -> Stan
 }
 
 /// A served watermark, and when it was seen.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug)]
 pub struct Sighting {
     pub served: Seq,
     /// Microseconds by ClickHouse's clock.
     clock: i64,
 }
 
-/// The served watermark, once it has reached `at_least`.
+/// The served watermark, once every seq up to `at_least` is in the copy. What a pin has is fixed, so for a read that
+/// `is_pinned` it is enough that the watermark has got there.
 pub async fn served(
     clickhouse: &ClickHouse,
     stream: &Stream,
     at_least: Option<Seq>,
+    is_pinned: bool,
     wait: Duration,
 ) -> Result<Sighting> {
+    #[derive(Deserialize)]
+    struct Entry {
+        partition: i32,
+        through: Seq,
+        clock: i64,
+    }
     let sql = format!(
-        "SELECT through AS served, toUnixTimestamp64Micro(now64(6)) AS clock FROM {} \
-         WHERE stream = {} AND table_uuid = {} AND partition = {SERVED}",
+        "SELECT partition, through, toUnixTimestamp64Micro(now64(6)) AS clock FROM {} \
+         WHERE stream = {} AND table_uuid = {} AND partition IN ({SERVED}, {SETTLED})",
         clickhouse.table("_tidemark_ledger"),
         literal(stream.name()),
         literal(&stream.table.uuid)
@@ -44,14 +52,21 @@ pub async fn served(
     let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(100));
     loop {
         // A row for each unmerged part. To have ClickHouse aggregate them takes longer.
-        let seen = clickhouse.rows::<Sighting>(&sql).await?.into_iter().max_by_key(|seen| seen.served);
+        let entries = clickhouse.rows::<Entry>(&sql).await?;
+        let highest =
+            |partition| entries.iter().filter(|it| it.partition == partition).max_by_key(|it| it.through);
+        let seen = highest(SERVED).map(|entry| Sighting { served: entry.through, clock: entry.clock });
+        let settled = highest(SETTLED).filter(|_| !is_pinned).map(|entry| entry.through);
         *stream.last_sighting() = seen;
         let cause = match (seen, at_least) {
-            (Some(seen), _) if Some(seen.served) >= at_least => return Ok(seen),
+            (Some(seen), _) if settled.or(Some(seen.served)) >= at_least => return Ok(seen),
             (_, Some(_)) if Instant::now() < deadline => {
                 tokio::time::sleep(backoff.next_delay()).await;
                 continue;
             }
+            (Some(Sighting { served, .. }), Some(wanted)) if served >= wanted => format!(
+                "a transaction with a seq up to {wanted} is still open, or its changes are on their way"
+            ),
             (Some(Sighting { served, .. }), Some(wanted)) => {
                 format!("the served watermark is {served} and has not reached {wanted}")
             }

@@ -82,7 +82,7 @@ impl Heartbeats {
         })
     }
 
-    /// `served` has each target's served watermark, as it is stored.
+    /// `served` has what each target is recorded to cover.
     pub fn is_due(&self, served: &[Option<Seq>]) -> bool {
         self.due(served).next().is_some() || matches!(self.uncaptured, Some((_, Some(_))))
     }

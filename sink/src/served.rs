@@ -4,10 +4,11 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use tidemark_connect::clickhouse::{Books, Hole, LedgerEntry, SERVED};
+use tidemark_connect::clickhouse::{Books, CONSISTENT, COVERED, Hole, LedgerEntry, SERVED, SETTLED};
 use tidemark_connect::{metrics, unix_millis};
 use tidemark_rules::Seq;
 use tidemark_rules::ledger::{covers, is_servable};
+use tidemark_rules::suspension::StreamMark;
 use tidemark_schemas::records::{Manifest, StreamProgress};
 
 use crate::targets::{Lane, Target, Targets};
@@ -23,6 +24,7 @@ pub struct Served {
     passed: Option<Arc<Manifest>>,
     /// What this session has written for each stream.
     written: Vec<Option<Seq>>,
+    covered: Vec<Option<Seq>>,
     /// Manifests up to here were served before this session began, and say nothing of its latency.
     timed_above: Option<Seq>,
     /// The last manifest that this session has seen served in every stream that is not suspended.
@@ -41,8 +43,14 @@ pub struct Advance {
 }
 
 impl Advance {
+    fn raise(&mut self, books: &Books, target: &Target, partition: i32, seq: Seq) {
+        if Some(seq) > books.through(&target.table, partition) {
+            self.entries.push(LedgerEntry::new(&target.table, partition, seq));
+        }
+    }
+
     pub fn report(self) {
-        for entry in &self.entries {
+        for entry in self.entries.iter().filter(|entry| entry.partition == SERVED) {
             metrics::SERVED.with_label_values(&[&entry.stream]).set(entry.through);
         }
         if let Some(since) = self.waiting_since.or(self.queued_at.last().copied()) {
@@ -69,24 +77,35 @@ fn is_covered(progress: &StreamProgress, target: &Target, books: &Books) -> bool
     covers(&progress.lasts, |partition| target.through(books, partition as i32))
 }
 
+/// The covered and the settled seq that a manifest gives a stream. `None` while it has only known strict order.
+fn extent_of(manifest: &Manifest, mark: &StreamMark, target: &Target, books: &Books) -> Option<[Seq; 2]> {
+    let stored = |partition| books.through(&target.table, partition);
+    (manifest.extent.is_some() || stored(COVERED).is_some()).then(|| match mark.held {
+        // A kept key may be a late row's, and so lie below the hold.
+        Some(_) => [COVERED, SETTLED].map(|partition| stored(partition).or(stored(SERVED)).unwrap_or(0)),
+        None => [manifest.extent().covered, manifest.extent().settled],
+    })
+}
+
 impl Served {
     pub fn new(targets: &Targets) -> Self {
         Self {
             pending: VecDeque::new(),
             passed: None,
             written: vec![None; targets.streams.len()],
+            covered: vec![None; targets.streams.len()],
             timed_above: None,
             through: None,
         }
     }
 
-    /// For each target, the served watermark that this session has written.
-    pub fn written(&self) -> &[Option<Seq>] {
-        &self.written
+    /// For each target, what this session has recorded it to cover.
+    pub fn covered(&self) -> &[Option<Seq>] {
+        &self.covered
     }
 
     pub fn push(&mut self, manifest: Arc<Manifest>) {
-        if !is_servable(manifest.watermark, manifest.unmet) {
+        if !is_servable(manifest.extent().covered, manifest.unmet) {
             return;
         }
         if self.pending.len() >= MAX_PENDING.min(MAX_PENDING_STREAMS / manifest.streams.len().max(1)).max(2) {
@@ -119,22 +138,33 @@ impl Served {
     /// A manifest counts as served without the streams in `suspended`, whose own watermarks stay.
     pub fn advance(&mut self, targets: &Targets, books: &Books, suspended: &BTreeSet<usize>) -> Advance {
         let mut advance = Advance::default();
-        for (target, written) in targets.streams.iter().zip(&mut self.written) {
-            let covered = self.passed.iter().chain(&self.pending).rev().find_map(|manifest| {
-                let mark = &progress(manifest, target).filter(|it| is_covered(it, target, books))?.mark;
-                Some((mark.watermark(manifest.watermark), mark))
+        let newest_first = || self.passed.iter().chain(&self.pending).rev();
+        for ((target, written), covered) in
+            targets.streams.iter().zip(&mut self.written).zip(&mut self.covered)
+        {
+            let found = newest_first().find_map(|manifest| {
+                Some((manifest, &progress(manifest, target).filter(|it| is_covered(it, target, books))?.mark))
             });
-            if let Some((watermark, mark)) = covered.filter(|(watermark, _)| Some(*watermark) > *written) {
-                let served = books.through(&target.table, SERVED).unwrap_or(0);
-                advance
-                    .skipped
-                    .extend(mark.unpinnable_above(served).map(|span| Hole::skipped(&target.table, span)));
-                advance.entries.push(LedgerEntry::new(
-                    &target.table,
-                    SERVED,
-                    *written.insert(watermark.max(served)),
-                ));
+            let Some((manifest, mark)) = found else { continue };
+            let (table, watermark) = (&target.table, mark.watermark(manifest.watermark));
+            if Some(watermark) > *written {
+                let served = books.through(table, SERVED).unwrap_or(0);
+                advance.skipped.extend(mark.unpinnable_above(served).map(|span| Hole::skipped(table, span)));
+                advance.entries.push(LedgerEntry::new(table, SERVED, *written.insert(watermark.max(served))));
             }
+            let extent = extent_of(manifest, mark, target, books);
+            *covered = extent.map_or(*written, |[now, _]| Some(now).max(*covered));
+            for (partition, seq) in [COVERED, SETTLED].into_iter().zip(extent.into_iter().flatten()) {
+                advance.raise(books, target, partition, seq);
+            }
+        }
+        // One insert has it for all streams, so that a reader never finds it for only some.
+        let consistent = newest_first().find_map(|manifest| {
+            let has_it = |target| progress(manifest, target).is_some_and(|it| is_covered(it, target, books));
+            manifest.extent?.consistent.filter(|_| targets.streams.iter().all(has_it))
+        });
+        if let Some(watermark) = consistent {
+            targets.streams.iter().for_each(|target| advance.raise(books, target, CONSISTENT, watermark));
         }
         let already_served = || {
             targets

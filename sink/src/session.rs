@@ -153,7 +153,7 @@ async fn write(
     loop {
         let worth_a_look =
             writer.served.waits_for_others(targets, &writer.books, |lane| lanes.borrow().contains(&lane));
-        let is_due = writer.heartbeats.is_due(writer.served.written());
+        let is_due = writer.heartbeats.is_due(writer.served.covered());
         let look_at = stored
             + if is_due {
                 Duration::ZERO

@@ -95,7 +95,7 @@ impl Writer {
         if let Some((observed_at, streams)) = self.heartbeats.take_uncaptured() {
             sink.patiently(|| sink.clickhouse.write_uncaptured(observed_at, &streams)).await?;
         }
-        let heartbeats = self.heartbeats.take(self.served.written());
+        let heartbeats = self.heartbeats.take(self.served.covered());
         sink.patiently(|| sink.clickhouse.write_heartbeats(&heartbeats)).await?;
         for entry in &entries {
             let stream = targets.streams.iter().position(|target| target.table.uuid == entry.table_uuid);

@@ -15,12 +15,13 @@ pub enum Breach {
     FlippedPin,
     Resurrection,
     Phantom,
+    HalfTransfer,
     Held,
     ManualRestart,
 }
 
 impl Breach {
-    pub const ALL: [(Self, &str); 11] = [
+    pub const ALL: [(Self, &str); 12] = [
         (Self::Loss, "writes lost"),
         (Self::Disorder, "events or manifests out of order"),
         (Self::DuplicateSeq, "seqs published twice"),
@@ -30,6 +31,7 @@ impl Breach {
         (Self::FlippedPin, "flipped pins"),
         (Self::Resurrection, "resurrections"),
         (Self::Phantom, "values that never committed"),
+        (Self::HalfTransfer, "consistent watermarks within a transfer"),
         (Self::Held, "streams held by another"),
         (Self::ManualRestart, "faults that needed a manual restart"),
     ];
@@ -74,20 +76,28 @@ pub fn check(history: &History) -> Vec<Violation> {
         history.events.iter().rev().map(|event| (event.seq, *event)).collect();
 
     let mut found = Vec::new();
-    check_nothing_is_skipped(history, &published, &mut found);
+    check_nothing_is_skipped(history, &journal, &published, &mut found);
     check_order(history, &mut found);
     check_contents(history, &journal, &published, &mut found);
     check_claims(history, &mut found);
-    let mut seen = HashMap::new();
-    history.reads.iter().for_each(|read| check_read(read, &journal, &mut seen, &mut found));
+    let (mut seen, acknowledged) = (HashMap::new(), history.acknowledged.iter().copied().zip(0..).collect());
+    history.reads.iter().for_each(|read| check_read(read, &journal, &acknowledged, &mut seen, &mut found));
     check_pins(history, &published, &mut found);
     found
 }
 
-fn check_nothing_is_skipped(history: &History, published: &BTreeMap<Seq, Event>, found: &mut Vec<Violation>) {
+fn check_nothing_is_skipped(
+    history: &History,
+    journal: &Journal,
+    published: &BTreeMap<Seq, Event>,
+    found: &mut Vec<Violation>,
+) {
     let committed: HashSet<_> = history.journal.iter().map(|write| write.id).collect();
     for id in history.acknowledged.iter().filter(|id| !committed.contains(id)) {
         found.push((Breach::Loss, format!("write {id} was acknowledged, and PostgreSQL does not have it")));
+    }
+    if history.has_late_rows {
+        return check_late_rows_arrive(history, journal, published, found);
     }
     // Only a later event of the key in the same batch may stand in for a write.
     let batch = |seq| history.manifests.partition_point(|manifest| manifest.watermark < seq);
@@ -96,6 +106,32 @@ fn check_nothing_is_skipped(history: &History, published: &BTreeMap<Seq, Event>,
             published.range(write.seq..).take_while(|(seq, _)| batch(**seq) == batch(write.seq));
         if !rest_of_batch.any(|(_, event)| event.key == write.key) {
             found.push((Breach::Loss, format!("{write:?} committed and was never published")));
+        }
+    }
+}
+
+/// By the first manifest that settles a write, its key's last event has it or a later one.
+fn check_late_rows_arrive(
+    history: &History,
+    journal: &Journal,
+    published: &BTreeMap<Seq, Event>,
+    found: &mut Vec<Violation>,
+) {
+    let (mut manifests, mut events, mut rows) =
+        (history.manifests.iter().peekable(), published.values().peekable(), HashMap::new());
+    for write in &history.journal {
+        while manifests.next_if(|manifest| manifest.settled < write.seq).is_some() {}
+        let through = manifests.peek().map_or(Seq::MAX, |manifest| manifest.watermark);
+        while let Some(event) = events.next_if(|event| event.seq <= through) {
+            rows.insert(event.key, event.value);
+        }
+        let version = journal.version_at(write.key, write.seq);
+        if rows
+            .get(&write.key)
+            .and_then(|value| journal.version_with(write.key, *value, version, WriteId::MAX))
+            .is_none()
+        {
+            found.push((Breach::Loss, format!("{write:?} committed and was not published by {through}")));
         }
     }
 }
@@ -130,8 +166,11 @@ fn check_contents(
     let drawn_for: HashMap<_, _> = history.journal.iter().map(|write| (write.seq, write.key)).collect();
     let mut versions = HashMap::new();
     for event in published.values() {
-        let own = journal.version_at(event.key, event.seq);
-        if !drawn_for.get(&event.seq).map_or(history.has_backfills, |key| *key == event.key) {
+        // A seq that the producer drew may lie above that of a write which is still open.
+        let is_renumbered = history.has_late_rows && !drawn_for.contains_key(&event.seq);
+        let own = if is_renumbered { 0 } else { journal.version_at(event.key, event.seq) };
+        if !drawn_for.get(&event.seq).map_or(history.has_backfills || is_renumbered, |key| *key == event.key)
+        {
             found.push((Breach::Phantom, format!("{event:?} has a seq that no write to its key committed")));
         } else if event.is_tombstone != event.value.is_none() {
             found.push((
@@ -155,7 +194,7 @@ fn check_claims(history: &History, found: &mut Vec<Violation>) {
     let mut highest = 0;
     for &Read { watermark, claim, .. } in &history.reads {
         match claim {
-            Claim::Wait { acknowledged } if watermark < acknowledged => found
+            Claim::Wait { acknowledged, .. } if watermark < acknowledged => found
                 .push((Breach::EarlyWait, format!("it gave {watermark} after {acknowledged} had committed"))),
             Claim::View { has_hole: true } => found
                 .push((Breach::FalseWatermark, format!("{watermark} has a hole, though Kafka lost nothing"))),
@@ -171,18 +210,26 @@ fn check_claims(history: &History, found: &mut Vec<Violation>) {
     }
 }
 
-/// `seen` has the version of each key that earlier reads have shown.
-fn check_read(read: &Read, journal: &Journal, seen: &mut HashMap<Key, usize>, found: &mut Vec<Violation>) {
+/// `seen` has the version of each key that earlier reads have shown, and `acknowledged` each write's place in that list.
+fn check_read(
+    read: &Read,
+    journal: &Journal,
+    acknowledged: &HashMap<WriteId, usize>,
+    seen: &mut HashMap<Key, usize>,
+    found: &mut Vec<Violation>,
+) {
     let rows: HashMap<_, _> = read.rows.iter().copied().collect();
     if rows.len() != read.rows.len() {
         found.push((Breach::Phantom, format!("the read at {} has a key twice", read.watermark)));
     }
     for &key in journal.0.keys().chain(rows.keys().filter(|key| !journal.0.contains_key(key))) {
         let (value, seen) = (rows.get(&key).copied(), seen.entry(key).or_default());
-        let (served, from) = (journal.version_at(key, read.watermark), |least| {
+        let (served, from) = (journal.version_at(key, read.settled), |least| {
             journal.version_with(key, value, least, read.last_begun)
         });
-        let least = served.max(*seen);
+        let is_awaited = |write: &Write| matches!(read.claim, Claim::Wait { writes, .. } if acknowledged.get(&write.id).is_some_and(|place| *place < writes));
+        let awaited = journal.of(key).iter().rposition(is_awaited).map_or(0, |place| place + 1);
+        let least = served.max(*seen).max(awaited);
         if let Some(version) = from(least) {
             *seen = version;
             continue;
@@ -237,20 +284,34 @@ mod tests {
             is_tombstone: value.is_none(),
             value,
         };
-        let read =
-            |watermark, claim, rows: &[_]| Read { watermark, claim, rows: rows.to_vec(), last_begun: 50 };
+        let read = |watermark, claim, rows: &[_]| Read {
+            watermark,
+            settled: watermark,
+            claim,
+            rows: rows.to_vec(),
+            last_begun: 50,
+        };
         History {
             journal: vec![write(1, 1, false), write(2, 1, false), write(4, 2, false), write(5, 1, true)],
             acknowledged: vec![10, 20, 50],
             events: vec![event(0, 2, 1, Some(20)), event(2, 4, 2, Some(40)), event(4, 5, 1, None)],
-            manifests: [2, 4, 5].map(|watermark| Manifest { epoch: 1, watermark, sent_at: 0 }).to_vec(),
+            manifests: [2, 4, 5]
+                .map(|watermark| Manifest {
+                    epoch: 1,
+                    watermark,
+                    settled: watermark,
+                    consistent: None,
+                    sent_at: 0,
+                })
+                .to_vec(),
             reads: vec![
                 read(2, Claim::View { has_hole: false }, &[(1, 20)]),
-                read(4, Claim::Wait { acknowledged: 4 }, &[(2, 40)]),
+                read(4, Claim::Wait { writes: 2, acknowledged: 4 }, &[(2, 40)]),
                 read(5, Claim::View { has_hole: false }, &[(2, 40)]),
             ],
             pins: vec![PinRead { pin: 4, answer: Ok(digest(&[(1, 20), (2, 40)].into())) }],
             has_backfills: false,
+            has_late_rows: false,
         }
     }
 
@@ -289,7 +350,7 @@ mod tests {
             (Breach::Loss, |history| history.acknowledged.push(30)),
             (Breach::Loss, |history| history.journal.push(Write { id: 60, seq: 6, key: 3, deletes: false })),
             (Breach::Loss, |history| {
-                history.manifests.insert(0, Manifest { epoch: 1, watermark: 1, sent_at: 0 })
+                history.manifests.insert(0, Manifest { watermark: 1, ..history.manifests[0] })
             }),
             (Breach::DuplicateSeq, |history| history.events.push(history.events[2])),
             (Breach::Disorder, |history| history.events[1].previous = 3),
@@ -304,7 +365,9 @@ mod tests {
             (Breach::FalseWatermark, |history| history.reads[0].rows[0].1 = 10),
             (Breach::FalseWatermark, |history| history.reads[2].watermark = 2),
             (Breach::FalseWatermark, |history| history.reads[0].watermark = 3),
-            (Breach::EarlyWait, |history| history.reads[1].claim = Claim::Wait { acknowledged: 5 }),
+            (Breach::EarlyWait, |history| {
+                history.reads[1].claim = Claim::Wait { writes: 2, acknowledged: 5 }
+            }),
             (Breach::EarlyWait, |history| history.reads[1].rows.clear()),
             (Breach::FlippedPin, |history| history.pins[0].pin = 5),
             (Breach::FlippedPin, |history| history.pins[0].answer = Err("refused".to_owned())),
@@ -315,6 +378,32 @@ mod tests {
             let found = check(&history);
             assert_eq!(found.first().map(|violation| violation.0), Some(breach), "case {place}: {found:?}");
         }
+    }
+
+    #[test]
+    fn a_late_write_must_be_published_by_the_time_it_is_settled_and_before_a_later_wait_returns() {
+        let breaches = |change: fn(&mut History)| {
+            // Key 2's write is passed at 5, and goes out as 6.
+            let mut history = History { has_late_rows: true, pins: Vec::new(), reads: Vec::new(), ..sound() };
+            let (late, delete) = (history.events[1], history.events[2]);
+            history
+                .events
+                .splice(1.., [Event { previous: 2, ..delete }, Event { previous: 5, seq: 6, ..late }]);
+            let manifest = |(watermark, settled)| Manifest { watermark, settled, ..history.manifests[0] };
+            history.manifests = [(2, 2), (5, 3), (6, 6)].map(manifest).to_vec();
+            history.acknowledged.push(40);
+            let claim = Claim::Wait { writes: 3, acknowledged: 5 };
+            history.reads.push(Read { watermark: 5, settled: 0, claim, rows: Vec::new(), last_begun: 50 });
+            change(&mut history);
+            check(&history).into_iter().map(|violation| violation.0).collect::<Vec<_>>()
+        };
+        assert_eq!(breaches(|_| {}), []);
+        assert_eq!(breaches(|history| _ = history.events.pop()), [Breach::Loss]);
+        assert_eq!(breaches(|history| history.manifests[1].settled = 4), [Breach::Loss]);
+        assert_eq!(
+            breaches(|history| history.reads[0].claim = Claim::Wait { writes: 4, acknowledged: 5 }),
+            [Breach::EarlyWait]
+        );
     }
 
     #[test]

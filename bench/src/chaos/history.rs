@@ -33,6 +33,9 @@ pub struct Event {
 pub struct Manifest {
     pub epoch: i64,
     pub watermark: Seq,
+    /// The watermark, unless rows below that may be late.
+    pub settled: Seq,
+    pub consistent: Option<Seq>,
     /// Milliseconds since 1970.
     pub sent_at: i64,
 }
@@ -51,8 +54,9 @@ pub enum Claim {
     View {
         has_hole: bool,
     },
-    /// `acknowledged` is the highest seq that a writer had been told was durable when `wait` was called.
+    /// When `wait` was called, this many of [`History::acknowledged`] were, and this was their highest seq.
     Wait {
+        writes: usize,
         acknowledged: Seq,
     },
 }
@@ -61,6 +65,8 @@ pub enum Claim {
 #[derive(Clone, Debug)]
 pub struct Read {
     pub watermark: Seq,
+    /// Every write up to this seq was claimed with it.
+    pub settled: Seq,
     pub claim: Claim,
     pub rows: Vec<(Key, WriteId)>,
     /// No later write had begun when the read ended.
@@ -87,4 +93,6 @@ pub struct History {
     pub pins: Vec<PinRead>,
     /// Events may then have seqs that no write drew.
     pub has_backfills: bool,
+    /// So they may in snapshot order, where a write can go out in a later batch than its seq.
+    pub has_late_rows: bool,
 }

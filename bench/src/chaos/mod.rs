@@ -12,6 +12,7 @@ mod servers;
 mod side;
 mod stages;
 mod topics;
+mod transfers;
 mod upsets;
 mod writers;
 
@@ -22,7 +23,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, value_parser};
+use clap::{Args, ValueEnum, value_parser};
 use fastrand::Rng;
 use tempfile::TempDir;
 
@@ -34,8 +35,18 @@ use servers::Servers;
 /// A round's history is held in memory, and its table grows.
 const ROUND: Duration = Duration::from_secs(300);
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+enum Order {
+    #[default]
+    Strict,
+    Snapshot,
+}
+
 #[derive(Args)]
 pub struct Options {
+    /// The producers' order
+    #[arg(long, value_enum, default_value_t)]
+    order: Order,
     /// Deals the same faults and writes again; their timing is the machine's [default: random]
     #[arg(long)]
     seed: Option<u64>,
@@ -69,7 +80,10 @@ pub async fn run(options: &Options) -> Result<()> {
     let logs = options.logs.join(format!("seed-{seed}"));
     _ = fs::remove_dir_all(&logs);
     fs::create_dir_all(&logs).with_context(|| format!("cannot make {}", logs.display()))?;
-    line(format_args!("Seed {seed}: two producers, two sinks, {} Kafka broker(s)", options.brokers));
+    line(format_args!(
+        "Seed {seed}: two producers in {:?} order, two sinks, {} Kafka broker(s)",
+        options.order, options.brokers
+    ));
 
     let folder = TempDir::new()?;
     let mut servers =
@@ -97,8 +111,9 @@ async fn rounds(
         began.elapsed().as_secs() < options.minutes * 60 || report.faults() < options.faults
     };
     for number in 1.. {
-        let pipeline = round::create_pipeline(servers, &format!("chaos{number}")).await?;
-        let (round, ends) = (Round { servers, logs, random, report }, Instant::now() + ROUND);
+        let pipeline = round::create_pipeline(servers, &format!("chaos{number}"), options.order).await?;
+        let (round, ends) =
+            (Round { order: options.order, servers, logs, random, report }, Instant::now() + ROUND);
         let work = round.run(&pipeline, |report| Instant::now() < ends && wants_more(report));
         during(format!("round {number}"), work).await?;
         let (faults, writes) = (count(report.faults() as u64), count(report.writes as u64));

@@ -25,6 +25,8 @@ pub struct Report {
     pub waits: usize,
     pub pins: usize,
     pub side_reads: usize,
+    /// At consistent watermarks, in Kafka and in ClickHouse.
+    pub sums: [usize; 2],
     pub violations: Vec<Violation>,
 }
 
@@ -71,6 +73,12 @@ impl Report {
             "Checked {writes} writes, {events} events, {reads} live reads ({waits} after `wait`), {pins} pinned reads \
              and {counts} counts of the other stream"
         ));
+        let [in_kafka, in_clickhouse] = self.sums;
+        if in_kafka > 0 {
+            indented(format_args!(
+                "and the balances at {in_kafka} consistent watermarks in Kafka, and {in_clickhouse} times in ClickHouse"
+            ));
+        }
         let of = |breach| self.violations.iter().filter(move |violation| violation.0 == breach);
         table(
             &["BREACH", "COUNT"],

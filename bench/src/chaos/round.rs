@@ -22,15 +22,17 @@ use super::stages::{Stage, Stages};
 use super::topics::Topics;
 use super::upsets::{self, Upsets};
 use super::writers::{self, Writers};
+use super::{Order, transfers};
 use crate::pipeline::Pipeline;
 
 /// A pipeline that serves nothing new for this long after a burst counts as needing a manual restart.
 const RECOVERY_LIMIT: Duration = Duration::from_secs(180);
 /// So that more pauses outlast them, more flushes meet a fault, and a backfill has many chunks.
-const IMPATIENT: &str = "[producer]\nlease = '2s'\nbatch_rows = 128\n[sink]\nflush_interval = '200ms'\n\
+const IMPATIENT: &str = "lease = '2s'\nbatch_rows = 128\n[sink]\nflush_interval = '200ms'\n\
      [kafka.properties]\n'session.timeout.ms' = '2000'\n";
 
 pub struct Round<'a> {
+    pub order: Order,
     pub servers: &'a mut Servers,
     pub logs: &'a Path,
     pub random: &'a mut Rng,
@@ -52,7 +54,7 @@ struct Handover {
     at: i64,
 }
 
-pub async fn create_pipeline(servers: &Servers, name: &str) -> Result<Rc<Pipeline>> {
+pub async fn create_pipeline(servers: &Servers, name: &str, order: Order) -> Result<Rc<Pipeline>> {
     let postgres = |port, database| format!("postgres://postgres@127.0.0.1:{port}/{database}");
     let clickhouse = |port| format!("http://127.0.0.1:{port}");
     let direct = (postgres(servers.application.port, "postgres"), clickhouse(servers.clickhouse.server.port));
@@ -64,7 +66,8 @@ pub async fn create_pipeline(servers: &Servers, name: &str) -> Result<Rc<Pipelin
     ];
     pipeline.postgres.batch_execute(writers::TABLES).await?;
     pipeline.postgres.batch_execute(side::TABLES).await?;
-    pipeline.write_file(&upsets::file(&pipeline, 0, ""))?;
+    pipeline.postgres.batch_execute(transfers::TABLES).await?;
+    pipeline.write_file(&upsets::file(&pipeline, 0, order, ""))?;
     pipeline.run("init", &[0]).await?;
     Ok(Rc::new(pipeline))
 }
@@ -74,11 +77,12 @@ impl Round<'_> {
     pub async fn run(mut self, pipeline: &Rc<Pipeline>, goes_on: impl Fn(&Report) -> bool) -> Result<()> {
         let topics = Topics { brokers: self.servers.kafka_address(), pipeline: pipeline.name.clone() };
         let (stages, writers) = (&Stages::start(pipeline, self.logs)?, &Writers::default());
-        let readers = &Readers::new(pipeline, writers);
+        let readers = &Readers::new(pipeline, writers, self.order);
         let side =
             &Side::new(pipeline, pipeline.run("wait --timeout 3m", &[0]).await?.stdout.trim().parse()?);
         let (late, turns) = Default::default();
-        let upsets = &Upsets { pipeline, side, writers, readers, settings: IMPATIENT, late, turns };
+        let upsets =
+            &Upsets { pipeline, side, writers, readers, order: self.order, settings: IMPATIENT, late, turns };
 
         let nemesis = Nemesis::new(pipeline, self.servers, stages, &topics, upsets, self.logs);
         let scene = Scene { stages, writers, readers, nemesis };
@@ -88,7 +92,7 @@ impl Round<'_> {
             for signal in [Signal::SIGKILL, Signal::SIGTERM] {
                 handovers.push(scene.hand_over(signal, self.report).await?);
             }
-            pipeline.write_file(&upsets::file(pipeline, 0, IMPATIENT))?;
+            pipeline.write_file(&upsets::file(pipeline, 0, self.order, IMPATIENT))?;
             while goes_on(self.report) {
                 scene.burst(&mut deck, self.report).await?;
             }
@@ -112,8 +116,23 @@ impl Round<'_> {
             return Ok(());
         }
 
-        let history = gather(pipeline, writers, readers, topics, has_backfills).await?;
+        let has_late_rows = self.order == Order::Snapshot;
+        let history = gather(pipeline, writers, readers, topics.clone()).await?;
+        let history = History { has_backfills, has_late_rows, ..history };
         self.judge(&history, &handovers)?;
+        if has_late_rows {
+            let read = move || {
+                transfers::STREAMS.iter().map(|stream| topics.events(stream)).collect::<Result<Vec<_>>>()
+            };
+            let in_kafka = transfers::sums(&history.manifests, &tokio::task::spawn_blocking(read).await??);
+            let in_clickhouse = readers.sums.take();
+            ensure!(!in_kafka.is_empty() && !in_clickhouse.is_empty(), "no consistent watermark was seen");
+            self.report.violations.extend(
+                transfers::check(&in_kafka, "Kafka").chain(transfers::check(&in_clickhouse, "ClickHouse")),
+            );
+            self.report.sums[0] += in_kafka.len();
+            self.report.sums[1] += in_clickhouse.len();
+        }
         if self.report.violations.is_empty() {
             self.promote(pipeline, stages, writers).await?;
         } else {
@@ -199,7 +218,6 @@ async fn gather(
     writers: &Writers,
     readers: &Readers<'_>,
     topics: Topics,
-    has_backfills: bool,
 ) -> Result<History> {
     // A last look at pins from all over the round, with everything merged.
     pipeline.clickhouse(&format!("OPTIMIZE TABLE {}.items__history FINAL", pipeline.name)).await?;
@@ -207,7 +225,7 @@ async fn gather(
     for pin in pins.iter().step_by(pins.len() / 20 + 1).chain([&readers.served.get()]) {
         readers.read_pin(*pin).await?;
     }
-    let read = move || anyhow::Ok((topics.events()?, topics.manifests()?));
+    let read = move || anyhow::Ok((topics.events("items")?, topics.manifests()?));
     let (events, manifests) = tokio::task::spawn_blocking(read).await??;
     Ok(History {
         journal: writers::journal(pipeline).await?,
@@ -216,7 +234,7 @@ async fn gather(
         manifests,
         reads: std::mem::take(&mut *readers.reads.lock().await),
         pins: readers.pins.take(),
-        has_backfills,
+        ..History::default()
     })
 }
 
@@ -224,7 +242,7 @@ impl Scene<'_> {
     /// Returns once a write that committed after the call has been seen served.
     async fn recover(&self) -> Result<Duration> {
         let (began, before) = (Instant::now(), self.writers.highest.get());
-        while self.readers.served.get() <= before {
+        while self.readers.settled.get() <= before {
             self.stages.check_running()?;
             ensure!(
                 began.elapsed() < RECOVERY_LIMIT,

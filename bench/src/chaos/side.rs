@@ -25,8 +25,8 @@ pub struct Side<'a> {
     /// The seqs of the added rows that are known to have committed.
     added: RefCell<Vec<Seq>>,
     /// Watermarks that any stream was seen to serve after the first load, also while this one was suspended. A seq within
-    /// a batch is no pin: a key that the batch has twice is published under the later one.
-    pins: RefCell<Vec<Seq>>,
+    /// a batch is no pin: a key that the batch has twice is published under the later one. Each comes with its settled seq.
+    pins: RefCell<Vec<(Seq, Seq)>>,
     most_rows: Cell<usize>,
     pub is_written: Cell<bool>,
     pub reads: Cell<usize>,
@@ -39,7 +39,7 @@ impl<'a> Side<'a> {
         Self {
             pipeline,
             added,
-            pins: vec![loaded_at].into(),
+            pins: vec![(loaded_at, 0)].into(),
             most_rows,
             is_written: Cell::new(true),
             reads,
@@ -112,17 +112,23 @@ impl<'a> Side<'a> {
     async fn look(&self, random: &mut Rng) -> Result<()> {
         let due =
             |watermark| FIRST_ROWS + self.added.borrow().iter().filter(|seq| **seq <= watermark).count();
-        let served = self.number("watermark", "_tidemark_served WHERE stream = 'side'").await? as Seq;
+        let served = self.number("settled", "_tidemark_served WHERE stream = 'side'").await? as Seq;
         let rows = self.number("count()", "side WHERE id > 0").await?;
         self.require(Breach::FalseWatermark, rows, due(served), format!("at watermark {served}"));
         self.require(Breach::Regression, rows, self.most_rows.replace(rows), "in a later read".to_owned());
-        let latest = self.number("max(watermark)", "_tidemark_served").await? as Seq;
+        let latest = format!(
+            "SELECT watermark, settled FROM {}._tidemark_served ORDER BY 1 DESC LIMIT 1",
+            self.pipeline.name
+        );
+        let latest = self.pipeline.clickhouse(&latest).await?;
+        let (watermark, settled) = latest.trim().split_once('\t').context("nothing is served")?;
+        let latest = (watermark.parse()?, settled.parse()?);
         self.pins.borrow_mut().push(latest);
-        let pin = random
+        let (pin, settled) = random
             .choice(self.pins.borrow().iter().rev().take(40).copied().collect::<Vec<_>>())
             .unwrap_or(latest);
         let rows = self.number("count()", &format!("side_at(watermark = {pin}) WHERE id > 0")).await?;
-        self.require(Breach::FlippedPin, rows, due(pin), format!("at pin {pin}"));
+        self.require(Breach::FlippedPin, rows, due(settled), format!("at pin {pin}"));
         Ok(())
     }
 }

@@ -62,7 +62,14 @@ impl Topics {
         let manifest = |record: &OwnedMessage| {
             let json: Json = serde_json::from_slice(record.payload()?).ok()?;
             let (epoch, watermark) = (json["epoch"].as_i64()?, json["watermark"].as_i64()?);
-            Some(Manifest { epoch, watermark, sent_at: record.timestamp().to_millis()? })
+            let [settled, consistent] = ["settled", "consistent"].map(|field| json["extent"][field].as_i64());
+            Some(Manifest {
+                epoch,
+                watermark,
+                settled: settled.unwrap_or(watermark),
+                consistent,
+                sent_at: record.timestamp().to_millis()?,
+            })
         };
         self.records("_progress")?
             .iter()
@@ -70,10 +77,10 @@ impl Topics {
             .collect()
     }
 
-    pub fn events(&self) -> Result<Vec<Event>> {
+    pub fn events(&self, stream: &str) -> Result<Vec<Event>> {
         let avro = |record: &OwnedMessage| {
             let json = serde_json::from_slice::<Json>(record.payload()?).ok()?;
-            json.get("avro").filter(|_| json["schema"]["stream"] == "items").cloned()
+            json.get("avro").filter(|_| json["schema"]["stream"] == stream).cloned()
         };
         let schema = self.records("_schemas")?.iter().find_map(avro).context("no schema was published")?;
         let reader = GenericSingleObjectReader::builder().schema(Schema::parse(schema)?).build()?;
@@ -81,7 +88,7 @@ impl Topics {
             let value = reader.read_value(&mut record.payload().context("an event has no value")?)?;
             decode(record, &value).with_context(|| format!("{value:?} is not an event of this stream"))
         };
-        self.records("items")?.iter().map(event).collect()
+        self.records(stream)?.iter().map(event).collect()
     }
 
     /// Moves each of the group's offsets back to a random place, as Kafka's own tool does: by a commit, which the

@@ -13,6 +13,7 @@ use super::faults::Upset;
 use super::readers::Readers;
 use super::side::Side;
 use super::writers::Writers;
+use super::{Order, transfers};
 use crate::pipeline::Pipeline;
 
 /// Far longer than any burst of other faults.
@@ -21,8 +22,8 @@ const HOLD_LIMIT: Duration = Duration::from_secs(150);
 const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
 const PINNED: &str = "pin_retention = '24h'\n";
 
-/// The file, whose third stream has this number. With it, the fourth changes its layout.
-pub fn file(pipeline: &Pipeline, late: u32, settings: &str) -> String {
+/// The file, whose third stream has this number. With it, the fourth changes its layout. `settings` go on from `[producer]`.
+pub fn file(pipeline: &Pipeline, late: u32, order: Order, settings: &str) -> String {
     let stream = |name: &str, table| format!("[[stream]]\nname = '{name}'\ntable = '{table}'\n");
     let moved = format!(
         "{}order_by = ['value']\npartition_by = 'value % {}'\n",
@@ -31,7 +32,12 @@ pub fn file(pipeline: &Pipeline, late: u32, settings: &str) -> String {
     );
     let (items, side, late) =
         (stream("items", "items"), stream("side", "side"), stream(&format!("late{late}"), "late"));
-    format!("name = '{}'\n{items}{PINNED}{side}{PINNED}{late}{moved}{settings}", pipeline.name)
+    let accounts = transfers::STREAMS.map(|table| stream(table, table) + PINNED).concat();
+    let order = format!("[producer]\norder = '{order:?}'\n").to_lowercase();
+    format!(
+        "name = '{}'\n{items}{PINNED}{side}{PINNED}{late}{moved}{accounts}{order}{settings}",
+        pipeline.name
+    )
 }
 
 pub struct Upsets<'a> {
@@ -39,6 +45,7 @@ pub struct Upsets<'a> {
     pub side: &'a Side<'a>,
     pub writers: &'a Writers,
     pub readers: &'a Readers<'a>,
+    pub order: Order,
     /// They end the file.
     pub settings: &'a str,
     pub late: Cell<u32>,
@@ -62,7 +69,7 @@ impl Upsets<'_> {
     async fn outlast(&self, upset: Upset, lasts: Duration) {
         sleep(lasts).await;
         let (began, before) = (Instant::now(), self.writers.highest.get());
-        while self.readers.served.get() <= before {
+        while self.readers.settled.get() <= before {
             if began.elapsed() > HOLD_LIMIT {
                 let what =
                     format!("nothing above seq {before} was served for {HOLD_LIMIT:?}, during {upset:?}");
@@ -129,7 +136,7 @@ impl Upsets<'_> {
             Upset::Rebuild => Ok(self.command("init --rebuild side").await),
             Upset::FirstLoad => {
                 self.late.set(self.late.get() + 1);
-                pipeline.write_file(&file(pipeline, self.late.get(), self.settings))?;
+                pipeline.write_file(&file(pipeline, self.late.get(), self.order, self.settings))?;
                 Ok(self.command("init").await)
             }
         }
@@ -140,9 +147,13 @@ impl Upsets<'_> {
         let pipeline = self.pipeline;
         persistently(async || pipeline.run("init", &[0]).await).await?;
         pipeline.run("wait --timeout 3m", &[0]).await?;
-        for (table, stream) in
-            [("side", "side"), ("moved", "moved"), ("late", &format!("late{}", self.late.get()))]
-        {
+        for (table, stream) in [
+            ("side", "side"),
+            ("moved", "moved"),
+            ("debits", "debits"),
+            ("credits", "credits"),
+            ("late", &format!("late{}", self.late.get())),
+        ] {
             let rows =
                 format!("SELECT string_agg(id || E'\\t' || value || E'\\n', '' ORDER BY id) FROM {table}");
             let source: String = pipeline.connect().await?.query_one(&rows, &[]).await?.get(0);

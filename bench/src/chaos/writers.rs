@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use tokio_postgres::Client;
 
 use super::history::{Key, Seq, Write, WriteId};
+use super::transfers;
 use crate::pipeline::Pipeline;
 
 pub const TABLES: &str = "CREATE TABLE items (id bigint PRIMARY KEY, value bigint NOT NULL); \
@@ -94,10 +95,13 @@ impl Writers {
                 written.extend(write);
             }
         }
+        let [debit, credit] = transfers::halves(random);
+        client.batch_execute(&debit).await?;
         // Other writers draw later seqs meanwhile, and commit first.
         if random.u8(..8) == 0 {
             sleep(Duration::from_millis(random.u64(0..400))).await;
         }
+        client.batch_execute(&credit).await?;
         let verb = if random.u8(..10) == 0 { "ROLLBACK" } else { "COMMIT" };
         if random.u8(..12) == 0 {
             client.batch_execute(&format!("PREPARE TRANSACTION '{name}'")).await?;

@@ -37,6 +37,8 @@ pub enum Sight<'a> {
     Served,
     /// So does that of every stream but this.
     ServedBeside(&'a str),
+    /// So does the consistent watermark.
+    Consistent,
     /// The change's rows are in this table. The peers have no watermark.
     Rows(&'a str),
 }
@@ -148,6 +150,9 @@ impl<'a> Probe<'a> {
             };
             let sql = match self.sight {
                 Sight::Served => format!("SELECT min(watermark) FROM {}._tidemark_served", pipeline.name),
+                Sight::Consistent => {
+                    format!("SELECT ifNull(max(consistent), 0) FROM {}._tidemark_served", pipeline.name)
+                }
                 Sight::ServedBeside(stream) => format!(
                     "SELECT min(watermark) FROM {}._tidemark_served WHERE stream != '{stream}'",
                     pipeline.name
@@ -160,7 +165,9 @@ impl<'a> Probe<'a> {
             let seen: Vec<u64> =
                 pipeline.clickhouse(&sql).await?.lines().map(str::parse).collect::<Result<_, _>>()?;
             let has_arrived = |change: &mut Pending| match self.sight {
-                Sight::Served | Sight::ServedBeside(_) => Some(&change.seq) <= seen.first(),
+                Sight::Served | Sight::ServedBeside(_) | Sight::Consistent => {
+                    Some(&change.seq) <= seen.first()
+                }
                 Sight::Rows(_) => seen.contains(&change.revision),
             };
             let mut pending = self.pending.borrow_mut();

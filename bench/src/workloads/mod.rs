@@ -13,6 +13,7 @@ mod reconcile;
 mod repair;
 mod search;
 mod shapes;
+mod snapshot;
 mod steady;
 mod tables;
 
@@ -98,6 +99,8 @@ enum Workload {
     Latency,
     /// Time 49 streams, as usual and while another table is locked for a minute, once
     Locked,
+    /// Time snapshot order: beside an open writer, to a consistent watermark, and on a backlog beside strict order
+    Snapshot,
     /// Find and mend one fault of each kind under live writes, once
     Repair,
     /// Time ten analytical queries over ten times the rows: on the view, on a plain MergeTree and on PostgreSQL
@@ -158,6 +161,7 @@ pub async fn run(options: &Options) -> Result<()> {
             ReconcileUuid => Box::pin(reconcile::by_uuid(options.rows, figures)),
             Latency => Box::pin(backfill::run(options.rows, figures)),
             Locked => Box::pin(locked::run(figures)),
+            Snapshot => Box::pin(snapshot::run(options, figures)),
             Repair => Box::pin(repair::run(options.rows, figures)),
             Analytics => Box::pin(analytics::run(options, figures)),
             Search => Box::pin(search::run(options.search_rows, figures)),

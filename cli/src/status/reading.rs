@@ -13,6 +13,7 @@ use tidemark_control::assess::{
 use tidemark_control::capture::OutboxSize;
 use tidemark_control::{Context, Gap, Store, Survey, Surveyed};
 use tidemark_rules::Seq;
+use tidemark_rules::snapshot::Order;
 use tidemark_rules::suspension::Cause;
 use tidemark_rules::verdict::{Reason, STALE_AFTER, State};
 use tidemark_schemas::binding::Problem;
@@ -35,6 +36,13 @@ pub struct Status {
     pub head: Seq,
     pub published: Seq,
     pub served: Option<Seq>,
+    pub order: Order,
+    /// Every seq up to this is served, or can never commit.
+    pub settled: Option<Seq>,
+    /// The newest served watermark at which the copy equals one snapshot of PostgreSQL.
+    pub consistent: Option<Seq>,
+    #[serde(skip)]
+    reached: Option<Seq>,
     /// Seqs between the served watermark and the head.
     pub lag: Seq,
     /// The age of the oldest change that is not served.
@@ -141,7 +149,7 @@ impl Status {
         let kafka = status.read_kafka(context, survey).await;
         status.read_postgres(store, survey).await?;
         // Without ClickHouse nothing says what is served, and without Kafka nothing dates what is not.
-        if !has_copy || (kafka.is_err() && status.served < Some(status.published)) {
+        if !has_copy || (kafka.is_err() && status.reached < Some(status.published)) {
             status.lag_seconds = None;
         }
         let is_obstacle = |finding: &&Finding| matches!(finding.reason, Reason::Unobserved | Reason::Stalled);
@@ -153,7 +161,7 @@ impl Status {
         status.stuck_on = status.stuck_on.take().or(suspension.map(|suspension| suspension.problem.clone()));
         if status.stuck_on.is_none() && status.lag_seconds.is_some_and(|lag| lag > STALE_AFTER.as_secs_f64())
         {
-            let stage = if status.served < Some(status.published) { "sink" } else { "producer" };
+            let stage = if status.reached < Some(status.published) { "sink" } else { "producer" };
             let mend = "check that it is running, and read its log";
             status.note_obstacle(Problem::new(format!("the {stage} is far behind"), mend));
         }
@@ -175,7 +183,19 @@ impl Status {
     }
 
     fn new(context: &Context, survey: &Survey, seen: Assessment) -> Self {
-        let Assessment { verdict, findings, streams, source, served, holes, parked, .. } = seen;
+        let Assessment {
+            verdict,
+            findings,
+            streams,
+            source,
+            served,
+            settled,
+            consistent,
+            reached,
+            holes,
+            parked,
+            ..
+        } = seen;
         let mut lacks: Vec<_> = verdict.reasons.iter().copied().filter_map(in_words).collect();
         lacks.dedup();
         // Changes that are on their way are a problem only once they are overdue, and a stage's error is an obstacle.
@@ -194,6 +214,10 @@ impl Status {
             head: source.head,
             published: pipeline.published,
             served,
+            order: pipeline.order,
+            settled,
+            consistent,
+            reached,
             lag: 0,
             lag_seconds: None,
             outbox: OutboxSize::default(),
@@ -221,7 +245,7 @@ impl Status {
     }
 
     async fn read_kafka(&mut self, context: &Context, survey: &Survey) -> Result<()> {
-        let (kafka, served) = (context.kafka()?, self.served.unwrap_or(0));
+        let (kafka, served) = (context.kafka()?, self.reached.unwrap_or(0));
         let topics = kafka.topics(survey.schemas());
         let read = kafka.blocking(move |kafka| {
             kafka.require(&topics)?;
@@ -240,12 +264,12 @@ impl Status {
     async fn read_postgres(&mut self, store: &Store, survey: &Survey) -> Result<()> {
         let (pipeline, outbox) = (store.pipeline().await?, &survey.outbox);
         (self.head, self.outbox) = (store.head(outbox).await?, store.outbox_size(outbox).await?);
-        self.lag = (self.head - self.served.unwrap_or(0)).max(0);
+        self.lag = (self.head - self.reached.unwrap_or(0)).max(0);
         if self.lag_seconds.is_none() {
             self.lag_seconds =
                 store.first_above(outbox, self.published).await?.map_or(Some(0.0), |(_, age)| age);
         }
-        self.gap = store.gap(outbox, pipeline.intent.watermark).await?;
+        self.gap = store.holding_gap(outbox, &pipeline).await?;
         let unsound = store.guard(outbox, self.head).await.err().map(|error| error.problem);
         if let Some(problem) = unsound.or_else(|| producer_problem(&pipeline)) {
             self.note_obstacle(problem);

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use tidemark_rules::snapshot::Order;
 use tidemark_rules::verdict::{Reason, STALE_AFTER, State};
 
 use super::reading::{Status, StreamStatus};
@@ -90,6 +91,10 @@ pub fn summary(status: &Status) -> Vec<Line> {
     let Status { pipeline, head, published, served, .. } = status;
     let answer = |label, (tone, text): (Tone, String)| Line::labelled(tone, label, text);
     let verdict = if status.clean { "clean" } else { "NOT CLEAN" };
+    let late = match (status.order, status.settled == *served) {
+        (Order::Strict, true) => String::new(),
+        _ => format!(", settled {}, consistent {}", or_dash(status.settled), or_dash(status.consistent)),
+    };
     vec![
         Line::labelled(Tone::Plain, "pipeline", format_args!("{pipeline}: {verdict}")),
         answer("whole", whole(status)),
@@ -99,7 +104,7 @@ pub fn summary(status: &Status) -> Vec<Line> {
         Line::labelled(
             Tone::Plain,
             "watermarks",
-            format_args!("head {head}, published {published}, served {}", or_dash(*served)),
+            format_args!("head {head}, published {published}, served {}{late}", or_dash(*served)),
         ),
     ]
 }

@@ -20,6 +20,10 @@ const PARKED_WAITING: i32 = -3;
 const PARKED_DROPPED: i32 = -4;
 /// An entry under this one says that the table has the archived rows of the generations before it.
 pub(super) const CARRIED: i32 = -5;
+/// Those of a [`tidemark_rules::snapshot::Extent`]. In a table without the first two, they are the served watermark.
+pub const COVERED: i32 = -6;
+pub const SETTLED: i32 = -7;
+pub const CONSISTENT: i32 = -8;
 
 /// The most holes that are listed at once.
 const MAX_HOLES: usize = 10_000;
@@ -122,9 +126,36 @@ impl Books {
 
     /// The stream's served watermark as it was read, once its table has caught up with `schema`.
     pub fn served(&self, schema: &StreamSchema) -> Option<Seq> {
+        Some(self.served_entry(schema)?.through)
+    }
+
+    fn served_entry(&self, schema: &StreamSchema) -> Option<&LedgerEntry> {
         let entry =
-            self.served.get(&schema.stream)?.iter().find(|entry| entry.generation == schema.generation)?;
-        (entry.version >= schema.version).then_some(entry.through)
+            self.served.get(&schema.stream)?.iter().find(|entry| entry.generation == schema.generation);
+        entry.filter(|entry| entry.version >= schema.version)
+    }
+
+    fn beside(&self, served: &LedgerEntry, partition: i32) -> Option<Seq> {
+        self.through.get(&served.table_uuid)?.get(&partition).copied()
+    }
+
+    /// What those wait for who need all that had committed when they read the outbox's head.
+    pub fn covered(&self, schema: &StreamSchema) -> Option<Seq> {
+        self.served_entry(schema).map(|entry| self.beside(entry, COVERED).unwrap_or(entry.through))
+    }
+
+    pub fn settled(&self, schema: &StreamSchema) -> Option<Seq> {
+        self.served_entry(schema).map(|entry| self.beside(entry, SETTLED).unwrap_or(entry.through))
+    }
+
+    pub fn consistent(&self, schema: &StreamSchema) -> Option<Seq> {
+        self.beside(self.served_entry(schema)?, CONSISTENT)
+    }
+
+    /// How far the stream has come under any schema. After a migration, this is where the new one takes over.
+    pub fn reached(&self, stream: &str) -> Option<Seq> {
+        let covered = |entry: &LedgerEntry| self.beside(entry, COVERED).unwrap_or(entry.through);
+        self.served.get(stream)?.iter().map(covered).max()
     }
 
     pub fn open_holes(&self, table: &Table) -> i64 {

@@ -19,7 +19,7 @@ mod swap;
 mod tables;
 mod views;
 
-pub use books::{Books, Hole, LedgerEntry, SERVED};
+pub use books::{Books, CONSISTENT, COVERED, Hole, LedgerEntry, SERVED, SETTLED};
 pub use client::ClickHouse;
 pub use cluster::Replicas;
 pub use heartbeats::{HeartbeatRow, Recorded};

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer};
+use tidemark_rules::snapshot::Order;
 use tidemark_schemas::names::{
     MAX_PIPELINE_LENGTH, MAX_STREAM_LENGTH, check_name, check_template, stream_name,
 };
@@ -95,6 +96,11 @@ impl Config {
             )?;
             let both = outbox.upsert_ops.iter().any(|op| outbox.delete_ops.contains(op));
             require(!both, "an op is in both `upsert_ops` and `delete_ops`", "keep it in one")?;
+            require(
+                outbox.trim || self.producer.order == Order::Strict,
+                "in snapshot order, an outbox that is not trimmed cannot tell its late rows from published ones",
+                "set `trim = true` under [outbox], or keep the order strict",
+            )?;
         }
         let (second, hour, gib) = (Duration::from_secs(1), Duration::from_secs(3600), ByteSize::gib(1));
         let (producer, reconciler) = (&self.producer, &self.reconciler);

@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 pub use environment::{Environment, HttpEndpoint};
 use serde::Deserialize;
+use tidemark_rules::snapshot::Order;
 use tidemark_schemas::clickhouse::cluster::Cluster;
 use tidemark_schemas::names::{Names, Places};
 use tidemark_schemas::patterns::TablesSpec;
@@ -58,6 +59,7 @@ const fn count(count: usize) -> NonZeroUsize {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct ProducerConfig {
+    pub order: Order,
     pub batch_rows: NonZeroUsize,
     #[serde(deserialize_with = "file::size")]
     pub batch_bytes: ByteSize,
@@ -78,6 +80,7 @@ pub struct ProducerConfig {
 impl Default for ProducerConfig {
     fn default() -> Self {
         Self {
+            order: Order::Strict,
             batch_rows: count(20_000),
             batch_bytes: ByteSize::mib(8),
             flush_interval: Duration::from_millis(100),

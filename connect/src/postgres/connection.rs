@@ -62,8 +62,8 @@ fn rows_of(messages: &[SimpleQueryMessage]) -> impl Iterator<Item = &SimpleQuery
 struct Connection {
     client: Client,
     shown: String,
-    /// The script that starts a transaction.
-    begin: &'static str,
+    /// Its transactions are read-only unless they say otherwise.
+    asks_to_write: bool,
     is_sql_ascii: bool,
     /// Held for the length of a transaction.
     turn: Mutex<()>,
@@ -138,10 +138,16 @@ impl Postgres {
         let Opened { client, connection, shown } =
             endpoint.open().await.map_err(|error| error.at(Server::Postgres))?;
         let greeted = answer(&shown, Reads::OwnTables, client.simple_query(settings::ON_CONNECT)).await?;
-        let begin = settings::begin(rows_of(&greeted).any(|row| row.get(0) == Some("t")));
+        let asks_to_write = rows_of(&greeted).any(|row| row.get(0) == Some("t"));
         let is_sql_ascii = rows_of(&greeted).any(|row| row.get(1) == Some("SQL_ASCII"));
-        let connection =
-            Connection { client, shown, begin, is_sql_ascii, turn: Mutex::default(), _task: connection };
+        let connection = Connection {
+            client,
+            shown,
+            asks_to_write,
+            is_sql_ascii,
+            turn: Mutex::default(),
+            _task: connection,
+        };
         Ok(Self { connection: Arc::new(connection), is_in_transaction: false, prelude: String::new() })
     }
 
@@ -192,8 +198,8 @@ impl Postgres {
             return request.await;
         }
         let (_turn, client) = (self.connection.turn.lock().await, &self.connection.client);
-        let [begin, commit] =
-            [self.connection.begin, "COMMIT"].map(|script| self.answer(client.batch_execute(script)));
+        let [begin, commit] = [settings::begin(self.connection.asks_to_write, false), "COMMIT"]
+            .map(|script| self.answer(client.batch_execute(script)));
         let (began, outcome, committed) = Box::pin(future::join3(begin, request, commit)).await;
         began.and(outcome).and_then(|value| committed.map(|()| value))
     }
@@ -263,9 +269,18 @@ impl Postgres {
     }
 
     pub async fn begin(&self) -> Result<Transaction<'_>> {
+        self.begin_with(false).await
+    }
+
+    /// All of its statements see the database as it is now.
+    pub async fn begin_snapshot(&self) -> Result<Transaction<'_>> {
+        self.begin_with(true).await
+    }
+
+    async fn begin_with(&self, one_snapshot: bool) -> Result<Transaction<'_>> {
         assert!(!self.is_in_transaction, "transactions do not nest");
         let end = End { postgres: self, is_open: true, _turn: self.connection.turn.lock().await };
-        self.bare(self.connection.begin).await?;
+        self.bare(settings::begin(self.connection.asks_to_write, one_snapshot)).await?;
         Ok(Transaction { inside: Self { is_in_transaction: true, ..self.under("") }, end })
     }
 }

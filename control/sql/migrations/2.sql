@@ -7,6 +7,9 @@ ALTER TABLE {schema}.pipeline
     ADD COLUMN rival bigint,
     -- The last mark of changes that capture did not queue for which resyncs were recorded.
     ADD COLUMN missed bigint[],
+    -- The leader passes open writers, and it looks for their rows. After a change to strict order it does only the second.
+    ADD COLUMN in_snapshot_order boolean NOT NULL DEFAULT false,
+    ADD COLUMN has_late_rows boolean NOT NULL DEFAULT false,
     -- The file's [[tables]], and the names that it chose for the topics and the ClickHouse database.
     ADD COLUMN patterns jsonb NOT NULL DEFAULT '[]',
     ADD COLUMN places jsonb NOT NULL DEFAULT '{}';

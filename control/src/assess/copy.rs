@@ -31,15 +31,22 @@ pub(super) struct CopyView {
     pub suspensions: BTreeMap<String, Trouble>,
 }
 
-/// The lowest of the streams' served watermarks.
-pub fn served(books: &Books, streams: &[&StreamSchema]) -> Option<Seq> {
-    streams.iter().map(|schema| books.served(schema)).min().flatten()
+/// One of the seqs that the ledger has for a stream.
+pub type Measure = fn(&Books, &StreamSchema) -> Option<Seq>;
+
+pub(super) fn lowest(books: &Books, streams: &[&StreamSchema], measure: Measure) -> Option<Seq> {
+    streams.iter().map(|schema| measure(books, schema)).min().flatten()
 }
 
-/// Polls until that has reached `seq`, whatever is missing below it.
-pub async fn until_served(clickhouse: &ClickHouse, streams: &[&StreamSchema], seq: Seq) -> Result<()> {
+/// Polls until each stream has reached `seq`, whatever is missing below it.
+pub async fn until_reached(
+    clickhouse: &ClickHouse,
+    streams: &[&StreamSchema],
+    measure: Measure,
+    seq: Seq,
+) -> Result<()> {
     let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(80));
-    while served(&clickhouse.ledger().await?, streams) < Some(seq) {
+    while lowest(&clickhouse.ledger().await?, streams, measure) < Some(seq) {
         tokio::time::sleep(backoff.next_delay()).await;
     }
     Ok(())
@@ -110,6 +117,7 @@ impl CopyView {
         let table = self.table(&binding.schema);
         Copy {
             served: self.ledger.served(&binding.schema),
+            covered: self.ledger.covered(&binding.schema),
             holes: table.map_or(0, |table| self.books.open_holes(table) as u64),
             parked: table.map_or(0, |table| self.books.parked_waiting(table) as u64),
             is_damaged: self.damage(&binding.schema).is_some(),

@@ -56,7 +56,8 @@ pub fn parked_problem(record: &ParkedRecord) -> Problem {
 pub fn gap_problem(gap: &Gap) -> Problem {
     Problem::new(
         gap.to_string(),
-        "commit it, roll it back, or end it with pg_terminate_backend or ROLLBACK PREPARED",
+        "commit it, roll it back, or end it with pg_terminate_backend or ROLLBACK PREPARED; \
+         with `order = \"snapshot\"` under [producer], an open transaction holds up nothing else",
     )
 }
 

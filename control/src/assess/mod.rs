@@ -7,7 +7,7 @@ mod source;
 
 use std::time::{Duration, Instant};
 
-use tidemark_connect::clickhouse::{ClickHouse, Hole, ParkedRecord};
+use tidemark_connect::clickhouse::{Books, ClickHouse, Hole, ParkedRecord};
 use tidemark_connect::config::Config;
 use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
 use tidemark_connect::suspension::Trouble;
@@ -18,8 +18,8 @@ use tidemark_rules::verdict::{Observation, Reason, State, Verdict, judge};
 use tidemark_schemas::binding::Problem;
 use tidemark_schemas::stream::StreamSchema;
 
-use self::copy::CopyView;
-pub use self::copy::{served, until_served};
+pub use self::copy::until_reached;
+use self::copy::{CopyView, lowest};
 pub use self::findings::{Finding, gap_problem, hole_problem, parked_problem, producer_problem};
 pub use self::source::{SourceObserver, SourceView};
 use crate::context::Context;
@@ -54,6 +54,11 @@ pub struct Assessment {
     pub source: SourceView,
     /// The lowest of the streams' served watermarks.
     pub served: Option<Seq>,
+    /// The same of their settled seqs, and of their consistent watermarks.
+    pub settled: Option<Seq>,
+    pub consistent: Option<Seq>,
+    /// Where their lag is counted from. A stream that is new, or has a new schema, is not behind by all that went before.
+    pub reached: Option<Seq>,
     /// The first few.
     pub holes: Vec<Hole>,
     pub parked: Vec<ParkedRecord>,
@@ -139,7 +144,14 @@ impl Assessor {
         if let Some(owner) = copy.as_ref().ok().and_then(|copy| copy.owner.as_ref()) {
             store.check_owns_tables(&source.pipeline, Some(owner)).await?;
         }
-        let served = copy.as_ref().ok().and_then(|copy| served(&copy.ledger, &self.schemas()));
+        let (ledger, schemas) = (copy.as_ref().ok().map(|copy| &copy.ledger), self.schemas());
+        let [served, covered, settled, consistent] =
+            [Books::served, Books::covered, Books::settled, Books::consistent]
+                .map(|measure| lowest(ledger?, &schemas, measure));
+        let reached = match covered >= Some(source.head) {
+            true => served,
+            false => schemas.iter().filter_map(|schema| ledger?.reached(&schema.stream)).min(),
+        };
         self.observer.look_again(&mut source, served).await?;
 
         let failing = source.pipeline.problem.as_ref().or(sink_problem);
@@ -155,7 +167,7 @@ impl Assessor {
             findings.extend(said.iter().cloned());
             let unexplained = verdict.reasons.difference(&observation.source.reasons);
             findings.extend(unexplained.flat_map(|reason| {
-                findings::of_copy(*reason, &stream.binding().schema, &copy, &observation, served, failing)
+                findings::of_copy(*reason, &stream.binding().schema, &copy, &observation, covered, failing)
             }));
             let of_sink = copy.as_ref().ok().and_then(|copy| copy.suspensions.get(&name));
             let suspension = source.suspensions.trouble(&name).or(of_sink).cloned();
@@ -179,7 +191,19 @@ impl Assessor {
             Ok(copy) => (copy.holes, copy.parked, None),
             Err(error) => (Vec::new(), Vec::new(), Some(error)),
         };
-        Ok(Assessment { verdict, findings, streams, source, served, holes, parked, failure })
+        Ok(Assessment {
+            verdict,
+            findings,
+            streams,
+            source,
+            served,
+            settled,
+            consistent,
+            reached,
+            holes,
+            parked,
+            failure,
+        })
     }
 
     /// The assessment once ordinary lag has had time to pass. A copy that still lags is asked why.
@@ -228,8 +252,11 @@ impl Assessor {
             }
         }
         if let Ok(clickhouse) = &self.clickhouse {
-            _ = tokio::time::timeout_at(deadline.into(), until_served(clickhouse, &self.schemas(), head))
-                .await;
+            _ = tokio::time::timeout_at(
+                deadline.into(),
+                until_reached(clickhouse, &self.schemas(), Books::covered, head),
+            )
+            .await;
         }
     }
 

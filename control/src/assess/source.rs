@@ -23,7 +23,7 @@ pub struct SourceView {
     pub observed: Beat,
     /// No change that had committed by then has a higher seq.
     pub committed: Seq,
-    /// Nor has any row of a load that has ended.
+    /// A copy that covers this has those, and every row of a load that has ended.
     pub head: Seq,
     pub pipeline: PipelineState,
     pub loads: Vec<Load>,
@@ -44,6 +44,8 @@ pub struct SourceObserver {
     pub store: Store,
     /// As of the last observation.
     pub survey: Survey,
+    /// The loads that were under way at the last observation, and what covers the rows of all that had ended.
+    loaded: Option<(Vec<i64>, Seq)>,
 }
 
 /// What is added for each stream to the time between two observations, since one costs more the more there are.
@@ -51,7 +53,7 @@ const REST_PER_STREAM: Duration = Duration::from_millis(4);
 
 impl SourceObserver {
     pub fn new(store: Store, survey: Survey) -> Self {
-        Self { store, survey }
+        Self { store, survey, loaded: None }
     }
 
     /// How long to wait before the next observation, where `least` would do for a few streams.
@@ -69,13 +71,20 @@ impl SourceObserver {
             None => store.head(&self.survey.outbox).await?,
         };
         if !store.is_current(&self.survey).await? {
-            self.survey = store.survey().await?;
+            (self.survey, self.loaded) = (store.survey().await?, None);
         }
         let of_capture = self.capture().await?;
         let mut resyncs = store.resyncs_with_queued(&self.survey).await?;
         resyncs.retain(|resync| resync.concerns(committed));
         let (leftovers, loads) = (store.leftovers().await?, store.loads().await?);
-        let (head, pipeline) = (committed.max(store.loaded_through().await?), store.pipeline().await?);
+        let last_loaded = store.loaded_through().await?;
+        let under_way: Vec<_> = loads.iter().map(|load| load.id).collect();
+        let loaded = match self.loaded.take().filter(|(ids, _)| ids.iter().all(|id| under_way.contains(id))) {
+            Some((_, covering)) => covering,
+            None => store.covering(&self.survey.outbox, last_loaded).await?,
+        };
+        self.loaded = Some((under_way, loaded));
+        let (head, pipeline) = (committed.max(loaded).max(last_loaded), store.pipeline().await?);
         let said =
             |stream| [of_capture.clone(), findings::of_source(stream, &loads, &resyncs, &leftovers)].concat();
         let mut streams: Vec<Vec<_>> = self.survey.streams.iter().map(said).collect();

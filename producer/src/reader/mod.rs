@@ -1,5 +1,6 @@
 //! The producer's main loop: when to poll the outbox, what to report, and what to watch in between.
 
+mod late;
 mod poll;
 
 use std::sync::Arc;
@@ -12,9 +13,10 @@ use tidemark_rules::Seq;
 use tidemark_rules::backoff::{Backoff, relaxed};
 use tidemark_rules::batching::PageSize;
 use tidemark_rules::frontier::Frontier;
+use tidemark_rules::snapshot::LateRows;
 use tokio::sync::mpsc;
 
-use self::poll::Poll;
+use self::poll::{Connections, Poll};
 use crate::aside::Aside;
 use crate::batch::Batch;
 use crate::plan::Plan;
@@ -31,6 +33,7 @@ pub struct Reader<'a> {
     batches: mpsc::Sender<Batch>,
     plan: Arc<Plan>,
     frontier: Frontier,
+    late: Option<LateRows>,
     page: PageSize,
     /// The last page had a gap, so the next needs the barrier.
     saw_gap: bool,
@@ -49,17 +52,24 @@ pub struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(term: &'a Term<'a>, aside: Aside, batches: mpsc::Sender<Batch>) -> Self {
+    pub fn new(
+        term: &'a Term<'a>,
+        aside: Aside,
+        late: Option<LateRows>,
+        batches: mpsc::Sender<Batch>,
+    ) -> Self {
         let config = &term.producer.config.producer;
+        let watermark = late.as_ref().map_or(*term.read_through.borrow(), LateRows::watermark);
         Self {
             plan: term.plan.borrow().clone(),
-            frontier: Frontier::new(*term.read_through.borrow()),
+            frontier: Frontier::in_order(config.order, watermark),
+            late,
             page: PageSize::new(config.batch_rows.get(), config.batch_bytes.as_u64() as usize),
             saw_gap: false,
             poisoned: Vec::new(),
             unsendable_above: None,
             reservation: None,
-            held: aside.held(*term.read_through.borrow()),
+            held: aside.held(*term.covered.borrow()),
             aside,
             locked_since: None,
             held_since: None,
@@ -70,28 +80,36 @@ impl<'a> Reader<'a> {
     }
 
     /// Returns at shutdown, or when the term has to start over.
-    pub async fn run(mut self, mut store: Store) -> Result<()> {
+    pub async fn run(mut self, store: Store) -> Result<()> {
         let producer = self.term.producer;
+        let mut connections = self.connections(store).await?;
         let interval = producer.config.producer.flush_interval;
         let mut gap_backoff = Backoff::new(Duration::from_millis(5), interval);
         let (mut watched, mut worked) = (Instant::now(), Instant::now());
         while !producer.shutdown.is_cancelled() {
+            if self.late.as_ref().is_some_and(|late| late.may_leave(producer.config.producer.order)) {
+                tracing::info!(
+                    "the writers that snapshot order had passed have ended, and strict order holds from here"
+                );
+                return Ok(());
+            }
             self.term.page_rows.store(self.page.rows(), Ordering::Relaxed);
             // One batch is read while one is sent, and none waits in between.
             let Ok(slot) = self.batches.clone().reserve_owned().await else { return Ok(()) };
             let began = Instant::now();
-            let poll = self.poll(&store).await?;
+            let poll = Box::pin(self.poll(&connections)).await?;
+            let at_rest = relaxed(interval, worked.elapsed()).min(MAX_RELAXED_POLL.max(interval));
             let stale = matches!(poll, Poll::Stale);
             let pause = match poll {
                 Poll::Idle => {
                     self.report_caught_up(began);
-                    self.flowing(relaxed(interval, worked.elapsed()).min(MAX_RELAXED_POLL.max(interval)))
+                    self.flowing(at_rest)
                 }
                 Poll::Again | Poll::Stale => Duration::ZERO,
                 Poll::Locked => gap_backoff.next_delay(),
                 Poll::Abandoned => {
                     // Only a new connection keeps the rest of the result from being sent.
-                    store = producer.connect().await?;
+                    connections = self.connections(producer.connect().await?).await?;
                     Duration::ZERO
                 }
                 Poll::Held => {
@@ -105,16 +123,23 @@ impl<'a> Reader<'a> {
                 }
                 Poll::Batch { batch, more } => {
                     gap_backoff.reset();
-                    (worked, self.locked_since) = (began, None);
+                    self.locked_since = None;
+                    let is_empty = batch.streams.iter().all(|events| events.events.is_empty());
+                    let pause = if is_empty && self.late.is_some() {
+                        at_rest
+                    } else {
+                        worked = began;
+                        interval
+                    };
                     self.held.clone_from(&batch.held);
                     self.term.read_through.send_replace(batch.through);
                     slot.send(batch);
-                    self.flowing(if more { Duration::ZERO } else { interval })
+                    self.flowing(if more { Duration::ZERO } else { pause })
                 }
             };
             if stale || watched.elapsed() > WATCH_INTERVAL {
                 watched = Instant::now();
-                if !self.watch(&store, stale).await? {
+                if !self.watch(&connections.main, stale).await? {
                     return Ok(());
                 }
             }
@@ -124,6 +149,12 @@ impl<'a> Reader<'a> {
             }
         }
         Ok(())
+    }
+
+    async fn connections(&self, main: Store) -> Result<Connections> {
+        let for_snapshots =
+            if self.late.is_some() { Some(self.term.producer.connect().await?) } else { None };
+        Ok(Connections { main, for_snapshots })
     }
 
     fn report_working(&self) {

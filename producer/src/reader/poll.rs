@@ -3,21 +3,32 @@
 //! Each batch is one PostgreSQL transaction, from the guard to the intent. A transaction cannot outlive a
 //! restart, even behind a pooler, so all that it saw belongs to one run of the server. Batches are read one
 //! after another, so their snapshots are in seq order.
+//!
+//! Where rows can be late, a batch is read in one snapshot, on a second connection. That snapshot could neither see a table
+//! change nor update the lease's row after a renewal, so the first connection does both while the second holds its locks.
 
 use std::sync::{Arc, PoisonError};
 use std::time::{Instant, SystemTime};
 
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics, unix_millis};
 use tidemark_control::Store;
-use tidemark_rules::reservation::{Turn, turn};
+use tidemark_rules::choice::Choice;
+use tidemark_rules::snapshot::Pass;
 use tidemark_rules::suspension::LOCK_GRACE;
 use tidemark_schemas::binding::Problem;
+use tidemark_schemas::postgres::settings::BRIEF_WAIT;
 
 use super::Reader;
+use super::late::Search;
 use crate::batch::{Batch, Events};
 use crate::changes::{Changes, Page};
 use crate::plan::{Plan, Topics};
 use crate::scan::Reservation;
+
+pub(super) struct Connections {
+    pub main: Store,
+    pub for_snapshots: Option<Store>,
+}
 
 pub(super) enum Poll {
     Idle,
@@ -50,9 +61,15 @@ enum Retry {
 }
 
 impl Reader<'_> {
-    pub(super) async fn poll(&mut self, store: &Store) -> Result<Poll> {
-        let plan = self.plan.clone();
+    pub(super) async fn poll(&mut self, connections: &Connections) -> Result<Poll> {
+        let (store, plan) = (&connections.main, self.plan.clone());
         let watermark = self.frontier.watermark();
+        if self.term.untrimmed().is_some_and(|untrimmed| untrimmed.is_full()) {
+            return Ok(Poll::Obstructed(Problem::new(
+                "too many published rows are still in the outbox",
+                "mend what the producer's log says of trimming it",
+            )));
+        }
         let has_requeued = match self.aside.tend(self.term, store, &plan, watermark).await {
             Err(error) if error.kind == ErrorKind::Busy => return Ok(Poll::Locked),
             Err(error) if error.kind == ErrorKind::Changed => return Ok(Poll::Stale),
@@ -61,17 +78,22 @@ impl Reader<'_> {
         let guard = store.guard(&plan.survey.outbox, watermark).await?;
         metrics::OUTBOX_HEAD.set(guard.head);
         let scan = self.term.scan.lock().unwrap_or_else(PoisonError::into_inner).take();
-        if guard.head == watermark && scan.is_none() && self.reservation.is_none() {
+        if guard.head == watermark
+            && scan.is_none()
+            && self.reservation.is_none()
+            && !self.owes_marker(store, &plan).await?
+        {
             // A promoted standby can hand the lease back to a producer that has been fenced since. Behind a pooler
             // and with nothing to publish, it would never learn that, or of what the failover took back.
             if guard.server_started != self.term.lease.server_started {
                 return Err(Error::superseded("PostgreSQL has restarted or failed over"));
             }
             // A stream that has resumed with nothing to catch up on still needs a manifest that says so.
-            let held = self.aside.held(watermark);
+            let extent = self.late.as_ref().map(|late| late.extent());
+            let held = self.aside.held(extent.map_or(watermark, |extent| extent.covered));
             if self.held.iter().zip(&held).any(|(before, now)| before.is_some() && now.is_none()) {
                 let queued_at = unix_millis(SystemTime::now());
-                let batch = Batch { through: watermark, queued_at, streams: Vec::new(), held };
+                let batch = Batch { through: watermark, extent, queued_at, streams: Vec::new(), held };
                 return Ok(Poll::Batch { batch, more: true });
             }
             return Ok(if has_requeued { Poll::Again } else { Poll::Idle });
@@ -82,7 +104,7 @@ impl Reader<'_> {
         if let Some(scan) = scan {
             self.reservation = Some(Reservation::draw(store, scan).await?);
         }
-        let error = match self.read_batch(store, &plan).await {
+        let error = match self.read_batch(connections, &plan).await {
             Err(error) if error.kind != ErrorKind::Unavailable && !error.kind.is_stale() => error,
             Ok(Poll::Batch { batch, more }) => return Ok(Poll::Batch { batch, more: more || has_requeued }),
             outcome => return outcome,
@@ -111,20 +133,39 @@ impl Reader<'_> {
     }
 
     /// Commits its transaction if it returns a batch.
-    async fn read_batch(&mut self, outside: &Store, plan: &Arc<Plan>) -> Result<Poll> {
-        let store = outside.begin().await?;
-        let outbox = &plan.survey.outbox;
-        let watermark = self.frontier.watermark();
+    async fn read_batch(&mut self, connections: &Connections, plan: &Arc<Plan>) -> Result<Poll> {
+        let (outside, outbox, watermark) =
+            (&connections.main, &plan.survey.outbox, self.frontier.watermark());
+        let single = if self.late.is_none() { Some(outside.begin().await?) } else { None };
+        let first = single.as_deref().unwrap_or(outside);
         // The order is the barrier: the head, then the holders, then the page, each in a new snapshot.
-        let guard = store.guard(outbox, watermark).await?;
+        let guard = first.guard(outbox, watermark).await?;
         let Some(incarnation) = guard.incarnation else { return Ok(Poll::Again) };
         self.reservation.take_if(|reservation| !reservation.holds_in(plan, &incarnation));
-        self.frontier.enter(&incarnation);
+        if self.frontier.enter(&incarnation) {
+            self.late.iter_mut().for_each(|late| late.restart());
+        }
+        let mut marker = None;
+        if self.late.is_some() {
+            let Some(drawn) = self.draw(outside, 1, &incarnation).await? else { return Ok(Poll::Again) };
+            marker = Some(drawn[0]);
+        }
         let observed = self.saw_gap;
         if observed {
-            let head = guard.head.max(self.reservation.as_ref().map_or(0, Reservation::last));
-            self.frontier.observe(head, &store.holders(outbox).await?);
+            let drawn = marker.max(self.reservation.as_ref().map(Reservation::last));
+            self.frontier.observe(guard.head.max(drawn.unwrap_or(0)), &first.holders(outbox).await?);
         }
+        let (mut snapshot, mut search) = (None, None);
+        if let Some((store, marker)) = connections.for_snapshots.as_ref().zip(marker) {
+            let read = self.term.untrimmed().map(|untrimmed| untrimmed.rows()).unwrap_or_default();
+            let snapshot = snapshot.insert(store.begin_snapshot().await?);
+            failpoint("after_snapshot");
+            search = self.search((snapshot, outside), (marker, &read), &incarnation).await?;
+            if search.is_none() {
+                return Ok(Poll::Again);
+            }
+        }
+        let reading = snapshot.as_deref().unwrap_or(first);
         failpoint("before_page");
         // While a gap holds, one row is enough to learn whether it still does.
         let limit = if self.held_since.is_some_and(|since| since.elapsed().as_secs() > 0) {
@@ -134,7 +175,7 @@ impl Reader<'_> {
         };
         let with_keys = self.unsendable_above != Some(watermark);
         let limit = if with_keys { limit } else { 1 };
-        let page = match Page::read(&store, plan, watermark, limit, with_keys).await {
+        let page = match Page::read(reading, plan, (watermark, self.late.as_ref()), limit, with_keys).await {
             // A key has a character that UTF-8 lacks. Once that row is alone, it owes a resync.
             Err(error) if error.kind == ErrorKind::BadData && with_keys => {
                 self.unsendable_above = (limit == 1).then_some(watermark);
@@ -143,33 +184,28 @@ impl Reader<'_> {
             }
             page => page?,
         };
-        let (seqs, limit) = (&page.seqs, page.limit);
+        let (seqs, limit) = (page.publishable(), page.limit);
+        self.reservation.take_if(|reservation| self.aside.is_suspended(reservation.scan.stream));
         let reserved = self.reservation.as_ref().map_or(&[][..], |reservation| &reservation.seqs);
-        let (prefix, mut chunk) = match turn(&self.frontier, seqs, limit, reserved) {
-            Turn::Now(prefix) => (prefix, self.reservation.take()),
-            Turn::Later(prefix) => (prefix, None),
-            Turn::Never => {
-                self.reservation = None;
-                (self.frontier.admit(seqs.iter().copied()), None)
-            }
-        };
+        let Choice { prefix, has_chunk, keeps_reservation, through, passed: gap, drains } =
+            Choice::of(&self.frontier, (seqs, limit), reserved, marker, page.obstacle().is_some());
+        let chunk = self.reservation.take_if(|_| !keeps_reservation).filter(|_| has_chunk);
         self.saw_gap = self.frontier.wants_barrier(prefix);
         if prefix.gap.is_some() && !observed {
             return Ok(Poll::Again);
         }
-        let changes = page.changes(prefix.rows);
-        chunk.take_if(|chunk| changes.obstacle.is_some() || self.aside.is_suspended(chunk.scan.stream));
-        let Some(through) = chunk.as_ref().map(Reservation::last).or(seqs[..changes.rows].last().copied())
-        else {
-            return Ok(changes
-                .obstacle
-                .map_or(if prefix.gap.is_some() { Poll::Held } else { Poll::Idle }, Poll::Obstructed));
+        let Some(through) = through else {
+            return Ok(match (prefix.gap, page.obstacle()) {
+                (Some(_), _) => Poll::Held,
+                (None, obstacle) => obstacle.cloned().map_or(Poll::Idle, Poll::Obstructed),
+            });
         };
-        let streams = match self.hydrate(&store, plan, &changes, chunk.as_ref()).await? {
+        let (changes, holders) = (page.changes(prefix.rows), self.holders(reading, gap).await?);
+        let streams = match self.hydrate(reading, plan, &changes, chunk.as_ref()).await? {
             Ok(streams) => streams,
             Err(Retry::Again) => return Ok(Poll::Again),
             Err(Retry::Without { stream, error }) => {
-                drop(store);
+                drop((snapshot, single));
                 // The error may come of a change that the plan has yet to follow.
                 return Ok(if outside.is_current(&plan.survey).await? {
                     self.set_aside(stream, error)
@@ -178,7 +214,24 @@ impl Reader<'_> {
                 });
             }
         };
-        // The tables that were read are locked by now, so their columns cannot change after this look.
+        let is_complete = search.is_some()
+            && drains
+            && changes.unreadable.is_empty()
+            && self.aside.held(through).iter().all(Option::is_none)
+            && reading.outbox_has_all(&plan.survey).await?;
+        let store = match single {
+            Some(transaction) => transaction,
+            None => {
+                let transaction = outside.begin().await?;
+                transaction.bare(BRIEF_WAIT).await?;
+                if !transaction.is_in(&incarnation).await? {
+                    return Ok(Poll::Again);
+                }
+                transaction
+            }
+        };
+        // The tables that were read are locked by now, so their columns cannot change after this look. It also finds one
+        // that was rewritten after the snapshot, and so looked empty.
         if !store.is_current(&plan.survey).await? {
             return Ok(Poll::Stale);
         }
@@ -201,7 +254,14 @@ impl Reader<'_> {
             kept => kept?,
         };
         self.term.lease.commit_intent(store, through).await?;
+        drop(snapshot);
         self.aside.note_recorded(kept);
+        let extent = self.late.as_mut().zip(search).map(|(late, Search { marker, cut })| {
+            late.advance(Pass { marker, cut, holders: &holders, through, gap, is_complete })
+        });
+        if let Some((extent, mut untrimmed)) = extent.zip(self.term.untrimmed()) {
+            untrimmed.push(through, extent.settled, page.queued_as[..changes.rows].iter().copied());
+        }
         self.frontier.advance(through);
         self.poisoned.clear();
         let rows = changes.rows + chunk.as_ref().map_or(0, |chunk| chunk.scan.rows);
@@ -209,9 +269,14 @@ impl Reader<'_> {
         if let Some(chunk) = chunk {
             _ = chunk.scan.taken.send(through);
         }
-        let more = (seqs.len() == limit && changes.rows * 2 > limit) || self.reservation.is_some();
-        let batch = Batch { through, queued_at: changes.queued_at, streams, held: self.aside.held(through) };
-        Ok(Poll::Batch { batch, more })
+        let more = (seqs.len() == limit && changes.rows * 2 > limit)
+            || self.reservation.is_some()
+            || search.is_some_and(|search| search.cut.is_some());
+        let held = self.aside.held(extent.map_or(through, |extent| extent.covered));
+        Ok(Poll::Batch {
+            batch: Batch { through, extent, queued_at: changes.queued_at, streams, held },
+            more,
+        })
     }
 
     async fn hydrate(

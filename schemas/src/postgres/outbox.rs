@@ -23,15 +23,39 @@ pub struct Outbox {
     pub mapping: Option<OutboxSpec>,
 }
 
-/// Reads `seq, stream, op, queued_at, key` above `$1`, at most `$2` rows.
 #[derive(Clone, Debug)]
 pub struct PageQuery {
-    pub sql: String,
-    /// The same with NULL for each key.
-    pub without_keys: String,
+    table: String,
+    seq: String,
+    /// The stream, the op and the time.
+    marks: String,
+    key: String,
     pub prelude: String,
     /// For each stream, where its key's parts are in the row's `key`. `None` if they are all of it.
     pub key_places: Vec<Option<Vec<usize>>>,
+}
+
+impl PageQuery {
+    /// Reads `seq, stream, op, queued_at, key` above `$1`, at most `$2` rows. Unless it is `with_keys`, each key is NULL.
+    /// `with_late_rows`, those whose seqs are in `$3` come among them under the seqs in `$4`, and with their own as a last
+    /// column.
+    pub fn sql(&self, with_keys: bool, with_late_rows: bool) -> String {
+        let (Self { table, seq, marks, .. }, key) =
+            (self, if with_keys { &self.key } else { "NULL::text[]" });
+        // Statistics from when the outbox was nearly empty would have the whole backlog sorted for each page. A
+        // limit that the planner cannot see makes it choose the plan that starts at once. The bound is
+        // hidden as in `head`.
+        let above = format!("FROM {table} o WHERE o.{seq} > (SELECT $1) ORDER BY o.{seq} LIMIT (SELECT $2)");
+        if !with_late_rows {
+            return format!("SELECT o.{seq}::int8, {marks}, {key} {above}");
+        }
+        format!(
+            "(SELECT o.{seq}::int8, {marks}, {key}, o.{seq}::int8 {above}) UNION ALL \
+             (SELECT _tidemark_seq, found.*, _tidemark_own FROM unnest($3, $4) late (_tidemark_own, _tidemark_seq), \
+             LATERAL (SELECT {marks}, {key} FROM {table} o WHERE o.{seq} = _tidemark_own LIMIT 1) found ORDER BY 1) \
+             ORDER BY 1 LIMIT (SELECT $2)"
+        )
+    }
 }
 
 impl Outbox {
@@ -83,6 +107,27 @@ impl Outbox {
 
     pub fn trim(&self, after: Seq, through: Seq) -> String {
         format!("DELETE FROM {} WHERE {seq} > {after} AND {seq} <= {through}", self.table(), seq = self.seq())
+    }
+
+    /// The same for single rows.
+    pub fn trim_rows(&self, seqs: &[Seq]) -> String {
+        let seqs = list(seqs.iter().map(Seq::to_string));
+        format!(
+            "DELETE FROM {} WHERE {} = ANY ((SELECT '{{{seqs}}}'::int8[])::int8[])",
+            self.table(),
+            self.seq()
+        )
+    }
+
+    /// The first `$3` seqs in the spans that start after those in `$1` and end with those in `$2`, which rise.
+    pub fn seqs_within(&self) -> String {
+        format!(
+            "SELECT found.seq::int8 FROM unnest($1, $2) WITH ORDINALITY span (after, through, place), \
+             LATERAL (SELECT o.{seq} AS seq FROM {} o WHERE o.{seq} > span.after AND o.{seq} <= span.through \
+             ORDER BY 1 LIMIT (SELECT $3)) found ORDER BY place, 1 LIMIT (SELECT $3)",
+            self.table(),
+            seq = self.seq()
+        )
     }
 
     /// It passes over a table that is being vacuumed, or that the role does not own.
@@ -165,22 +210,12 @@ impl Outbox {
                 (optional("stream", &mapping.stream)?, optional("op", &mapping.op)?, key, places)
             }
         };
-        // Statistics from when the outbox was nearly empty would have the whole backlog sorted for each page. A
-        // limit that the planner cannot see makes it choose the plan that starts at once. The bound is
-        // hidden as in `head`.
-        let [sql, without_keys] = [&key, "NULL::text[]"].map(|key| {
-            format!(
-                "SELECT o.{seq}::int8, {stream}, {op}, {}, {key} FROM {} o WHERE o.{seq} > (SELECT $1) \
-                 ORDER BY o.{seq} LIMIT (SELECT $2)",
-                self.queued_at(),
-                self.table(),
-                seq = self.seq()
-            )
-        });
         let lc_monetary = streams.iter().find_map(|binding| binding.key_lc_monetary());
         Ok(PageQuery {
-            sql,
-            without_keys,
+            table: self.table(),
+            seq: self.seq(),
+            marks: format!("{stream}, {op}, {}", self.queued_at()),
+            key,
             key_places,
             prelude: Needs { lc_monetary, ..Needs::default() }.prelude(),
         })

@@ -102,27 +102,28 @@ fn set_local(groups: &[&Settings]) -> String {
     groups.concat().iter().map(|(name, value)| format!("SET LOCAL {name} = '{value}';\n")).collect()
 }
 
-/// Starts a transaction.
-pub fn begin(asks_to_write: bool) -> &'static str {
-    static SCRIPTS: LazyLock<[String; 2]> = LazyLock::new(|| {
+/// Starts a transaction. With `one_snapshot`, a table that is rewritten after that looks empty.
+pub fn begin(asks_to_write: bool, one_snapshot: bool) -> &'static str {
+    static SCRIPTS: LazyLock<[[String; 2]; 2]> = LazyLock::new(|| {
         let where_known = |(name, value): &(&str, &str)| {
             format!(
                 "CASE WHEN pg_catalog.current_setting('{name}', true) IS NOT NULL \
                  THEN pg_catalog.set_config('{name}', '{value}', true) END"
             )
         };
-        // An older snapshot would see a table that has been rewritten since as empty.
-        ["", " READ WRITE"].map(|access| {
+        let script = |isolation, access| {
             format!(
-                "BEGIN ISOLATION LEVEL READ COMMITTED{access};\n{}\
+                "BEGIN ISOLATION LEVEL {isolation}{access};\n{}\
                  SELECT pg_catalog.set_config('{ROLES_PATH}', pg_catalog.current_setting('search_path'), true), {};\
                  {OWN_NAMES}",
                 set_local(&[EFFORT, SYNTAX, MEANING, TEXT]),
                 list(RECENT.iter().map(where_known))
             )
-        })
+        };
+        ["", " READ WRITE"]
+            .map(|access| ["READ COMMITTED", "REPEATABLE READ"].map(|level| script(level, access)))
     });
-    &SCRIPTS[usize::from(asks_to_write)]
+    &SCRIPTS[usize::from(asks_to_write)][usize::from(one_snapshot)]
 }
 
 /// DDL fires a user's event triggers, which need the path in `setting`. Ours names only what `pg_catalog` has.

@@ -21,6 +21,7 @@ mod restated;
 mod settings;
 mod setup;
 mod sinking;
+mod snapshot;
 mod types;
 mod versions;
 mod writers;

@@ -10,6 +10,7 @@ mod leaks;
 mod pins;
 mod rebuild;
 mod server;
+mod snapshot;
 mod support;
 mod text;
 mod vector;

@@ -36,6 +36,7 @@ mod resync;
 mod rewind;
 mod rollups;
 mod schema_change;
+mod snapshot;
 mod support;
 mod suspension;
 mod topics;
