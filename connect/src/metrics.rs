@@ -89,7 +89,7 @@ metrics! {
     LAST_INCIDENT: Gauge = "tidemark_last_incident_timestamp_seconds", "When this process last found that history was lost, or 0.";
     INCIDENTS: IntCounter = "tidemark_incidents_total", "Times that PostgreSQL or Kafka was found to have lost history.";
 
-    SERVED: IntGaugeVec["stream"] = "tidemark_served_watermark", "Every seq up to this is in ClickHouse or reported.";
+    SERVED: IntGaugeVec["stream"] = "tidemark_served_watermark", "How far the stream is in ClickHouse, holes and parked records aside.";
     VERDICT: IntGaugeVec["stream", "verdict"] = "tidemark_verdict", "1 for the stream's verdict: whole, behind or not_whole.";
     AS_OF: GaugeVec["stream"] = "tidemark_as_of_timestamp_seconds", "The copy has every change that had committed by this time.";
     CONSUMER_LAG: IntGaugeVec["stream"] = "tidemark_consumer_lag_offsets", "Offsets of the stream's topic that the whole group has yet to store.";

@@ -1,6 +1,7 @@
 //! Reading one's own write in snapshot order, where the watermark may have passed it.
 
 use serde_json::json;
+use tidemark_tests::assert_mentions;
 
 use crate::support::*;
 
