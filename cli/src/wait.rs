@@ -98,7 +98,7 @@ pub async fn run(
     let Problem { cause, mend, .. } = match last.transpose()? {
         Some(seen) if seen.verdict.state() == State::Whole => why_not_consistent(&seen),
         Some(seen) => why_not_served(context, &seen).await,
-        None => Problem::new("no server has answered", "see `tidemark status`"),
+        None => Problem::new("the servers have not answered in that time", "see `tidemark status`"),
     };
     output::error(&Error::refused(
         format!("not served after {}: {cause}", humantime::format_duration(timeout)),
@@ -131,7 +131,7 @@ fn why_not_consistent(seen: &Assessment) -> Problem {
     producer_problem(seen.pipeline()).unwrap_or_else(|| match seen.pipeline().order {
         Order::Strict => Problem::new("the leading producer still runs in strict order", "restart the producers with this file"),
         Order::Snapshot => Problem::new(
-            "no consistent watermark has come, which needs every stream free of a backlog, a load, a resync and a suspension",
+            "no consistent watermark has come, which needs every stream to be captured, and free of a backlog, a load, a resync and a suspension",
             "see `tidemark status`, or allow more time with --timeout",
         ),
     })

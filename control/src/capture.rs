@@ -71,7 +71,7 @@ impl CaptureState {
         self.mark.is_some() || self.followed.is_some()
     }
 
-    pub fn missed_problem(&self) -> Option<Problem> {
+    fn missed_problem(&self) -> Option<Problem> {
         let cause = match self.room {
             Some(Room { is_full: true, limit, .. }) => format!(
                 "the outbox has passed `max_outbox_bytes` ({}), and capture has stopped queuing changes",
@@ -182,8 +182,20 @@ impl Store {
 
     /// Whether a transaction that has left a change unqueued may still commit it.
     pub async fn has_unqueued_writer(&self) -> Result<bool> {
-        let missed = self.oids("to_regclass", vec![self.own("{missed}")]).await?[0];
-        Ok(!self.holders_of(missed).await?.is_empty())
+        Ok(!self.holders_of(self.missed_sequence().await?).await?.is_empty())
+    }
+
+    async fn missed_sequence(&self) -> Result<Vec<u32>> {
+        self.oids("to_regclass", vec![self.own("{missed}")]).await
+    }
+
+    /// [`CaptureState::missed_problem`], with the transaction that the resyncs wait for.
+    pub(crate) async fn unqueued(&self, state: &CaptureState) -> Result<Option<Problem>> {
+        let Some(mut problem) = state.missed_problem() else { return Ok(None) };
+        if let Some(blocker) = self.blockers(self.missed_sequence().await?[0]).await?.first() {
+            problem.mend = format!("let {blocker} end, which has such changes; then {}", problem.mend);
+        }
+        Ok(Some(problem))
     }
 }
 

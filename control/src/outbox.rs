@@ -20,7 +20,7 @@ use crate::late_rows::{LAST_DRAWN, last_drawn};
 use crate::pipeline::PipelineState;
 use crate::store::Store;
 
-pub(crate) const HOLDERS: &str = "FROM pg_locks l WHERE l.locktype = 'relation' AND l.relation = $1 AND l.mode = 'RowExclusiveLock' \
+pub(crate) const HOLDERS: &str = "FROM pg_locks l WHERE l.locktype = 'relation' AND l.relation = ANY ($1) AND l.mode = 'RowExclusiveLock' \
      AND l.granted AND l.database = (SELECT oid FROM pg_database WHERE datname = current_database())";
 
 /// A sequence that the column owns, or that its default draws from.
@@ -205,12 +205,17 @@ impl Store {
     }
 
     pub async fn holders(&self, outbox: &Outbox) -> Result<BTreeSet<Holder>> {
-        self.holders_of(outbox.sequence_oid).await
+        self.holders_of(vec![outbox.sequence_oid]).await
     }
 
-    /// The open transactions that have drawn from a sequence.
-    pub(crate) async fn holders_of(&self, sequence: u32) -> Result<BTreeSet<Holder>> {
-        let rows = self.query(&format!("SELECT l.virtualtransaction {HOLDERS}"), &[&sequence]).await?;
+    /// The open transactions that have written to a stream's table.
+    pub async fn writers(&self, binding: &Binding) -> Result<BTreeSet<Holder>> {
+        self.holders_of(binding.source.table.members.keys().copied().collect()).await
+    }
+
+    /// Those that have drawn from one of these sequences, or written to one of these tables.
+    pub(crate) async fn holders_of(&self, relations: Vec<u32>) -> Result<BTreeSet<Holder>> {
+        let rows = self.query(&format!("SELECT l.virtualtransaction {HOLDERS}"), &[&relations]).await?;
         Ok(rows.iter().map(|row| Holder(row.get(0))).collect())
     }
 
@@ -222,20 +227,27 @@ impl Store {
     /// The gap that holds up the pipeline.
     pub async fn holding_gap(&self, outbox: &Outbox, pipeline: &PipelineState) -> Result<Option<Gap>> {
         match pipeline.order {
-            Order::Strict => self.gap(outbox, pipeline.intent.watermark).await,
+            Order::Strict => self.gap(outbox, pipeline.intent.watermark, pipeline.has_late_rows).await,
             Order::Snapshot => Ok(None),
         }
     }
 
-    /// The gap right above `watermark`, if a transaction holds it open. It takes a moment, in which the
-    /// ordinary writers that also hold the lock finish.
-    pub async fn gap(&self, outbox: &Outbox, watermark: Seq) -> Result<Option<Gap>> {
-        let Some((_, age_seconds)) =
-            self.first_above(outbox, watermark).await?.filter(|(seq, _)| *seq > watermark + 1)
-        else {
-            return Ok(None);
+    /// The gap right above `watermark`, if a transaction holds it open. With `has_late_rows`, what waits behind it may
+    /// be only seqs that the producer has drawn.
+    pub async fn gap(&self, outbox: &Outbox, watermark: Seq, has_late_rows: bool) -> Result<Option<Gap>> {
+        let age_seconds = match self.first_above(outbox, watermark).await? {
+            Some((seq, age_seconds)) if seq > watermark + 1 => age_seconds,
+            None if has_late_rows => None,
+            _ => return Ok(None),
         };
-        let lingering: Vec<String> = self.holders(outbox).await?.into_iter().map(|holder| holder.0).collect();
+        let blockers = self.blockers(outbox.sequence_oid).await?;
+        Ok((!blockers.is_empty()).then_some(Gap { seq: watermark + 1, age_seconds, blockers }))
+    }
+
+    /// The oldest transactions that have drawn from a sequence. It takes a moment, in which the ordinary writers that
+    /// also hold the lock finish.
+    pub(crate) async fn blockers(&self, sequence: u32) -> Result<Vec<Blocker>> {
+        let lingering: Vec<String> = self.holders_of(vec![sequence]).await?.into_iter().map(|holder| holder.0).collect();
         tokio::time::sleep(std::time::Duration::from_millis(if lingering.is_empty() { 0 } else { 100 }))
             .await;
         let sql = format!(
@@ -254,9 +266,7 @@ impl Store {
             prepared: row.get(4),
             age_seconds: row.get(5),
         };
-        let blockers: Vec<_> =
-            self.query(&sql, &[&outbox.sequence_oid, &lingering]).await?.into_iter().map(blocker).collect();
-        Ok((!blockers.is_empty()).then_some(Gap { seq: watermark + 1, age_seconds, blockers }))
+        Ok(self.query(&sql, &[&vec![sequence], &lingering]).await?.into_iter().map(blocker).collect())
     }
 
     /// Fails as queuing keys would for want of a right or a fitting value, and queues nothing.

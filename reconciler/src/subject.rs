@@ -149,14 +149,14 @@ impl<'a> Subject<'a> {
         Ok(served)
     }
 
-    /// Waits until the transactions that have queued a key by now have ended.
+    /// Waits until the transactions that have written to the table by now have ended.
     pub async fn outlast_writers(&self) -> Result<()> {
-        let open = self.store.holders(&self.survey.outbox).await?;
+        let open = self.store.writers(self.binding()).await?;
         let look = || async {
-            let left = self.store.holders(&self.survey.outbox).await?.intersection(&open).count();
+            let left = self.store.writers(self.binding()).await?.intersection(&open).count();
             Ok((left == 0, left))
         };
-        self.patience.until("an open transaction", look).await.map(drop)
+        self.patience.until("an open transaction that has written to the table", look).await.map(drop)
     }
 
     /// Fails if a table has changed since the pass began, which would make its comparisons meaningless.

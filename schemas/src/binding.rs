@@ -203,6 +203,13 @@ impl Binding {
                 let before = earlier.and_then(|earlier| earlier.keyless.as_ref());
                 let keyless =
                     Keyless::of(&source.table, &selection, spec.archives(), &rows_per_value, before);
+                if keyless.digested.is_empty() {
+                    let cause = format!("{} has no column to copy", source.table);
+                    return Err(Problem::new(
+                        cause,
+                        "leave the table out, or give it a column that is not excluded",
+                    ));
+                }
                 (keyless.add_to(&mut source.table), Some(keyless))
             }
         };

@@ -25,6 +25,9 @@ impl Selection {
         now: &Relation,
         earlier: Option<(&Self, &Relation)>,
     ) -> Result<Self, Problem> {
+        let last_allowed = earlier.and_then(|(earlier, _)| earlier.allowed.as_ref());
+        let is_edited = last_allowed.map(|it| BTreeSet::from_iter(it.keys()))
+            != spec.columns.as_ref().map(BTreeSet::from_iter);
         let follow = |name: &str, is_exclusion: bool, matches: &dyn Fn(&str) -> bool| {
             let named = now.own_columns().filter(|column| matches(&column.name));
             let mut numbers: BTreeSet<_> = named.map(|column| column.number).collect();
@@ -35,6 +38,14 @@ impl Selection {
             let Some((before, known)) = known else { return Ok((numbers, false)) };
             for column in known.iter().filter_map(|number| before.column_at(*number)) {
                 let successor = now.successor(before, column);
+                // A name in `columns` lets one column through. Another that takes the name stays out, until the list is edited.
+                if let Some(successor) = successor.filter(|_| !is_exclusion) {
+                    let is_named_anew = is_edited && !numbers.is_empty();
+                    return Ok((
+                        if is_named_anew { numbers } else { BTreeSet::from([successor.number]) },
+                        true,
+                    ));
+                }
                 let stranger = now.own_columns().find(|column| before.column(&column.name).is_none());
                 if let (true, None, false, Some(stranger)) =
                     (is_exclusion, successor, now.is_same(before), stranger)

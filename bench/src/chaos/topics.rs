@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use apache_avro::Schema;
+use apache_avro::reader::datum::GenericDatumReader;
 use apache_avro::types::Value;
-use apache_avro::{GenericSingleObjectReader, Schema};
 use fastrand::Rng;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::error::KafkaError;
@@ -15,6 +16,8 @@ use serde_json::Value as Json;
 
 use super::history::{Event, Manifest};
 
+/// Passed over, since `apache-avro` has a fingerprint of its own for a schema with a logical type.
+const FRAME_BYTES: usize = 10;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
@@ -83,9 +86,14 @@ impl Topics {
             json.get("avro").filter(|_| json["schema"]["stream"] == stream).cloned()
         };
         let schema = self.records("_schemas")?.iter().find_map(avro).context("no schema was published")?;
-        let reader = GenericSingleObjectReader::builder().schema(Schema::parse(schema)?).build()?;
+        let schema = Schema::parse(schema)?;
+        let reader = GenericDatumReader::builder(&schema).build()?;
         let event = |record: &OwnedMessage| {
-            let value = reader.read_value(&mut record.payload().context("an event has no value")?)?;
+            let mut body = record
+                .payload()
+                .and_then(|value| value.get(FRAME_BYTES..))
+                .context("an event has no value")?;
+            let value = reader.read_value(&mut body)?;
             decode(record, &value).with_context(|| format!("{value:?} is not an event of this stream"))
         };
         self.records(stream)?.iter().map(event).collect()

@@ -133,8 +133,10 @@ impl SourceObserver {
         if !state.is_installed() {
             return Ok(Vec::new());
         }
-        let lack = self.store.lack_of_capture().await?.map(|lack| Finding::general(Reason::Uncaptured, lack));
-        Ok(Vec::from_iter(lack.or_else(|| Some(Finding::general(Reason::Unqueued, state.missed_problem()?)))))
+        Ok(Vec::from_iter(match self.store.lack_of_capture().await? {
+            Some(lack) => Some(Finding::general(Reason::Uncaptured, lack)),
+            None => self.store.unqueued(&state).await?.map(|problem| Finding::general(Reason::Unqueued, problem)),
+        }))
     }
 
     /// After the copy was read: whatever is missing below its watermark has been recorded by now.

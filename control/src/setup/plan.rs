@@ -9,7 +9,7 @@ use tidemark_schemas::clickhouse::ddl::{create_bookkeeping, migrate};
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history::History;
 use tidemark_schemas::clickhouse::views::{View, Views};
-use tidemark_schemas::evolve::{Evolution, rebuild_mend};
+use tidemark_schemas::evolve::{Evolution, Owed, rebuild_mend};
 use tidemark_schemas::fit::Fit;
 use tidemark_schemas::postgres::ddl;
 use tidemark_schemas::postgres::outbox::Outbox;
@@ -333,6 +333,13 @@ impl<'a> Plan<'a> {
             if self.request.once {
                 evolution.binding.is_rebuilt = self.request.rebuild.contains(&wanted.asked.spec.name);
             }
+            let is_narrowed =
+                installed.as_ref().is_some_and(|state| !evolution.binding.has_absence_of(&state.binding));
+            for owed in evolution.owed.iter_mut().filter(|_| is_narrowed && self.request.allow_deletes) {
+                if let Owed::Resync { explained, .. } = owed {
+                    *explained = true;
+                }
+            }
             if evolution.owes_fill() {
                 store.outlast_batches().await?;
             }
@@ -364,6 +371,8 @@ impl<'a> Plan<'a> {
         let done = if binding.spec.is_implied() { "retired" } else { "removed" };
         let kept = if self.request.drop_data {
             ""
+        } else if binding.schema.has_archive() {
+            "; its archived rows stay in its own views, and no other stream gets them"
         } else {
             "; its topic and its table stay until `tidemark init --drop-data`"
         };

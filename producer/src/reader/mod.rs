@@ -1,5 +1,6 @@
 //! The producer's main loop: when to poll the outbox, what to report, and what to watch in between.
 
+mod hydrate;
 mod late;
 mod poll;
 
@@ -202,7 +203,7 @@ impl<'a> Reader<'a> {
     }
 
     async fn report_gap(&mut self, store: &Store, held: Duration) -> Result<()> {
-        let Some(gap) = store.gap(&self.plan.survey.outbox, self.frontier.watermark()).await? else {
+        let Some(gap) = store.gap(&self.plan.survey.outbox, self.frontier.watermark(), self.late.is_some()).await? else {
             return Ok(());
         };
         metrics::GAP_AGE.set(gap.age_seconds.unwrap_or(0.0).max(held.as_secs_f64()));

@@ -11,7 +11,8 @@ use std::sync::{Arc, PoisonError};
 use std::time::{Instant, SystemTime};
 
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics, unix_millis};
-use tidemark_control::Store;
+use tidemark_control::{Store, Transaction};
+use tidemark_rules::Seq;
 use tidemark_rules::choice::Choice;
 use tidemark_rules::snapshot::Pass;
 use tidemark_rules::suspension::LOCK_GRACE;
@@ -19,6 +20,7 @@ use tidemark_schemas::binding::Problem;
 use tidemark_schemas::postgres::settings::BRIEF_WAIT;
 
 use super::Reader;
+use super::hydrate::Retry;
 use super::late::Search;
 use crate::batch::{Batch, Events};
 use crate::changes::{Changes, Page};
@@ -48,16 +50,6 @@ pub(super) enum Poll {
     Abandoned,
     /// The catalog has changed under the plan.
     Stale,
-}
-
-/// Why a page has to be read again.
-enum Retry {
-    /// Shorter, with one of its rows parked, or without the chunk.
-    Again,
-    Without {
-        stream: usize,
-        error: Error,
-    },
 }
 
 impl Reader<'_> {
@@ -230,32 +222,10 @@ impl Reader<'_> {
                 transaction
             }
         };
-        // The tables that were read are locked by now, so their columns cannot change after this look. It also finds one
-        // that was rewritten after the snapshot, and so looked empty.
-        if !store.is_current(&plan.survey).await? {
+        if !self.record(store, plan, (&changes, &streams), through).await? {
             return Ok(Poll::Stale);
         }
-        if streams.iter().any(|events| events.met_topic_limit)
-            && Topics::read(self.term.producer, plan.topics.names()).await? != plan.topics
-        {
-            return Err(Error::changed("a topic's settings have changed"));
-        }
-        for (&index, &seq) in &changes.unreadable {
-            store.add_keyless_change(plan.streams[index].binding(), seq).await?;
-        }
-        for (stream, events) in
-            plan.streams.iter().zip(&streams).filter(|(_, events)| !events.lost.is_empty())
-        {
-            store.note_lost_changes(stream.binding().name(), &events.lost).await?;
-        }
-        let max_kept = self.term.producer.config.producer.max_kept_bytes.as_u64();
-        let kept = match self.aside.keep(&store, (plan, max_kept), &changes, watermark).await {
-            Err(error) if error.kind == ErrorKind::Changed => return Ok(Poll::Stale),
-            kept => kept?,
-        };
-        self.term.lease.commit_intent(store, through).await?;
         drop(snapshot);
-        self.aside.note_recorded(kept);
         let extent = self.late.as_mut().zip(search).map(|(late, Search { marker, cut })| {
             late.advance(Pass { marker, cut, holders: &holders, through, gap, is_complete })
         });
@@ -279,69 +249,38 @@ impl Reader<'_> {
         })
     }
 
-    async fn hydrate(
+    /// Commits the batch's intent, with what it leaves to be done later. `false` means that the plan is stale.
+    async fn record(
         &mut self,
-        store: &Store,
+        store: Transaction<'_>,
         plan: &Plan,
-        changes: &Changes<'_>,
-        chunk: Option<&Reservation>,
-    ) -> Result<Result<Vec<Events>, Retry>> {
-        let (mut streams, mut bytes, mut rows) = (Vec::new(), 0, 0);
-        let (watermark, is_one_row) = (self.frontier.watermark(), changes.rows == 1 && chunk.is_none());
-        for (index, (stream, keys)) in plan.streams.iter().zip(&changes.by_stream).enumerate() {
-            let mut events = Events::default();
-            if self.aside.is_suspended(index) {
-                streams.push(events);
-                continue;
-            }
-            let poisoned =
-                self.poisoned.iter().find(|poisoned| (poisoned.0, poisoned.1) == (watermark, index));
-            if let (Some((.., reason)), [change], true) = (poisoned, &keys[..], is_one_row) {
-                events.park_key(stream, change, reason.clone());
-                streams.push(events);
-                continue;
-            }
-            let mut check_size = |more| {
-                rows += 1;
-                if is_one_row || !self.page.overflows(bytes + more) {
-                    return Ok(());
-                }
-                Err(Error::new(ErrorKind::TooLarge, "the batch is too large", "fewer rows are read"))
-            };
-            let read = async {
-                events.hydrate(store, stream, keys, &mut check_size).await?;
-                match chunk.filter(|chunk| chunk.scan.stream == index) {
-                    Some(chunk) => events.scan(store, stream, chunk, &mut check_size).await,
-                    None => Ok(true),
-                }
-            };
-            match read.await {
-                Ok(true) => {}
-                Ok(false) => return Ok(Err(Retry::Again)),
-                Err(error) if error.kind == ErrorKind::TooLarge => {
-                    self.page.shrink(if chunk.is_some() { rows } else { rows.min(changes.rows) });
-                    return Err(error);
-                }
-                Err(error) if error.is_servers() => return Err(error),
-                // The fault may be the chunk's, and then it is met again where its keys are queued or read.
-                Err(_) if chunk.is_some() => return Ok(Err(Retry::Again)),
-                Err(error) if error.kind == ErrorKind::BadData => {
-                    if is_one_row {
-                        self.poisoned.push((watermark, index, error.problem.cause));
-                    }
-                    self.page.shrink(changes.rows);
-                    return Ok(Err(Retry::Again));
-                }
-                Err(error) => {
-                    if error.is_cancelled() {
-                        self.page.shrink(changes.rows);
-                    }
-                    return Ok(Err(Retry::Without { stream: index, error }));
-                }
-            }
-            bytes += events.bytes.len();
-            streams.push(events);
+        (changes, streams): (&Changes<'_>, &[Events]),
+        through: Seq,
+    ) -> Result<bool> {
+        // The tables that were read are locked by now, so their columns cannot change after this look. It also finds one
+        // that was rewritten after the snapshot, and so looked empty.
+        if !store.is_current(&plan.survey).await? {
+            return Ok(false);
         }
-        Ok(Ok(streams))
+        if streams.iter().any(|events| events.met_topic_limit)
+            && Topics::read(self.term.producer, plan.topics.names()).await? != plan.topics
+        {
+            return Err(Error::changed("a topic's settings have changed"));
+        }
+        for (&index, &seq) in &changes.unreadable {
+            store.add_keyless_change(plan.streams[index].binding(), seq).await?;
+        }
+        for (stream, events) in plan.streams.iter().zip(streams).filter(|(_, events)| !events.lost.is_empty())
+        {
+            store.note_lost_changes(stream.binding().name(), &events.lost).await?;
+        }
+        let max_kept = self.term.producer.config.producer.max_kept_bytes.as_u64();
+        let kept = match self.aside.keep(&store, (plan, max_kept), changes, self.frontier.watermark()).await {
+            Err(error) if error.kind == ErrorKind::Changed => return Ok(false),
+            kept => kept?,
+        };
+        self.term.lease.commit_intent(store, through).await?;
+        self.aside.note_recorded(kept);
+        Ok(true)
     }
 }

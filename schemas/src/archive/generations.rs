@@ -95,7 +95,7 @@ impl Binding {
                 && limits.all(|limit| is_key(&limit.field));
         suits.then_some(()).ok_or_else(|| {
             Problem::new(
-                format!("the new key of {} does not suit the rows in its archive", self.source.table),
+                format!("the new key of {} does not suit the rows in its archive: it must have all of the old key and the partition columns, and no column that came after those rows", self.source.table),
                 KEEP_THE_TABLE,
             )
         })

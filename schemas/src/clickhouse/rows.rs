@@ -145,7 +145,10 @@ impl TableQueries {
     }
 
     pub fn count_archived<'a>(&self, ranges: impl IntoIterator<Item = &'a Archived>) -> String {
-        self.merged("count()", &format!("NOT _deleted AND {}", is_among(self.layout.schema(), ranges, "")))
+        let condition = &format!("NOT _deleted AND {}", is_among(self.layout.schema(), ranges, ""));
+        // A table without a key stores a row once, however often it occurs.
+        let each = self.layout.schema().row_count().map_or("1".to_owned(), |count| ident(&count.field));
+        self.merged(&format!("toUInt64(ifNull(sum({each}), 0))"), condition)
     }
 
     /// The first `limit` of [`Self::newest`] in key order, but for archived rows. An expired row is marked as deleted.

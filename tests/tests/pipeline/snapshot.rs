@@ -89,6 +89,10 @@ async fn the_order_changes_either_way_with_a_backlog_and_an_open_writer() {
     pipeline.configure(ITEMS);
     producer = pipeline.start(&["produce"]);
     eventually("strict order leads", async || pipeline.status().await["order"] == "strict").await;
+    let is_empty = "SELECT count(*) FROM {schema}.outbox";
+    eventually("the backlog is out", async || pipeline.sql(is_empty).await == "0").await;
+    pipeline.sql(&format!("BEGIN; {}; ROLLBACK", insert(2000, 2000))).await;
+    pipeline.problem("held open").await;
     writer.sql(&format!("{}; COMMIT", insert(6, 7))).await;
     pipeline.assert_items_arrive().await;
     producer.logs("strict order holds").await;

@@ -12,7 +12,7 @@ async fn its_file_works_and_names_each_decision() {
             "CREATE TABLE users (id int PRIMARY KEY, name text, \"passwordHash\" text, token_count int); INSERT INTO users VALUES (1, 'ann', 'SECRET', 2);
              ALTER TABLE users ENABLE ROW LEVEL SECURITY; CREATE TABLE log (at date, line text); CREATE VIEW recent AS TABLE log;
              CREATE TABLE sessions (token text PRIMARY KEY); CREATE TABLE \"two\nlines\" (a int, b int);
-             CREATE TABLE parent (id int PRIMARY KEY); CREATE TABLE child () INHERITS (parent);
+             CREATE TABLE bare (); CREATE TABLE parent (id int PRIMARY KEY); CREATE TABLE child () INHERITS (parent);
              CREATE SCHEMA \"Odd.One\"; CREATE TABLE \"Odd.One\".users (id int PRIMARY KEY); ANALYZE",
         )
         .await;
@@ -26,6 +26,7 @@ async fn its_file_works_and_names_each_decision() {
             "row-level security",
             "public.recent (view)",
             "inheritance children",
+            "has no column to copy",
             "\"public.sessions\", # its key",
             "public.users: about 1 row",
         ],

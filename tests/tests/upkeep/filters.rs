@@ -38,9 +38,12 @@ async fn no_path_publishes_a_row_or_a_column_that_is_left_out() {
         .sql(
             "UPDATE items SET v = 'x'; UPDATE items SET room = 8, id = 'OTHER4' WHERE id = 'a';
              UPDATE items SET room = 7, id = 'c' WHERE id = 'OTHER1'; DELETE FROM items WHERE id = 'OTHER2';
-             ALTER TABLE items ADD later text DEFAULT 'SECRET'; ALTER TABLE items RENAME card TO pan",
+             ALTER TABLE items ADD later text DEFAULT 'SECRET'; ALTER TABLE items RENAME card TO pan;
+             ALTER TABLE items RENAME v TO w; ALTER TABLE items RENAME pan TO v; UPDATE items SET w = 'w'",
         )
         .await;
+    assert_has(&pipeline, "b c").await;
+    application.sql("ALTER TABLE items RENAME v TO pan; ALTER TABLE items RENAME w TO v").await;
     assert_has(&pipeline, "b c").await;
     // This session has planned the test with the old type.
     application.sql("ALTER TABLE items ALTER room TYPE bigint; UPDATE items SET v = 'y'; INSERT INTO items VALUES ('d', 7)").await;
@@ -58,6 +61,15 @@ async fn no_path_publishes_a_row_or_a_column_that_is_left_out() {
     pipeline.ok(&["init", "--rebuild", "items"]).await;
     assert_has(&pipeline, "f").await;
     assert_clean(&pipeline).await;
+}
+
+#[tokio::test]
+async fn init_can_allow_the_deletes_of_a_narrower_condition() {
+    let (pipeline, _run) = serving(60, "").await;
+    pipeline.configure(&format!("{ITEMS}where = 'id <= 2'"));
+    pipeline.ok(&["init", "--allow-deletes"]).await;
+    reconcile(&pipeline, &["--repair"]).await;
+    assert_has(&pipeline, "1 2").await;
 }
 
 #[tokio::test]
