@@ -51,7 +51,12 @@ impl Store {
         let sql = format!(
             "WITH pg_locks AS MATERIALIZED (TABLE pg_catalog.pg_locks) SELECT l.virtualtransaction {HOLDERS} AND {IS_HIDDEN}"
         );
-        Ok(self.query(&sql, &[&vec![outbox.sequence_oid]]).await?.iter().map(|row| Holder(row.get(0))).collect())
+        Ok(self
+            .query(&sql, &[&vec![outbox.sequence_oid]])
+            .await?
+            .iter()
+            .map(|row| Holder(row.get(0)))
+            .collect())
     }
 
     /// The outbox's first `limit` seqs in these spans, which must rise.

@@ -247,7 +247,8 @@ impl Store {
     /// The oldest transactions that have drawn from a sequence. It takes a moment, in which the ordinary writers that
     /// also hold the lock finish.
     pub(crate) async fn blockers(&self, sequence: u32) -> Result<Vec<Blocker>> {
-        let lingering: Vec<String> = self.holders_of(vec![sequence]).await?.into_iter().map(|holder| holder.0).collect();
+        let lingering: Vec<String> =
+            self.holders_of(vec![sequence]).await?.into_iter().map(|holder| holder.0).collect();
         tokio::time::sleep(std::time::Duration::from_millis(if lingering.is_empty() { 0 } else { 100 }))
             .await;
         let sql = format!(

@@ -135,7 +135,9 @@ impl SourceObserver {
         }
         Ok(Vec::from_iter(match self.store.lack_of_capture().await? {
             Some(lack) => Some(Finding::general(Reason::Uncaptured, lack)),
-            None => self.store.unqueued(&state).await?.map(|problem| Finding::general(Reason::Unqueued, problem)),
+            None => {
+                self.store.unqueued(&state).await?.map(|problem| Finding::general(Reason::Unqueued, problem))
+            }
         }))
     }
 

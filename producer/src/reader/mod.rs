@@ -203,7 +203,9 @@ impl<'a> Reader<'a> {
     }
 
     async fn report_gap(&mut self, store: &Store, held: Duration) -> Result<()> {
-        let Some(gap) = store.gap(&self.plan.survey.outbox, self.frontier.watermark(), self.late.is_some()).await? else {
+        let Some(gap) =
+            store.gap(&self.plan.survey.outbox, self.frontier.watermark(), self.late.is_some()).await?
+        else {
             return Ok(());
         };
         metrics::GAP_AGE.set(gap.age_seconds.unwrap_or(0.0).max(held.as_secs_f64()));

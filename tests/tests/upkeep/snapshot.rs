@@ -14,9 +14,7 @@ async fn upkeep_goes_on_beside_an_open_writer_and_no_watermark_is_consistent_mea
     let writer = pipeline.session().await;
     writer.sql("BEGIN; UPDATE items SET v = 'late' WHERE id = 1").await;
 
-    pipeline
-        .sql("CREATE TABLE other (id int); INSERT INTO other SELECT generate_series(1, 900)")
-        .await;
+    pipeline.sql("CREATE TABLE other (id int); INSERT INTO other SELECT generate_series(1, 900)").await;
     pipeline.init(&format!("{}{SNAPSHOT}", streams(&["items", "other"]))).await;
     consistent().await;
     pipeline.assert_equal("other", "id").await;
