@@ -65,7 +65,8 @@ fn snapshot_order_passes_open_writers_and_loses_none_of_their_rows() {
     let one = Snapshot { writers: 1, writes: 1, ..Snapshot::LEAST };
     assert_holds(Snapshot::LEAST);
     assert_holds(Snapshot { crashes: 2, switches: true, ..one });
-    assert_holds(Snapshot { restarts: 1, ..one });
+    // A holder is passed over only from the third batch on.
+    assert_holds(Snapshot { writes: 2, polls: 3, restarts: 1, ..one });
     assert_holds(Snapshot { load: true, ..one });
     assert_holds(Snapshot { crashes: 1, tears: true, pauses: 1, ..one });
 }
