@@ -39,6 +39,8 @@ impl Mend {
             ["init", ..] => !arguments.contains("--print"),
             ["reconcile", ..] => arguments.contains("--repair"),
             ["backfill" | "replay", _, ..] | ["parked", "retry", ..] => true,
+            // The archived rows are still compared with what they should be.
+            ["archive", "accept", _] => true,
             _ => false,
         };
         mends.then(|| Self::Command(arguments.to_owned()))

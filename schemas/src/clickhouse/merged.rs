@@ -13,7 +13,11 @@ pub fn is_unsafe_to_split(schema: &StreamSchema) -> bool {
 pub fn select_final(schema: &StreamSchema, columns: &str, table: &str, condition: &str) -> String {
     let select = format!("SELECT {columns} FROM {table} FINAL WHERE {condition}");
     if is_unsafe_to_split(schema) {
-        format!("SELECT * FROM ({select} SETTINGS split_intersecting_parts_ranges_into_layers_final = 0)")
+        // With the first alone, 24.8 cannot read a table that is merged to one part.
+        format!(
+            "SELECT * FROM ({select} SETTINGS split_intersecting_parts_ranges_into_layers_final = 0, \
+             split_parts_ranges_into_intersecting_and_non_intersecting_final = 0)"
+        )
     } else {
         select
     }

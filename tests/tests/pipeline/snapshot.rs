@@ -199,8 +199,8 @@ async fn the_manuals_join_never_sees_half_a_transaction() {
     let last = consistent().await;
     let at = |pin: &str| {
         format!(
-            "SELECT sum(total), sum(total) - (SELECT sum(amount) FROM {{db}}.payments_at(watermark = {pin})) \
-             FROM {{db}}.orders_at(watermark = {pin})"
+            "SELECT sum(total), sum(total - amount) FROM {{db}}.orders_at(watermark = {pin}) AS o \
+             JOIN {{db}}.payments_at(watermark = {pin}) AS p ON p.order_id = o.id"
         )
     };
     assert_eq!(pipeline.clickhouse(&at(&last)).await, "1200\t0");

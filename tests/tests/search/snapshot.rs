@@ -8,7 +8,7 @@ use crate::support::*;
 #[tokio::test]
 async fn at_least_does_not_return_over_a_late_row() {
     let pipeline = with_token().await;
-    pipeline.sql("CREATE TABLE notes (owner text, id int PRIMARY KEY, body text)").await;
+    pipeline.sql("CREATE TABLE notes (owner text, id int, body text, PRIMARY KEY (owner, id))").await;
     pipeline
         .init("[[stream]]\ntable = 'notes'\n[stream.search]\nscope = ['owner']\ntext = ['body']\n[producer]\norder = 'snapshot'")
         .await;
