@@ -24,7 +24,8 @@ pub async fn initialise(pipeline: &Pipeline, scale: u64) -> Result<()> {
 }
 
 pub fn start_load(pipeline: &Pipeline, seconds: u64) -> Result<Process> {
-    start(pipeline, &format!("-c 4 -T {seconds}"))
+    // Without -n it truncates its history, which only a reconciler can follow.
+    start(pipeline, &format!("-n -c 4 -T {seconds}"))
 }
 
 async fn rows(pipeline: &Pipeline, table: &str) -> Result<u64> {
