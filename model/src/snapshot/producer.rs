@@ -241,6 +241,11 @@ impl Snapshot {
         reserved.take_if(|_| !choice.keeps_reservation);
         let through = choice.through.filter(|_| observed || choice.prefix.gap.is_none())?;
 
+        // A seq from before a restart has carried the watermark past the sequence, which the producer refuses.
+        if self.is(Variant::OutlivesRestart) && through < frontier.watermark() {
+            return None;
+        }
+
         let (rows, mut events) = (&page[..choice.prefix.rows], [None; 2]);
         for (seq, row) in
             rows.iter().copied().chain(chunk.map(|seq| (seq, Row { seq, stream: 0, change: 0 })))

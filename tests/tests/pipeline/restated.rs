@@ -98,7 +98,7 @@ async fn the_served_view_gives_the_verdict_of_the_rules() {
         let verdict = judge(&Observation {
             // A heartbeat that has run out leaves open what has committed since.
             source: Source { head: 9 + age, reasons: reasons.into_iter().collect() },
-            copy: Some(Copy { served: Some(9), holes, parked, ..Copy::default() }),
+            copy: Some(Copy { served: Some(9), covered: Some(9), holes, parked, ..Copy::default() }),
             intent: 9,
             has_failing_stage: false,
         });
