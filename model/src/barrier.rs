@@ -8,6 +8,7 @@ use tidemark_rules::Seq;
 use tidemark_rules::frontier::{Frontier, Holder};
 
 use crate::promises::NOTHING_SKIPPED;
+use crate::writers::Stage;
 use crate::{Checked, System};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,18 +35,6 @@ type Seqs = u16;
 
 fn ascending(seqs: Seqs) -> impl DoubleEndedIterator<Item = Seq> {
     (1..Seq::from(Seqs::BITS)).filter(move |seq| seqs >> seq & 1 == 1)
-}
-
-#[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
-enum Stage {
-    #[default]
-    Idle,
-    Open,
-    Prepared,
-    /// Prepared before a crash, and so renamed.
-    Recovered,
-    /// Its rows are visible, and it has yet to let go of its locks.
-    Committed,
 }
 
 #[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
@@ -135,10 +124,7 @@ impl Barrier {
             Some(Variant::FreshXidBarrier) => writer.xid.is_some(),
             _ => writer.stage != Stage::Idle,
         };
-        let name = |(backend, writer): (usize, &Writer)| match writer.stage {
-            Stage::Recovered => Holder(format!("-1/{backend}")),
-            _ => Holder(format!("{backend}/{}", writer.transactions)),
-        };
+        let name = |(backend, writer): (usize, &Writer)| writer.stage.holder(backend, writer.transactions);
         state.writers.iter().enumerate().filter(|(_, writer)| is_awaited(writer)).map(name).collect()
     }
 

@@ -8,5 +8,6 @@ pub mod promises;
 pub mod publishing;
 pub mod snapshot;
 pub mod streams;
+mod writers;
 
 pub use explore::{Checked, Exploration, System, counterexample, explore};

@@ -78,9 +78,8 @@ impl<'a> Change<'a> {
 /// The admitted rows of a page.
 pub struct Changes<'a> {
     pub by_stream: Vec<Vec<Change<'a>>>,
-    /// How many of the rows are dealt with. The rest wait behind `obstacle`.
+    /// How many of the rows are dealt with. The rest wait behind [`Page::obstacle`].
     pub rows: usize,
-    pub obstacle: Option<Problem>,
     /// Streams for which the trigger could not say which key had changed, each with the first such seq.
     pub unreadable: BTreeMap<usize, Seq>,
     pub queued_at: i64,
@@ -170,14 +169,12 @@ impl Page {
 
     /// What the first `admitted` rows ask for.
     pub fn changes(&self, admitted: usize) -> Changes<'_> {
-        let obstacle = self.obstacle.clone().filter(|(place, _)| *place < admitted);
-        let rows = obstacle.as_ref().map_or(admitted, |(place, _)| *place);
+        let rows = admitted.min(self.publishable().len());
         let through = self.seqs[..rows].last().copied().unwrap_or(Seq::MIN);
         let unreadable = self.unreadable.iter().filter(|(place, _)| *place < rows);
         Changes {
             by_stream: self.by_stream.iter().map(|queued| queued.changes(through)).collect(),
             rows,
-            obstacle: obstacle.map(|(_, problem)| problem),
             unreadable: unreadable.rev().map(|(place, stream)| (*stream, self.queued_as[*place])).collect(),
             queued_at: unix_millis(self.queued_at.filter(|_| admitted > 0).unwrap_or_else(SystemTime::now)),
         }

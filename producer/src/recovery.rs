@@ -337,7 +337,7 @@ async fn requeue(store: &Store, plan: &Plan, mut after: Seq, through: Seq) -> Re
             let keys: Vec<_> = changes.iter().map(|change| change.key()).collect();
             store.queue_keys(&plan.survey.outbox, stream.binding(), Provenance::Requeued, &keys).await?;
         }
-        if changes.obstacle.is_some() {
+        if changes.rows < in_range {
             return Ok(false);
         }
     }

@@ -15,6 +15,7 @@ use self::producer::{Phase, Term};
 use crate::promises::{
     CONSISTENT_IS_A_SNAPSHOT, NO_FALSE_ALARM, NOBODY_IS_HELD, NOTHING_SKIPPED, WAITING_IS_ENOUGH,
 };
+use crate::writers::Stage;
 use crate::{Checked, System};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,18 +93,6 @@ struct Row {
     stream: usize,
     /// None for a repair.
     change: Changes,
-}
-
-#[derive(Clone, Copy, Debug, Default, Hash, PartialEq, Eq)]
-enum Stage {
-    #[default]
-    Idle,
-    Open,
-    Prepared,
-    /// Prepared before a restart, and so renamed.
-    Recovered,
-    /// Its rows are visible, and it has yet to let go of its locks.
-    Committed,
 }
 
 #[derive(Clone, Debug, Default, Hash, PartialEq, Eq)]
@@ -191,10 +180,7 @@ impl State {
     }
 
     fn holders_where(&self, is_chosen: impl Fn(Stage) -> bool) -> BTreeSet<Holder> {
-        let name = |(backend, writer): (usize, &Writer)| match writer.stage {
-            Stage::Recovered => Holder(format!("-1/{backend}")),
-            _ => Holder(format!("{backend}/{}", writer.transactions)),
-        };
+        let name = |(backend, writer): (usize, &Writer)| writer.stage.holder(backend, writer.transactions);
         let holds = |(_, writer): &(usize, &Writer)| writer.stage != Stage::Idle && is_chosen(writer.stage);
         self.writers.iter().enumerate().filter(holds).map(name).collect()
     }
