@@ -83,7 +83,9 @@ impl Searcher {
                 stream.name()
             )));
         }
-        let filters = &Filter::parse_all(stream, &request.filters)?;
+        // A migration may have added the column or the label since the tables were listed.
+        let filters = &Filter::parse_all(stream, &request.filters)
+            .map_err(|failure| Failure { is_stale: true, ..failure })?;
         let cursor =
             request.cursor.as_ref().map(|text| cursor::decode(text, scope, &request.filters)).transpose()?;
         let at = match &cursor {

@@ -39,10 +39,11 @@ pub async fn served(
     struct Entry {
         partition: i32,
         through: Seq,
+        version: u32,
         clock: i64,
     }
     let sql = format!(
-        "SELECT partition, through, toUnixTimestamp64Micro(now64(6)) AS clock FROM {} \
+        "SELECT partition, through, version, toUnixTimestamp64Micro(now64(6)) AS clock FROM {} \
          WHERE stream = {} AND table_uuid = {} AND partition IN ({SERVED}, {SETTLED})",
         clickhouse.table("_tidemark_ledger"),
         literal(stream.name()),
@@ -53,6 +54,9 @@ pub async fn served(
     loop {
         // A row for each unmerged part. To have ClickHouse aggregate them takes longer.
         let entries = clickhouse.rows::<Entry>(&sql).await?;
+        if entries.iter().any(|entry| entry.version > stream.schema().version) {
+            return Err(Error::changed("the stream's columns changed during the request").into());
+        }
         let highest =
             |partition| entries.iter().filter(|it| it.partition == partition).max_by_key(|it| it.through);
         let seen = highest(SERVED).map(|entry| Sighting { served: entry.through, clock: entry.clock });
