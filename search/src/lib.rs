@@ -6,6 +6,7 @@
 mod allowance;
 mod answer;
 mod archived;
+mod body;
 mod catalog;
 mod comparison;
 mod cursor;

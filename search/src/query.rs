@@ -227,7 +227,8 @@ impl Rows<'_> {
     pub async fn nearest(&self, column: &Column, vector: &[f32], limit: usize) -> Result<Vec<Candidate>> {
         let (field, mut parameters) = (ident(&column.field), Parameters::new(&self.scope.stream().table));
         let numbers: Vec<_> = vector.iter().map(|number| format!("{number:e}")).collect();
-        let query = parameters.bind("Array(Float32)", format!("[{}]", numbers.join(",")));
+        // It makes ClickHouse reckon in Float64, where no square of a Float32 overflows or vanishes.
+        let query = parameters.bind("Array(Float64)", format!("[{}]", numbers.join(",")));
         let stored = match column.column_type {
             ColumnType::Vector => field.clone(),
             _ => format!("arrayMap(_x__number -> ifNull(_x__number, toFloat32(nan)), {field})"),

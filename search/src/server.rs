@@ -21,7 +21,7 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 use crate::allowance::{self, Allowance};
-use crate::{Answer, Code, Failure, Operation, Request, Result, Searcher};
+use crate::{Answer, Code, Failure, Operation, Result, Searcher};
 
 const TOKEN_VARIABLE: &str = "TIDEMARK_SEARCH_TOKEN";
 const ADDRESS_VARIABLE: &str = "TIDEMARK_SEARCH_LISTEN";
@@ -139,11 +139,7 @@ impl Server {
             tokio::time::timeout(BODY_PATIENCE, to_bytes(request.into_body(), MAX_DRAINED_BYTES)).await;
         let body = body.map_err(|_| Failure::invalid("the body did not arrive in time", "send it again"))?;
         let body = body.ok().filter(|body| body.len() <= MAX_BODY_BYTES).ok_or_else(too_large)?;
-        let request: Request = serde_json::from_slice(&body).map_err(|error| {
-            let error: String = error.to_string().chars().take(300).collect();
-            Failure::invalid(format!("the body is not a request: {error}"), "see /openapi.json")
-        })?;
-        self.searcher.answer(stream, operation, &request).await
+        self.searcher.answer(stream, operation, &crate::body::parse(&body)?).await
     }
 }
 

@@ -6,7 +6,7 @@ use tidemark_schemas::serving::{MAX_DIMENSIONS, Search};
 use crate::error::quoted;
 use crate::{Code, Failure, Result};
 
-/// Returns it at unit length, so that no square of it overflows in ClickHouse.
+/// Returns it at unit length.
 pub fn check(search: &Search, vector: &[f32], space: Option<&str>) -> Result<Vec<f32>> {
     if let Some(given) =
         space.filter(|given| search.vector.is_some() && search.space.as_deref() != Some(given))

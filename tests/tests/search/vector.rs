@@ -48,6 +48,15 @@ async fn the_nearest_live_vectors_of_the_scope_are_found_behind_any_number_of_ot
     ] {
         assert_mentions(&client.refused("search", request, 400).await, &[flaw]);
     }
+    pipeline
+        .sql("INSERT INTO notes (owner, id, embedding) VALUES ('cy', 1, '{1e20,0}'), ('cy', 2, '{3e38,3e38}'), ('cy', 3, '{-1e-40,0}')")
+        .await;
+    pipeline.wait().await;
+    let extremes = client.ask("search", json!({"vector": [1, 0], "scope": {"owner": "cy"}})).await;
+    assert_eq!(ids(&extremes), [1, 2, 3]);
+    for (hit, cosine) in hits(&extremes).iter().zip([1.0, 0.5f64.sqrt(), -1.0]) {
+        assert!((hit["score"].as_f64().unwrap() - cosine).abs() < 1e-6, "{hit}");
+    }
     let not_a_number = ["search", "notes", "--scope", "owner=ann", "--vector", "[NaN,1]"];
     assert_mentions(&pipeline.refused(&not_a_number).await, &["NaN"]);
 }
