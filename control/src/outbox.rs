@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use tidemark_connect::postgres::{Param, standby, transpose};
@@ -137,6 +137,31 @@ impl Store {
         Ok((row.get(0), row.get(1)))
     }
 
+    pub async fn may_watch_draws(&self, outbox: &Outbox) -> Result<bool> {
+        let sql = "SELECT FROM pg_class WHERE oid = $1 AND has_sequence_privilege(oid, 'SELECT')";
+        Ok(self.optional(sql, &[&outbox.sequence_oid]).await?.is_some())
+    }
+
+    /// Has the server look at the sequence every `tick` for about `patience`, and returns its last seq once that is above `after`.
+    pub async fn next_draw(
+        &self,
+        outbox: &Outbox,
+        after: Seq,
+        tick: Duration,
+        patience: Duration,
+    ) -> Result<Option<Seq>> {
+        // No snapshot hides a draw. `pg_sequence_last_value` would take a writer's lock, and so hold the barrier.
+        let sql = format!(
+            "SELECT drawn FROM (SELECT (SELECT last_value::int8 - (NOT is_called)::int FROM {} WHERE look > 0) AS drawn \
+             FROM generate_series(1, $2) look OFFSET 0) looks \
+             WHERE CASE WHEN drawn > $1 THEN true ELSE pg_sleep($3) IS NULL END LIMIT 1",
+            outbox.sequence
+        );
+        // A sleep is rounded up to the next millisecond.
+        let looks = patience.div_duration_f64(tick + Duration::from_millis(1)) as i64;
+        Ok(self.optional(&sql, &[&after, &looks.max(1), &tick.as_secs_f64()]).await?.map(|row| row.get(0)))
+    }
+
     /// The same tests, before the pipeline's own tables exist.
     pub async fn check_outbox(&self, outbox: &Outbox) -> Result<Seq> {
         Ok(self.guard_with(outbox, 0, "NULL::text").await?.head)
@@ -249,8 +274,7 @@ impl Store {
     pub(crate) async fn blockers(&self, sequence: u32) -> Result<Vec<Blocker>> {
         let lingering: Vec<String> =
             self.holders_of(vec![sequence]).await?.into_iter().map(|holder| holder.0).collect();
-        tokio::time::sleep(std::time::Duration::from_millis(if lingering.is_empty() { 0 } else { 100 }))
-            .await;
+        tokio::time::sleep(Duration::from_millis(if lingering.is_empty() { 0 } else { 100 })).await;
         let sql = format!(
             "SELECT h.virtualtransaction, h.pid, coalesce(a.usename, p.owner)::text, nullif(a.application_name, ''), p.gid, \
              date_part('epoch', clock_timestamp() - coalesce(a.xact_start, p.prepared)) AS age \

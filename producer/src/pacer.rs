@@ -29,7 +29,7 @@ impl<'a> Pacer<'a> {
     pub fn new(producer: &'a Producer) -> Self {
         Self {
             clickhouse: producer.clickhouse.as_ref(),
-            pace: Pace::new(producer.config.sink.flush_interval),
+            pace: Pace::new(producer.config.sink.cadence().longest),
             began: Instant::now(),
             served: 0,
             stalled: None,

@@ -41,7 +41,8 @@ impl Transactions {
             ("delivery.report.only.error", "true"),
             ("batch.size", &batch_size),
             ("message.max.bytes", &max_bytes),
-            ("linger.ms", "10"),
+            // A flush does not cut this short, and joining the partitions to the transaction takes as long.
+            ("linger.ms", "2"),
             // The client's copy of a record is twice its size, so it is given a part of a batch at a time.
             ("queue.buffering.max.messages", "8000"),
             ("retry.backoff.ms", "2"),

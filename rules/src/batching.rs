@@ -65,6 +65,28 @@ impl KeyBudget {
     }
 }
 
+/// How soon a batch that is not full may follow the last. One that comes after a quiet spell never waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cadence {
+    pub shortest: Duration,
+    pub longest: Duration,
+}
+
+impl Cadence {
+    /// Small batches take a server one part in this many of its time.
+    const SHARE: u32 = 4;
+
+    pub fn fixed(interval: Duration) -> Self {
+        Self { shortest: interval, longest: interval }
+    }
+
+    /// From the start of a batch that took `work` to the start of the next. So many busy tables, or a server that is
+    /// slow or far off, get fewer and larger batches.
+    pub fn after(self, work: Duration) -> Duration {
+        work.saturating_mul(Self::SHARE).clamp(self.shortest, self.longest)
+    }
+}
+
 /// When a sink's batch is due.
 #[derive(Clone, Copy, Debug)]
 pub struct FlushLimits {
@@ -118,6 +140,14 @@ mod tests {
         let limits = FlushLimits { rows: 10, bytes: 100, interval: Duration::from_millis(100) };
         let head_start = |since| limits.head_start(Duration::from_millis(since)).as_millis();
         assert_eq!([20, 100, 130, 5000].map(head_start), [0, 0, 30, 50]);
+    }
+
+    #[test]
+    fn the_cadence_follows_the_work_unless_it_is_fixed() {
+        let millis = Duration::from_millis;
+        let after = |cadence: Cadence| [1, 30, 1000].map(|work| cadence.after(millis(work)).as_millis());
+        assert_eq!(after(Cadence { shortest: millis(50), longest: millis(500) }), [50, 120, 500]);
+        assert_eq!(after(Cadence::fixed(millis(200))), [200; 3]);
     }
 
     #[test]

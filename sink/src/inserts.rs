@@ -28,6 +28,7 @@ pub struct Inserted {
     pub positions: BTreeMap<Lane, Position>,
     /// The streams that were left out, with the time that it took to learn why.
     pub refused: Vec<(usize, Error, Duration)>,
+    pub took: Duration,
 }
 
 pub async fn insert_batch(sink: &Sink, targets: &Arc<Targets>, mut batch: Batch) -> Result<Inserted> {
@@ -36,7 +37,7 @@ pub async fn insert_batch(sink: &Sink, targets: &Arc<Targets>, mut batch: Batch)
         let known = targets.clone();
         sink.kafka.blocking(move |kafka| known.check_no_new_schema(&PartitionReader::new(kafka)?)).await?;
     }
-    let (mut keys, mut refused) = (BTreeMap::new(), Vec::new());
+    let (mut keys, mut refused, began) = (BTreeMap::new(), Vec::new(), Instant::now());
     if !batch.rows.is_empty() {
         failpoint("before_insert");
         let insert = async |(stream, mut rows): (usize, Rows)| {
@@ -67,7 +68,7 @@ pub async fn insert_batch(sink: &Sink, targets: &Arc<Targets>, mut batch: Batch)
         failpoint("after_insert");
     }
     let Batch { holes, parked, gone, positions, .. } = batch;
-    Ok(Inserted { keys, holes, parked, gone, positions, refused })
+    Ok(Inserted { keys, holes, parked, gone, positions, refused, took: began.elapsed() })
 }
 
 /// Whether a new session would find something to put right. Otherwise what is missing is a user's, such as the target

@@ -29,12 +29,13 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use tidemark_connect::clickhouse::ClickHouse;
-use tidemark_connect::config::Config;
+use tidemark_connect::config::{Config, SinkConfig};
 use tidemark_connect::health::{StageHealth, pause};
 use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
 use tidemark_connect::{Error, ErrorKind, Result, Server};
 use tidemark_rules::batching::FlushLimits;
 use tidemark_rules::verdict::STALE_AFTER;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::group::Member;
@@ -46,7 +47,9 @@ const COMPLAINT_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Sink {
     kafka: Kafka,
     clickhouse: ClickHouse,
-    limits: FlushLimits,
+    config: SinkConfig,
+    /// What the last flush took.
+    flush_took: watch::Sender<Duration>,
     /// How long a heartbeat vouches for the copy.
     fresh_for: Duration,
     member: Arc<Mutex<Member>>,
@@ -60,16 +63,12 @@ pub struct Sink {
 
 impl Sink {
     pub fn new(config: &Config, health: StageHealth, shutdown: CancellationToken) -> Result<Self> {
-        let sink = &config.sink;
         Ok(Self {
             kafka: Kafka::new(&KafkaEndpoint::from_environment(config)?)?,
             clickhouse: ClickHouse::from_environment(&config.names())?,
-            limits: FlushLimits {
-                rows: sink.batch_rows.get(),
-                bytes: sink.batch_bytes.as_u64() as usize,
-                interval: sink.flush_interval,
-            },
-            fresh_for: STALE_AFTER + config.producer.flush_interval + sink.flush_interval,
+            config: config.sink.clone(),
+            flush_took: watch::Sender::default(),
+            fresh_for: STALE_AFTER + config.producer.cadence().longest + config.sink.cadence().longest,
             member: Arc::default(),
             id: format!("{:016x}", fastrand::u64(..)),
             suspended_since: Arc::default(),
@@ -94,6 +93,14 @@ impl Sink {
             }
         }
         Ok(())
+    }
+
+    fn limits(&self) -> FlushLimits {
+        FlushLimits {
+            rows: self.config.batch_rows.get(),
+            bytes: self.config.batch_bytes.as_u64() as usize,
+            interval: self.config.cadence().after(*self.flush_took.borrow()),
+        }
     }
 
     async fn back_off(&self, error: &Error) {

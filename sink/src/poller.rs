@@ -10,6 +10,7 @@ use rdkafka::{Message, Offset, TopicPartitionList};
 use tidemark_connect::kafka::{PartitionReader, REQUEST_TIMEOUT, Reach};
 use tidemark_connect::{Error, ErrorKind, Result, metrics};
 use tidemark_rules::Seq;
+use tidemark_rules::batching::FlushLimits;
 use tidemark_rules::ledger::start_offset;
 use tidemark_schemas::records::Manifest;
 use tokio::runtime::Handle;
@@ -25,7 +26,7 @@ use crate::targets::Lane;
 
 const POLL: Duration = Duration::from_millis(100);
 /// A silence this long ends a burst of records.
-const STRAGGLER: Duration = Duration::from_millis(2);
+const STRAGGLER: Duration = Duration::from_millis(1);
 const RECORDS_PER_CLOCK_READING: u64 = 8;
 /// Pausing throws away what was fetched ahead, so a writer is given this long before it is done.
 const PAUSE_AFTER: Duration = Duration::from_secs(1);
@@ -34,6 +35,7 @@ const SILENCE: Duration = Duration::from_secs(1);
 
 pub struct Poller {
     sink: Sink,
+    limits: FlushLimits,
     group: Group,
     runtime: Handle,
     intake: Intake,
@@ -65,6 +67,7 @@ impl Poller {
         let intake = Intake::new(group.targets.clone());
         let (sink, runtime) = (sink.clone(), Handle::current());
         Self {
+            limits: sink.limits(),
             sink,
             group,
             runtime,
@@ -83,10 +86,11 @@ impl Poller {
 
     /// Returns at shutdown, having handed over what it had read, or when the writer has gone.
     pub fn run(mut self) -> Result<()> {
-        let limits = self.sink.limits;
         let mut flushed: Option<(Instant, Duration)> = None;
         let mut looked = Instant::now();
         while !self.batches.is_closed() && !self.sink.shutdown.is_cancelled() {
+            self.limits = self.sink.limits();
+            let limits = self.limits;
             let since_flush = || flushed.map_or(Duration::MAX, |(at, head_start)| at.elapsed() + head_start);
             let wait = if self.intake.is_idle() {
                 POLL
@@ -122,7 +126,7 @@ impl Poller {
     }
 
     fn is_full(&self) -> bool {
-        self.sink.limits.is_full(self.intake.batch.records, self.intake.batch.bytes)
+        self.limits.is_full(self.intake.batch.records, self.intake.batch.bytes)
     }
 
     /// Waits up to `wait` for a record, and then takes what follows it closely.
@@ -157,7 +161,7 @@ impl Poller {
                 }
                 Some(Err(error)) => return self.on_error(&error),
             }
-            let is_late = || began.elapsed() > self.sink.limits.interval.min(POLL);
+            let is_late = || began.elapsed() > self.limits.interval.min(POLL);
             if self.is_full() || (taken.is_multiple_of(RECORDS_PER_CLOCK_READING) && is_late()) {
                 break;
             }

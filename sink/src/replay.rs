@@ -190,7 +190,7 @@ fn replay(
             reader.scan::<()>(&target.topic, lane.partition, offsets.clone(), |message| {
                 intake.accept(lane.stream, message, || PartitionReader::new(&sink.kafka))?;
                 records += 1;
-                if sink.limits.is_full(intake.batch.records, intake.batch.bytes) {
+                if sink.limits().is_full(intake.batch.records, intake.batch.bytes) {
                     store(intake.take())?;
                     advance((done + intake.lanes[lane].next_offset - offsets.start) as u64, total as u64);
                 }

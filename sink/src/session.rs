@@ -187,9 +187,12 @@ async fn write(
         };
         let has_moved = !inserted.positions.is_empty();
         let mut vouch = pin!(async {
+            let (inserting, began) = (inserted.took, Instant::now());
             let positions = writer.store(inserted).await?;
             served.send_replace(writer.served.through);
             if has_moved {
+                // The books leave no parts to merge in the streams' tables, so a flush may spend as long again on them.
+                sink.flush_took.send_replace(inserting.max((inserting + began.elapsed()) / 2));
                 failpoint("before_offsets");
                 group.commit(&positions);
                 failpoint("after_offsets");

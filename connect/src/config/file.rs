@@ -109,10 +109,10 @@ impl Config {
         within("producer.max_row_bytes", producer.max_row_bytes, ByteSize::kib(1), ByteSize::mib(90))?;
         within("producer.max_outbox_bytes", producer.max_outbox_bytes, ByteSize::mib(1), ByteSize::pib(1))?;
         within("producer.max_kept_bytes", producer.max_kept_bytes, ByteSize::kib(1), ByteSize::pib(1))?;
-        within("producer.flush_interval", producer.flush_interval, second / 1000, hour)?;
+        within("producer.flush_interval", producer.cadence().longest, second / 1000, hour)?;
         within("producer.lease", producer.lease, second, hour)?;
         within("sink.batch_bytes", self.sink.batch_bytes, ByteSize::kib(1), gib)?;
-        within("sink.flush_interval", self.sink.flush_interval, second / 1000, hour)?;
+        within("sink.flush_interval", self.sink.cadence().longest, second / 1000, hour)?;
         within("reconciler.summary_interval", reconciler.summary_interval, second / 10, hour * 24 * 365)?;
         within("reconciler.full_interval", reconciler.full_interval, second / 10, hour * 24 * 365)?;
         within("reconciler.reclaim_interval", reconciler.reclaim_interval, second, hour * 24 * 365)?;

@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 pub use environment::{Environment, HttpEndpoint};
 use serde::Deserialize;
+use tidemark_rules::batching::Cadence;
 use tidemark_rules::snapshot::Order;
 use tidemark_schemas::clickhouse::cluster::Cluster;
 use tidemark_schemas::names::{Names, Places};
@@ -64,7 +65,7 @@ pub struct ProducerConfig {
     #[serde(deserialize_with = "file::size")]
     pub batch_bytes: ByteSize,
     #[serde(with = "humantime_serde")]
-    pub flush_interval: Duration,
+    pub flush_interval: Option<Duration>,
     #[serde(deserialize_with = "file::size")]
     pub max_row_bytes: ByteSize,
     #[serde(deserialize_with = "file::size")]
@@ -77,13 +78,20 @@ pub struct ProducerConfig {
     pub load_rows_per_second: Option<NonZeroUsize>,
 }
 
+impl ProducerConfig {
+    pub fn cadence(&self) -> Cadence {
+        let by_work = Cadence { shortest: Duration::from_millis(25), longest: Duration::from_millis(100) };
+        self.flush_interval.map_or(by_work, Cadence::fixed)
+    }
+}
+
 impl Default for ProducerConfig {
     fn default() -> Self {
         Self {
             order: Order::Strict,
             batch_rows: count(20_000),
             batch_bytes: ByteSize::mib(8),
-            flush_interval: Duration::from_millis(100),
+            flush_interval: None,
             max_row_bytes: ByteSize::mib(20),
             max_outbox_bytes: ByteSize::gib(10),
             max_kept_bytes: ByteSize::mib(256),
@@ -100,16 +108,19 @@ pub struct SinkConfig {
     #[serde(deserialize_with = "file::size")]
     pub batch_bytes: ByteSize,
     #[serde(with = "humantime_serde")]
-    pub flush_interval: Duration,
+    pub flush_interval: Option<Duration>,
+}
+
+impl SinkConfig {
+    pub fn cadence(&self) -> Cadence {
+        let by_work = Cadence { shortest: Duration::from_millis(50), longest: Duration::from_millis(500) };
+        self.flush_interval.map_or(by_work, Cadence::fixed)
+    }
 }
 
 impl Default for SinkConfig {
     fn default() -> Self {
-        Self {
-            batch_rows: count(100_000),
-            batch_bytes: ByteSize::mib(16),
-            flush_interval: Duration::from_millis(500),
-        }
+        Self { batch_rows: count(100_000), batch_bytes: ByteSize::mib(16), flush_interval: None }
     }
 }
 

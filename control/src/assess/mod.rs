@@ -208,7 +208,7 @@ impl Assessor {
 
     /// The assessment once ordinary lag has had time to pass. A copy that still lags is asked why.
     pub async fn assess_settled(&mut self) -> Result<Assessment> {
-        let flushes = self.config.producer.flush_interval + self.config.sink.flush_interval;
+        let flushes = self.config.producer.cadence().longest + self.config.sink.cadence().longest;
         let deadline = Instant::now() + (flushes + Duration::from_secs(1)).min(MAX_GRACE);
         let mut assessment = self.assess(None).await?;
         while assessment.is_in_passing() && Instant::now() < deadline {

@@ -1,5 +1,6 @@
 //! The producer's main loop: when to poll the outbox, what to report, and what to watch in between.
 
+mod draws;
 mod hydrate;
 mod late;
 mod poll;
@@ -12,11 +13,12 @@ use tidemark_connect::{Result, metrics};
 use tidemark_control::Store;
 use tidemark_rules::Seq;
 use tidemark_rules::backoff::{Backoff, relaxed};
-use tidemark_rules::batching::PageSize;
+use tidemark_rules::batching::{Cadence, PageSize};
 use tidemark_rules::frontier::Frontier;
 use tidemark_rules::snapshot::LateRows;
 use tokio::sync::mpsc;
 
+use self::draws::Draws;
 use self::poll::{Connections, Poll};
 use crate::aside::Aside;
 use crate::batch::Batch;
@@ -27,6 +29,8 @@ use crate::term::Term;
 /// How often the catalog, the sequence and the topics are looked at when no batch does it.
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_RELAXED_POLL: Duration = Duration::from_millis(500);
+/// A draw is seen before its transaction commits.
+const FIRST_LOOK_FOR_COMMIT: Duration = Duration::from_millis(1);
 const GAP_LOG_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Reader<'a> {
@@ -83,8 +87,11 @@ impl<'a> Reader<'a> {
     /// Returns at shutdown, or when the term has to start over.
     pub async fn run(mut self, store: Store) -> Result<()> {
         let producer = self.term.producer;
+        let mut draws = Draws::open(producer, &store, &self.plan.survey.outbox).await?;
         let mut connections = self.connections(store).await?;
-        let interval = producer.config.producer.flush_interval;
+        let cadence = producer.config.producer.cadence();
+        let interval = cadence.longest;
+        let mut commit_backoff = Backoff::new(FIRST_LOOK_FOR_COMMIT, MAX_RELAXED_POLL);
         let mut gap_backoff = Backoff::new(Duration::from_millis(5), interval);
         let (mut watched, mut worked) = (Instant::now(), Instant::now());
         while !producer.shutdown.is_cancelled() {
@@ -101,10 +108,18 @@ impl<'a> Reader<'a> {
             let poll = Box::pin(self.poll(&connections)).await?;
             let at_rest = relaxed(interval, worked.elapsed()).min(MAX_RELAXED_POLL.max(interval));
             let stale = matches!(poll, Poll::Stale);
+            // Once this much of the pause is over, a draw ends it.
+            let mut rest = Duration::MAX;
             let pause = match poll {
                 Poll::Idle => {
                     self.report_caught_up(began);
-                    self.flowing(at_rest)
+                    // A poll walks through an open writer's rows.
+                    rest = Cadence { shortest: Duration::ZERO, ..cadence }.after(began.elapsed());
+                    let awaits_commit = draws.last > self.frontier.watermark();
+                    self.flowing(match awaits_commit {
+                        true => commit_backoff.next_delay().max(rest).min(at_rest),
+                        false => at_rest,
+                    })
                 }
                 Poll::Again | Poll::Stale => Duration::ZERO,
                 Poll::Locked => gap_backoff.next_delay(),
@@ -126,11 +141,12 @@ impl<'a> Reader<'a> {
                     gap_backoff.reset();
                     self.locked_since = None;
                     let is_empty = batch.streams.iter().all(|events| events.events.is_empty());
+                    rest = cadence.after(began.elapsed());
                     let pause = if is_empty && self.late.is_some() {
                         at_rest
                     } else {
                         worked = began;
-                        interval
+                        rest
                     };
                     self.held.clone_from(&batch.held);
                     self.term.read_through.send_replace(batch.through);
@@ -145,8 +161,16 @@ impl<'a> Reader<'a> {
                 }
             }
             if !pause.is_zero() {
-                let due = tokio::time::timeout_at((began + pause).into(), self.term.queued.notified());
-                producer.shutdown.run_until_cancelled(due).await;
+                let drawn = async {
+                    tokio::time::sleep_until((began + rest.min(pause)).into()).await;
+                    let (outbox, watermark) = (&self.plan.survey.outbox, self.frontier.watermark());
+                    draws.wait(outbox, watermark, began + pause, worked.elapsed()).await
+                };
+                tokio::select! {
+                    is_drawn = Box::pin(drawn) => if is_drawn? { commit_backoff.reset() },
+                    () = self.term.queued.notified() => {}
+                    () = producer.shutdown.cancelled() => {}
+                }
             }
         }
         Ok(())

@@ -6,6 +6,7 @@ mod capture;
 mod crashes;
 mod damage;
 mod differential;
+mod draws;
 mod frontier;
 mod hydration;
 mod lastval;
