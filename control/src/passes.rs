@@ -55,15 +55,16 @@ impl Store {
         self.query(&sql, &[&stream, &runner, &text.as_deref()]).await.map(drop)
     }
 
-    /// `verified` is the watermark at which the pass found the copy equal, if it did.
+    /// `verified` is the watermark at which the pass found the copy equal, if it did. The runner's checkpoint goes.
     pub async fn conclude_pass(
         &self,
         schema: &StreamSchema,
+        runner: &str,
         leftover: Option<&Leftover>,
         verified: Option<Seq>,
     ) -> Result<()> {
         let sql = format!(
-            "UPDATE {}.streams SET finding = $2, finding_mend = $3, is_braked = $4, verified = coalesce($5, verified), \
+            "UPDATE {}.streams SET passes = passes - $7, finding = $2, finding_mend = $3, is_braked = $4, verified = coalesce($5, verified), \
              verified_at = CASE WHEN $5 IS NULL THEN verified_at ELSE now() END, is_unverified = is_unverified AND $2 IS NOT NULL \
              WHERE name = $1 AND (binding #>> '{{schema,generation}}')::int8 = $6",
             self.schema
@@ -71,8 +72,8 @@ impl Store {
         let (cause, mend) =
             leftover.map(|left| (left.problem.cause.as_str(), left.problem.mend.as_str())).unzip();
         let is_braked = leftover.is_some_and(|left| left.is_braked);
-        let params: [&dyn Param; 6] =
-            [&schema.stream, &cause, &mend, &is_braked, &verified, &i64::from(schema.generation)];
+        let params: [&dyn Param; 7] =
+            [&schema.stream, &cause, &mend, &is_braked, &verified, &i64::from(schema.generation), &runner];
         self.query(&sql, &params).await.map(drop)
     }
 

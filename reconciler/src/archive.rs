@@ -5,6 +5,7 @@ use tidemark_rules::batching::KeyBudget;
 use tidemark_rules::provenance::Provenance;
 
 use crate::Reconciler;
+use crate::round::Round;
 use crate::subject::{Key, Subject};
 
 /// How many keys are queued at once, so that a live change never finds many ahead of it.
@@ -14,7 +15,8 @@ impl Reconciler {
     /// Returns how many archived rows met `condition`, which is ClickHouse's SQL, once none does.
     pub async fn erase(&self, stream: &str, condition: &str, dry_run: bool) -> Result<u64> {
         self.connect().await?.survey().await?.stream(stream)?;
-        let subject = Subject::prepare(self, stream).await?;
+        let round = Round::open(self, Some(stream)).await?;
+        let subject = round.subject(stream).await?;
         if subject.table.awaits_swap() {
             return Err(Error::refused(
                 format!("stream {stream} is being rebuilt"),

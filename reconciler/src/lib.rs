@@ -12,24 +12,24 @@ mod pass;
 mod patience;
 pub mod reclaim;
 mod report;
+mod round;
 mod schedule;
 mod service;
 mod subject;
 mod walk;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use tidemark_connect::Result;
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_connect::config::Config;
 use tidemark_connect::kafka::KafkaEndpoint;
 use tidemark_connect::postgres::PostgresEndpoint;
-use tidemark_connect::{ErrorKind, Result};
 use tidemark_control::Store;
 
-use crate::pass::Pass;
 use crate::patience::Patience;
 pub use crate::report::{Depth, Outcome, Report, StreamReport};
-use crate::subject::Subject;
+use crate::round::Round;
 
 /// How often a pass starts again because the tables changed under it.
 const MAX_RESTARTS: usize = 10;
@@ -82,39 +82,51 @@ impl Reconciler {
         options: Options,
         progress: Progress<'_>,
     ) -> Result<Report> {
-        let survey = self.connect().await?.survey().await?;
-        let mut streams = Vec::new();
-        for stream in survey.select(stream)? {
-            streams.push(self.pass(stream.binding().name(), options, progress).await);
+        let round = Round::open(self, None).await?;
+        let streams: Vec<_> =
+            round.survey.select(stream)?.iter().map(|it| it.binding().name().to_owned()).collect();
+        let streams: Vec<_> = streams.iter().map(String::as_str).collect();
+        Ok(Report::new(self.passes(Some(round), &streams, options, progress).await))
+    }
+
+    /// A report for each stream, in order. The short passes share `round`, if there is one.
+    async fn passes(
+        &self,
+        round: Option<Round<'_>>,
+        streams: &[&str],
+        options: Options,
+        progress: Progress<'_>,
+    ) -> Vec<StreamReport> {
+        let mut shared = Vec::new();
+        if let Some(round) = round {
+            // Whatever failed is met again below, and reported for each stream that it concerns.
+            shared = Box::pin(round.short_passes(streams, options, progress)).await.unwrap_or_default();
         }
-        Ok(Report::new(streams))
+        let mut reports = Vec::new();
+        for stream in streams {
+            reports.push(match shared.extract_if(.., |report| report.stream == *stream).next() {
+                Some(report) if !report.is_worth_repeating() => report,
+                _ => Box::pin(self.pass(stream, options, progress)).await,
+            });
+        }
+        reports
     }
 
     /// A failure is part of the report, beside whatever was found before it.
     async fn pass(&self, stream: &str, mut options: Options, progress: Progress<'_>) -> StreamReport {
-        let began = std::time::Instant::now();
-        let mut restarts = 0;
+        let (began, mut restarts) = (Instant::now(), 0);
         loop {
             let mut report = StreamReport::new(stream, options.depth);
-            let outcome = async {
-                Pass::new(&Subject::prepare(self, stream).await?, options, &mut report, progress).run().await
-            };
-            match outcome.await {
-                Err(error)
-                    if (error.kind.is_stale() || error.kind == ErrorKind::Busy)
-                        && restarts < MAX_RESTARTS =>
-                {
-                    tracing::debug!(stream, "the pass starts again: {error}");
-                    (options.resume, restarts) = (true, restarts + 1);
-                    tokio::time::sleep(Duration::from_millis(200)).await;
-                }
-                outcome => {
-                    report.failure = outcome.err();
-                    report.error = report.failure.as_ref().map(ToString::to_string);
-                    report.seconds = began.elapsed().as_secs_f64();
-                    return report;
-                }
+            let outcome =
+                async { Round::open(self, Some(stream)).await?.pass(options, &mut report, progress).await };
+            let outcome = outcome.await;
+            report.end(outcome, began.elapsed());
+            if !report.is_worth_repeating() || restarts == MAX_RESTARTS {
+                return report;
             }
+            tracing::debug!(stream, error = report.error, "the pass starts again");
+            (options.resume, restarts) = (true, restarts + 1);
+            tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use tidemark_connect::clickhouse::{ParkedRecord, ParkedState};
+use tidemark_connect::clickhouse::{Books, ParkedRecord, ParkedState};
 use tidemark_connect::{Error, ErrorKind, Result, failpoint, metrics};
 use tidemark_rules::batching::{KeyBudget, PageSize};
 use tidemark_rules::comparison::brakes;
 use tidemark_schemas::binding::Problem;
 
-use crate::checkpoint::{Checkpoint, Premise};
+use crate::checkpoint::{Checkpoint, Ending, Premise};
 use crate::confirm::Finding;
 use crate::report::{Depth, StreamReport};
 use crate::subject::{Key, Subject};
@@ -18,6 +18,9 @@ use crate::{Options, Progress};
 
 /// The bytes of rows that one chunk may stream past.
 const CHUNK_BYTES: usize = 64 << 20;
+/// How many chunks are read at once where PostgreSQL has no part in it. Each of the copy's parts has such keys from all
+/// over, and is read in whole granules.
+const SORTED_CHUNKS: usize = 3;
 /// Confirming waits for the served watermark, so suspects are gathered up to this many, up to a
 /// [`KeyBudget`], or for this long.
 const MAX_SUSPECTS: usize = 10_000;
@@ -45,6 +48,8 @@ pub struct Pass<'a> {
     /// What the brake's share is a share of.
     brake_rows: Option<u64>,
     brake: Option<Problem>,
+    /// Of a full pass that has walked both sides.
+    premise: Option<Premise>,
 }
 
 impl<'a> Pass<'a> {
@@ -65,12 +70,13 @@ impl<'a> Pass<'a> {
             held_keys: KeyBudget::default(),
             brake_rows: None,
             brake: None,
+            premise: None,
         }
     }
 
-    pub async fn run(mut self) -> Result<()> {
-        self.report.watermark = Some(self.subject.served(0).await?);
-        let estimate = self.subject.store.estimate_rows(self.subject.binding(), None).await?;
+    /// `estimate` is of PostgreSQL's rows. Nothing counts until [`Self::end`].
+    pub async fn run(&mut self, estimate: u64) -> Result<()> {
+        self.report.watermark = Some(self.subject.first_served);
         match self.options.depth {
             Depth::Summary => self.summary(estimate).await,
             Depth::Partitions => self.partitions().await,
@@ -89,12 +95,12 @@ impl<'a> Pass<'a> {
             (estimate, stored, keys.len() as u64);
         // Only the half of the sample that came from the copy can need deleting.
         self.brake_rows = Some(keys.len() as u64 / 2);
-        self.settle(keys).await?;
+        self.settle(subject.suspects_among(keys).await?).await?;
         if !self.applies_brake().await? {
             let held = std::mem::take(&mut self.held);
             self.repair(&held).await?;
         }
-        self.count_parked().await
+        Ok(())
     }
 
     /// A partition that has gone or was emptied gains no row, so only the copy's keys are suspects.
@@ -139,19 +145,18 @@ impl<'a> Pass<'a> {
         let premise = Premise {
             table_uuid: subject.table.uuid.clone(),
             schema: subject.table.schema().rank(),
+            files: binding.source.table.members.values().map(|member| member.file).collect(),
             resyncs: resyncs.iter().map(|resync| resync.id).collect(),
-            holes: subject.clickhouse.open_holes(std::slice::from_ref(&subject.table)).await?,
+            holes: match subject.has_holes {
+                true => subject.clickhouse.open_holes(std::slice::from_ref(&subject.table)).await?,
+                false => Vec::new(),
+            },
             repair: self.options.repair,
             brake: self.deletions == Deletions::Hold,
         };
-        let mut position = subject.start();
-        match subject
-            .checkpoint(runner)
-            .await?
-            .filter(|checkpoint| self.options.resume && checkpoint.premise == premise)
-        {
-            Some(checkpoint) => (position, *self.report) = (checkpoint.position, checkpoint.report),
-            None => subject.save_checkpoint(runner, None).await?,
+        let mut position = Position::START;
+        if let Some(checkpoint) = subject.take_up(runner, &premise, self.options.resume).await? {
+            (position, *self.report) = (checkpoint.position, checkpoint.report);
         }
 
         failpoint("before_walk");
@@ -162,28 +167,46 @@ impl<'a> Pass<'a> {
                 self.repair(&held).await?;
             } else {
                 self.deletions = Deletions::Only;
-                self.walk(subject.start(), None, estimate).await?;
+                self.walk(Position::START, None, estimate).await?;
             }
         }
-        // A TRUNCATE in the middle of a walk yields no suspect, and must not pass for a clean result.
-        subject.check_unchanged().await?;
-        if self.options.repair && !resyncs.is_empty() {
-            subject.retry_parked().await?;
+        self.premise = Some(premise);
+        Ok(())
+    }
+
+    /// Its subject, if it has walked both sides.
+    pub fn walked(&self) -> Option<&'a Subject<'a>> {
+        self.premise.as_ref().map(|_| self.subject)
+    }
+
+    pub async fn retry_parked(&self) -> Result<()> {
+        if self.options.repair && self.premise.as_ref().is_some_and(|premise| !premise.resyncs.is_empty()) {
+            self.subject.retry_parked().await?;
         }
-        self.count_parked().await?;
-        subject.save_checkpoint(runner, None).await?;
-        subject.conclude(&premise, self.report, self.brake.take()).await
+        Ok(())
+    }
+
+    /// `books` must have been read after [`Self::retry_parked`].
+    pub async fn end(mut self, books: &Books) -> Result<Option<Ending<'a>>> {
+        if books.parked(&self.subject.table) > 0 && self.options.depth != Depth::Partitions {
+            self.count_parked().await?;
+        }
+        let Some(premise) = self.premise else { return Ok(None) };
+        self.subject.ending(self.options.runner, premise, self.report, self.brake).await.map(Some)
     }
 
     async fn walk(&mut self, mut position: Position, premise: Option<&Premise>, estimate: u64) -> Result<()> {
         let subject = self.subject;
-        let max_rows =
-            subject.config.chunk_rows.get().min(self.options.rows_per_second.unwrap_or(usize::MAX));
-        let mut page = PageSize::new(max_rows, CHUNK_BYTES);
+        let [mut usual_page, mut sorted_page] = [1, SORTED_CHUNKS].map(|chunks| {
+            let max_rows = subject.config.chunk_rows.get() * chunks;
+            PageSize::new(max_rows.min(self.options.rows_per_second.unwrap_or(usize::MAX)), CHUNK_BYTES)
+        });
         let (mut suspects, mut gathered) = (HashSet::new(), KeyBudget::default());
         let (mut settled_at, mut moved_at) = (Instant::now(), Instant::now());
         while position != Position::End {
             let began = Instant::now();
+            let page =
+                if matches!(position, Position::Sorted { .. }) { &mut sorted_page } else { &mut usual_page };
             let chunk = match subject.chunk(&position, page.rows()).await {
                 Ok(chunk) => chunk,
                 Err(error)
@@ -197,7 +220,7 @@ impl<'a> Pass<'a> {
             let rows = chunk.source_rows.max(chunk.copy_rows);
             page.record(rows, chunk.bytes);
             if self.deletions != Deletions::Only {
-                if matches!((&position, &chunk.next), (Position::Both(_), Position::Copy(_))) {
+                if matches!((&position, &chunk.next), (Position::Both(_), Position::Sorting { .. })) {
                     *self.report = StreamReport {
                         watermark: self.report.watermark,
                         ..StreamReport::new(&self.report.stream, Depth::Full)
@@ -245,6 +268,7 @@ impl<'a> Pass<'a> {
         let subject = self.subject;
         for suspects in suspects.chunks(MAX_SUSPECTS) {
             let confirmed = subject.confirm(suspects.to_vec()).await?;
+            self.report.rechecked += suspects.len() as u64;
             let (deletions, mut repairs): (Vec<_>, Vec<_>) =
                 confirmed.findings.into_iter().partition(|finding| finding.kind.repair_deletes());
             if self.deletions == Deletions::Only {
@@ -295,7 +319,7 @@ impl<'a> Pass<'a> {
         let rows = self.brake_rows().await?;
         if brakes(deletions, rows, share) {
             let (subject, stream) = (self.subject, &self.report.stream);
-            let resyncs = subject.store.resyncs_with_queued(&subject.survey).await?;
+            let resyncs = subject.store.resyncs_with_queued(subject.survey).await?;
             let is_explained = resyncs.iter().any(|resync| resync.stream == *stream && resync.explained);
             if is_explained && self.options.depth == Depth::Full && !subject.binding().loses_changes() {
                 return Err(Error::changed("a change that takes many rows away came during the pass"));

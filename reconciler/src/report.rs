@@ -1,10 +1,11 @@
 //! What a pass found. It names keys and never other values.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
-use tidemark_connect::Error;
+use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::Seq;
 use tidemark_rules::comparison::Difference;
 
@@ -40,6 +41,8 @@ pub struct StreamReport {
     pub source_rows: u64,
     pub copy_rows: u64,
     pub compared: u64,
+    /// Keys that seemed to differ and were read again. Most were being written.
+    pub rechecked: u64,
     pub differences: BTreeMap<Difference, u64>,
     /// Keys, by kind of difference and under `unchecked`.
     pub samples: BTreeMap<String, Vec<Json>>,
@@ -69,6 +72,7 @@ impl StreamReport {
             source_rows: 0,
             copy_rows: 0,
             compared: 0,
+            rechecked: 0,
             differences: Difference::ALL.into_iter().map(|kind| (kind, 0)).collect(),
             samples: BTreeMap::new(),
             repaired: 0,
@@ -80,6 +84,17 @@ impl StreamReport {
             failure: None,
             seconds: 0.0,
         }
+    }
+
+    pub(crate) fn end(&mut self, outcome: Result<()>, took: Duration) {
+        self.failure = outcome.err();
+        self.error = self.failure.as_ref().map(ToString::to_string);
+        self.seconds = took.as_secs_f64();
+    }
+
+    /// It failed only because a table changed or was locked.
+    pub(crate) fn is_worth_repeating(&self) -> bool {
+        self.failure.as_ref().is_some_and(|error| error.kind.is_stale() || error.kind == ErrorKind::Busy)
     }
 
     pub(crate) fn sample(&mut self, kind: &str, key: impl FnOnce() -> Json) {

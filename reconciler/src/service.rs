@@ -1,4 +1,4 @@
-//! The reconciler as a service: one pass at a time, and the most pressing first.
+//! The reconciler as a service: one pass at a time, and the most pressing first. Summaries go in rounds.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
@@ -13,6 +13,7 @@ use tidemark_rules::comparison::Difference;
 use tidemark_schemas::binding::Problem;
 use tokio_util::sync::CancellationToken;
 
+use crate::round::Round;
 use crate::schedule::{Due, Owed, Schedule};
 use crate::{Depth, Options, Reconciler, StreamReport};
 
@@ -24,6 +25,9 @@ const HEARTBEAT: Duration = Duration::from_secs(3);
 const DEFAULT_ROWS_PER_SECOND: usize = 100_000;
 /// A routine pass that has had to give way is then left alone for this long, in which it reaches a checkpoint.
 const ROUTINE_TURN: Duration = Duration::from_secs(10);
+
+/// How many streams' summaries share a round, all of which is given up for a pressing pass.
+const SUMMARIES_AT_ONCE: usize = 50;
 
 type Schedules = HashMap<String, Schedule>;
 
@@ -95,7 +99,13 @@ impl Reconciler {
                 tokio::time::sleep(TICK.min(self.config.reconciler.summary_interval)).await;
                 continue;
             };
-            let (due, began) = (due.swap_remove(place), Instant::now());
+            let mut turn = vec![due.swap_remove(place)];
+            if turn[0].depth == Depth::Summary {
+                turn.extend(
+                    due.into_iter().filter(|due| due.depth == Depth::Summary).take(SUMMARIES_AT_ONCE - 1),
+                );
+            }
+            let (due, began) = (&turn[0], Instant::now());
             let protection = if is_starved || routine_is_owed { ROUTINE_TURN } else { Duration::ZERO };
             let give_way = async {
                 let mut was_held_up = false;
@@ -103,7 +113,7 @@ impl Reconciler {
                     tokio::time::sleep(TICK).await;
                     let agenda = self.agenda(&store, schedules, &mut seen).await?;
                     let is_outranked = !due.is_urgent() && agenda.due.iter().any(Due::is_urgent);
-                    let is_held_up = agenda.held_up.contains(&due.stream);
+                    let is_held_up = turn.iter().any(|due| agenda.held_up.contains(&due.stream));
                     if (is_outranked && began.elapsed() > protection) || (is_held_up && was_held_up) {
                         return Ok::<_, Error>(());
                     }
@@ -111,17 +121,18 @@ impl Reconciler {
                 }
             };
             // A pass that is dropped carries on from its checkpoint.
-            let report = tokio::select! {
-                report = Box::pin(self.run_due(&due, health)) => Some(report),
+            let reports = tokio::select! {
+                reports = Box::pin(self.run_due(&turn)) => Some(reports),
                 given_way = Box::pin(give_way) => given_way.map(|()| None)?,
             };
             if !due.is_urgent() || routine.is_none() {
                 last_routine = Instant::now();
             }
             if !due.is_urgent() {
-                routine_is_owed = report.is_none();
+                routine_is_owed = reports.is_none();
             }
-            if let Some(report) = report {
+            for (due, report) in turn.into_iter().zip(reports.unwrap_or_default()) {
+                announce(&report, health);
                 store.note_refusal(&due.stream, refusal(&report).as_ref()).await?;
                 schedules.entry(due.stream.clone()).or_default().note(&self.config.reconciler, due, &report);
                 seen.holes.take_if(|(_, holes)| !holes.is_empty());
@@ -185,32 +196,37 @@ impl Reconciler {
         }
     }
 
-    async fn run_due(&self, Due { stream, depth, .. }: &Due, health: &StageHealth) -> StreamReport {
-        let config = &self.config.reconciler;
+    /// They are all of one depth.
+    async fn run_due(&self, turn: &[Due]) -> Vec<StreamReport> {
+        let (config, depth) = (&self.config.reconciler, turn[0].depth);
         let options = Options {
-            depth: *depth,
+            depth,
             // What a summary finds is left to the full pass that follows it, whose brake sees the whole table.
-            repair: config.repair && *depth != Depth::Summary,
+            repair: config.repair && depth != Depth::Summary,
             allow_deletes: false,
             resume: true,
             rows_per_second: Some(config.rows_per_second.map_or(DEFAULT_ROWS_PER_SECOND, usize::from)),
             runner: "service",
         };
         self.patience.forgive();
-        let report = self.pass(stream, options, &|_, _, _| {}).await;
-        if let Some(mut error) = failure(&report) {
-            if error.kind.is_stale() {
-                error.kind = ErrorKind::Unavailable;
-            }
-            health.failed(&error);
-            return report;
+        let streams: Vec<_> = turn.iter().map(|due| due.stream.as_str()).collect();
+        let round = if streams.len() > 1 { Round::open(self, None).await.ok() } else { None };
+        self.passes(round, &streams, options, &|_, _, _| {}).await
+    }
+}
+
+fn announce(report: &StreamReport, health: &StageHealth) {
+    if let Some(mut error) = failure(report) {
+        if error.kind.is_stale() {
+            error.kind = ErrorKind::Unavailable;
         }
-        log(&report);
-        if *depth == Depth::Full {
-            metrics::UNCHECKED.with_label_values(&[stream]).set(report.unchecked as i64);
-            metrics::BRAKED.with_label_values(&[stream]).set(report.braked.is_some().into());
-        }
-        report
+        health.failed(&error);
+        return;
+    }
+    log(report);
+    if report.depth == Depth::Full {
+        metrics::UNCHECKED.with_label_values(&[&report.stream]).set(report.unchecked as i64);
+        metrics::BRAKED.with_label_values(&[&report.stream]).set(report.braked.is_some().into());
     }
 }
 

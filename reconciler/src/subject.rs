@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde_json::Value as Json;
-use tidemark_connect::clickhouse::{ClickHouse, Table};
+use tidemark_connect::clickhouse::{Books, ClickHouse, Table};
 use tidemark_connect::config::ReconcilerConfig;
 use tidemark_connect::kafka::KafkaEndpoint;
 use tidemark_connect::postgres::{RowReader, SourceRow};
@@ -12,14 +12,12 @@ use tidemark_control::{Store, Survey};
 use tidemark_rules::Seq;
 use tidemark_rules::comparison::Digest;
 use tidemark_rules::provenance::Provenance;
-use tidemark_rules::suspension::Cause;
-use tidemark_rules::verdict::State;
 use tidemark_schemas::archive::Places;
 use tidemark_schemas::binding::Binding;
 use tidemark_schemas::codec::Transcoder;
 
-use crate::Reconciler;
 use crate::patience::Patience;
+use crate::round::Round;
 
 /// A key as ClickHouse stores it.
 pub type Key = Vec<u8>;
@@ -28,12 +26,16 @@ pub type Key = Vec<u8>;
 const UNCARRIED: Digest = Digest::MAX;
 
 pub struct Subject<'a> {
-    pub store: Store,
+    round: &'a Round<'a>,
+    pub store: &'a Store,
     pub clickhouse: &'a ClickHouse,
     pub kafka: Option<&'a KafkaEndpoint>,
     pub config: &'a ReconcilerConfig,
     patience: &'a Patience,
-    pub survey: Survey,
+    pub survey: &'a Survey,
+    /// The served watermark before anything was compared, and whether there was a hole then.
+    pub first_served: Seq,
+    pub has_holes: bool,
     pub rows: RowReader,
     pub table: Table,
     transcoder: Transcoder,
@@ -73,56 +75,27 @@ impl Digester<'_> {
 }
 
 impl<'a> Subject<'a> {
-    /// Waits until the stream's loads are done and all that has committed is served, since until then most
-    /// differences would only be rows on their way.
-    pub async fn prepare(reconciler: &'a Reconciler, stream: &str) -> Result<Self> {
-        let (store, clickhouse, config) =
-            (reconciler.connect().await?, &reconciler.clickhouse, &reconciler.config.reconciler);
-        let survey = store.follow(Some(stream)).await?;
-        let surveyed = survey.stream(stream)?;
-        if let Some(problem) = surveyed.blocked() {
-            return Err(problem.clone().into());
-        }
-        // A lock or a migration may be over in a moment. Any other suspension would only be waited for in vain.
-        let (of_producer, of_sinks) = (store.suspensions().await?, clickhouse.suspensions().await?);
-        let trouble = of_producer.trouble(stream).or(of_sinks.get(stream));
-        if let Some(trouble) =
-            trouble.filter(|it| it.cause != Cause::Blocked && it.cause.reason().state() == State::NotWhole)
-        {
-            return Err(trouble.in_words(stream).into());
-        }
-        let rows = RowReader::new(
-            surveyed.binding().clone(),
-            reconciler.config.producer.max_row_bytes.as_u64() as usize,
-        );
-        rows.probe(&store).await?;
-        store.check_may_write(&survey.pipeline, clickhouse, &reconciler.config).await?;
-        let loading = || async {
-            let loads = store.loads_of(Some(stream)).await?.into_iter().filter(|load| !load.has_failed());
-            let scanned: Vec<_> = loads.map(|load| (load.id, load.scanned)).collect();
-            Ok((scanned.is_empty(), scanned))
-        };
-        let (patience, schema) = (&reconciler.patience, &surveyed.binding().schema);
-        // First, so that a pipeline that is stuck is known by the one thing that all of its streams wait for.
-        patience.served(clickhouse, schema, store.head(&survey.outbox).await?).await?;
-        patience.until("a load", loading).await?;
-        patience.served(clickhouse, schema, store.head(&survey.outbox).await?).await?;
-
-        let table = clickhouse.tables_of(stream).await?.into_iter().find(|table| **table.schema() == *schema);
-        let table = table.ok_or_else(|| Error::changed("the stream's table in ClickHouse has changed"))?;
+    /// `books` must have been read once the stream had caught up.
+    pub fn new(round: &'a Round<'a>, rows: RowReader, tables: &[Table], books: &Books) -> Result<Self> {
+        let (Round { reconciler, store, survey }, schema) = (round, &rows.binding.schema);
+        let table = tables.iter().find(|table| **table.schema() == *schema);
+        let table =
+            table.ok_or_else(|| Error::changed("the stream's table in ClickHouse has changed"))?.clone();
         table.check_intact()?;
-        let transcoder = Transcoder::new(schema, table.layout()).expect("a schema fits its own table");
         Ok(Self {
             store,
-            clickhouse,
+            clickhouse: &reconciler.clickhouse,
             kafka: reconciler.kafka.as_ref(),
-            config,
-            patience,
+            config: &reconciler.config.reconciler,
+            patience: &reconciler.patience,
             places: Places::of(&rows.binding),
+            transcoder: Transcoder::new(schema, table.layout()).expect("a schema fits its own table"),
+            first_served: books.served(schema).unwrap_or(0),
+            has_holes: books.open_holes(&table) > 0,
+            round,
             survey,
             rows,
             table,
-            transcoder,
         })
     }
 
@@ -141,12 +114,7 @@ impl<'a> Subject<'a> {
     /// Returns the served watermark once the copy covers `seq`.
     pub async fn served(&self, seq: Seq) -> Result<Seq> {
         let served = self.patience.served(self.clickhouse, self.table.schema(), seq).await?;
-        if served > self.store.pipeline().await?.intent.watermark {
-            return Err(Error::changed(
-                "the copy is ahead of PostgreSQL, which has gone back in time or is the wrong database",
-            ));
-        }
-        Ok(served)
+        self.round.check_not_ahead(served).await.map(|()| served)
     }
 
     /// Waits until the transactions that have written to the table by now have ended.
@@ -161,17 +129,7 @@ impl<'a> Subject<'a> {
 
     /// Fails if a table has changed since the pass began, which would make its comparisons meaningless.
     pub async fn check_unchanged(&self) -> Result<()> {
-        let has_table = self
-            .clickhouse
-            .tables_of(self.table.stream())
-            .await?
-            .iter()
-            .any(|table| table.uuid == self.table.uuid);
-        if has_table && self.store.is_current(&self.survey).await? {
-            Ok(())
-        } else {
-            Err(Error::changed("a table changed during the pass"))
-        }
+        self.round.check_unchanged(&[self]).await
     }
 
     pub async fn queue<S: AsRef<str>>(&self, provenance: Provenance, keys: &[Vec<S>]) -> Result<Seq> {
@@ -208,7 +166,7 @@ impl<'a> Subject<'a> {
                 found.extend(digester.row(&row));
                 Ok(())
             };
-            match self.rows.by_keys(&self.store, &self.rows.columns_of(&texts[part.clone()]), &[], each).await
+            match self.rows.by_keys(self.store, &self.rows.columns_of(&texts[part.clone()]), &[], each).await
             {
                 // PostgreSQL fails over one of the rows, which is found by halving. The producer parks it.
                 Err(error) if error.kind == ErrorKind::BadData && part.len() > 1 => {

@@ -1,13 +1,14 @@
 //! Finds suspects, a chunk at a time. Each chunk is one short statement on each side.
 //!
-//! No order of keys is assumed to be shared. Where both databases are known to sort alike, one range is read
-//! from each. Elsewhere each side is walked in its own order and its keys are looked up in the other, so that
-//! PostgreSQL's collation never has to be reproduced.
+//! A chunk is one range of keys from both sides. Where the databases may sort the key differently, PostgreSQL's digests
+//! are first written to ClickHouse and read back in its order. So each side is read once however many rows are being
+//! written, the suspects come in the copy's order, and no collation has to be reproduced.
 
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-use tidemark_connect::postgres::{KeyBound, SourceRow};
+use tidemark_connect::clickhouse::Digests;
+use tidemark_connect::postgres::{KeyBound, RowReader, SourceRow};
 use tidemark_connect::{Error, ErrorKind, Result};
 use tidemark_rules::batching::KeyBudget;
 use tidemark_rules::comparison::{Digest, unmatched};
@@ -22,18 +23,50 @@ const KEY_WEIGHT: usize = 16;
 /// Where a walk stands.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Position {
-    /// The same range of both sides.
+    /// The next range of both sides.
     Both(KeyBound),
-    /// The copy's rows, each looked up in PostgreSQL.
-    Copy(Option<Key>),
-    /// PostgreSQL's keys, each looked up in the copy.
-    Source(KeyBound),
+    /// PostgreSQL's next range, which goes to `digests`.
+    Sorting {
+        digests: Digests,
+        by_pages: bool,
+        lower: KeyBound,
+    },
+    /// The next range of `digests` and of the copy.
+    Sorted {
+        digests: Digests,
+        after: Option<Key>,
+    },
     /// The copy's rows in a range where it has many more than PostgreSQL. Every one is a suspect.
     Surplus {
         after: Key,
-        upper: KeyBound,
+        through: Option<Key>,
+        then: Box<Position>,
     },
+    /// All of `digests` has been compared.
+    Spent(Digests),
     End,
+}
+
+impl Position {
+    pub const START: Self = Self::Both(None);
+
+    pub fn digests(&self) -> Option<Digests> {
+        match self {
+            Self::Sorting { digests, .. } | Self::Sorted { digests, .. } | Self::Spent(digests) => {
+                Some(*digests)
+            }
+            Self::Surplus { then, .. } => then.digests(),
+            Self::Both(_) | Self::End => None,
+        }
+    }
+
+    /// This one, after what is left of the copy's range.
+    fn after_surplus(self, after: Option<Key>, through: Option<Key>) -> Self {
+        match after {
+            Some(after) => Self::Surplus { after, through, then: self.into() },
+            None => self,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -56,10 +89,19 @@ struct CopyPage {
     live: Vec<(Key, Digest)>,
     /// The last key, if the page was full.
     more_after: Option<Key>,
+    bytes: usize,
+}
+
+/// A range of PostgreSQL's rows.
+#[derive(Default)]
+struct SourcePage {
+    live: Vec<(Key, Digest)>,
+    rows: usize,
+    bytes: usize,
 }
 
 impl Subject<'_> {
-    pub fn start(&self) -> Position {
+    fn sorts_alike(&self) -> bool {
         let (binding, key) = (self.binding(), &self.table.schema().key);
         let sorts_alike = |(place, column): (usize, usize)| {
             let attribute = binding.attribute(&key[column]);
@@ -71,11 +113,7 @@ impl Subject<'_> {
                     Some(_) => true,
                 }
         };
-        if binding.keyless.is_none() && binding.walk_order().into_iter().enumerate().all(sorts_alike) {
-            Position::Both(None)
-        } else {
-            Position::Copy(None)
-        }
+        binding.keyless.is_none() && binding.walk_order().into_iter().enumerate().all(sorts_alike)
     }
 
     /// Takes fewer than `rows` where their keys would not fit.
@@ -84,7 +122,7 @@ impl Subject<'_> {
             let mut budget = KeyBudget::default();
             let chunk = self.read_chunk(position, rows, &mut budget).await?;
             if !budget.has_refused {
-                return Ok(chunk);
+                return Ok(Chunk { bytes: chunk.bytes.max(budget.bytes * KEY_WEIGHT), ..chunk });
             }
             rows = rows.min(budget.keys);
         }
@@ -94,17 +132,26 @@ impl Subject<'_> {
     async fn read_chunk(&self, position: &Position, rows: usize, budget: &mut KeyBudget) -> Result<Chunk> {
         match position {
             Position::Both(lower) => self.both_sides(lower, rows, budget).await,
-            Position::Copy(after) => self.copy_side(after.as_ref(), rows).await,
-            Position::Source(lower) => self.source_side(lower, rows, budget).await,
-            Position::Surplus { after, upper } => {
-                let page =
-                    self.copy_page(Some(after), self.stored_bound(upper).flatten().as_ref(), rows).await?;
-                let (copy_rows, next) = (page.live.len(), after_range(page.more_after, upper.clone()));
+            Position::Sorting { digests, by_pages, lower } => {
+                self.sort(*digests, *by_pages, lower, rows, budget).await
+            }
+            Position::Sorted { digests, after } => self.sorted(*digests, after.as_ref(), rows, budget).await,
+            Position::Surplus { after, through, then } => {
+                let page = self.copy_page(Some(after), through.as_ref(), rows).await?;
                 Ok(Chunk {
+                    copy_rows: page.live.len(),
                     suspects: page.live.into_iter().map(|(key, _)| key).collect(),
-                    copy_rows,
-                    ..Chunk::empty(next)
+                    ..Chunk::empty((**then).clone().after_surplus(page.more_after, through.clone()))
                 })
+            }
+            Position::Spent(digests) => {
+                // A row that is in neither them nor the copy would pass unseen.
+                let is_whole = self.clickhouse.has_digests(*digests).await?;
+                self.clickhouse.drop_digests(*digests).await;
+                match is_whole {
+                    true => Ok(Chunk::empty(Position::End)),
+                    false => Err(Error::changed("ClickHouse lost some of a pass's digests")),
+                }
             }
             Position::End => Ok(Chunk::empty(Position::End)),
         }
@@ -119,7 +166,7 @@ impl Subject<'_> {
         let queries = &self.table.queries;
         let sql = queries
             .newest_page(&queries.key_between(after.map(Vec::as_slice), upper.map(Vec::as_slice))?, rows);
-        let (mut page, mut seen) = (CopyPage { live: Vec::new(), more_after: None }, 0);
+        let (mut page, mut seen) = (CopyPage { live: Vec::new(), more_after: None, bytes: 0 }, 0);
         let mut budget = KeyBudget::default();
         self.clickhouse
             .stored_rows(&self.table, &sql, |row| {
@@ -128,7 +175,7 @@ impl Subject<'_> {
                 }
                 let digest = self.table.layout().summarise(&row).content.filter(|_| budget.admits(row.key));
                 page.live.extend(digest.map(|digest| (row.key.to_vec(), digest)));
-                seen += 1;
+                (seen, page.bytes) = (seen + 1, page.bytes + row.bytes.len());
                 if seen == rows || budget.is_spent() {
                     page.more_after = Some(row.key.to_vec());
                 }
@@ -140,6 +187,7 @@ impl Subject<'_> {
     /// Yields a range that was measured to have `rows` rows, and gives up if it has since gained many more.
     async fn source_range(
         &self,
+        reader: &RowReader,
         range: (&KeyBound, &KeyBound),
         values: bool,
         rows: usize,
@@ -151,7 +199,7 @@ impl Subject<'_> {
             seen += 1;
             Ok(())
         };
-        self.rows.in_range(&self.store, None, range, values, limit, each).await?;
+        reader.in_range(self.store, None, range, values, limit, each).await?;
         if seen < limit {
             Ok(seen)
         } else {
@@ -159,71 +207,126 @@ impl Subject<'_> {
         }
     }
 
-    async fn source_chunk_end(&self, lower: &KeyBound, rows: usize) -> Result<KeyBound> {
-        self.rows.chunk_end(&self.store, None, lower, rows).await
+    async fn source_page(
+        &self,
+        reader: &RowReader,
+        range: (&KeyBound, &KeyBound),
+        rows: usize,
+        budget: &mut KeyBudget,
+    ) -> Result<SourcePage> {
+        let (mut digester, mut live) = (self.digester(), Vec::with_capacity(rows));
+        // Only a look-up can count the duplicates in a table without a key.
+        if self.binding().keyless.is_none() {
+            let each =
+                |row: &SourceRow<'_>| live.extend(digester.row(row).filter(|(key, _)| budget.admits(key)));
+            match self.source_range(reader, range, true, rows, each).await {
+                // PostgreSQL fails over some row's values, which a look-up finds.
+                Err(error) if error.kind == ErrorKind::BadData => *budget = KeyBudget::default(),
+                seen => return Ok(SourcePage { rows: seen?, live, bytes: digester.bytes }),
+            }
+        }
+        let mut keys = HashSet::new();
+        let each = |row: &SourceRow<'_>| keys.extend(digester.key(row).filter(|key| budget.admits(key)));
+        let rows = self.source_range(reader, range, false, rows, each).await?;
+        let (live, bytes) = self.source_rows(&Vec::from_iter(keys)).await?;
+        Ok(SourcePage { live: live.into_iter().collect(), rows, bytes })
     }
 
-    async fn both_sides(&self, lower: &KeyBound, rows: usize, budget: &mut KeyBudget) -> Result<Chunk> {
-        let upper = self.source_chunk_end(lower, rows).await?;
-        let (Some(after), Some(through)) = (self.stored_bound(lower), self.stored_bound(&upper)) else {
-            return Ok(Chunk::empty(Position::Copy(None)));
-        };
-        let (mut digester, mut source) = (self.digester(), Vec::with_capacity(rows));
-        let each =
-            |row: &SourceRow<'_>| source.extend(digester.row(row).filter(|(key, _)| budget.admits(key)));
-        let (source_rows, page) = tokio::join!(
-            self.source_range((lower, &upper), true, rows, each),
-            self.copy_page(after.as_ref(), through.as_ref(), 2 * rows + 1000)
-        );
-        let source_rows = match source_rows {
-            // PostgreSQL fails over some row's values, so the keys are read first.
-            Err(error) if error.kind == ErrorKind::BadData => {
-                let mut keys = Vec::new();
-                *budget = KeyBudget::default();
-                let each =
-                    |row: &SourceRow<'_>| keys.extend(digester.key(row).filter(|key| budget.admits(key)));
-                let seen = self.source_range((lower, &upper), false, rows, each).await?;
-                source = self.source_rows(&keys).await?.0.into_iter().collect();
-                seen
-            }
-            seen => seen?,
-        };
-        let page = page?;
-        let copy_rows = page.live.len();
-        let (mut unseen, mut suspects) = unmatched(source, page.live);
-        if page.more_after.is_some() {
+    /// Compares the two sides of a range that ends at `through`.
+    async fn compare(
+        &self,
+        source: SourcePage,
+        copy: CopyPage,
+        through: Option<Key>,
+        then: Position,
+    ) -> Result<Chunk> {
+        let (source_rows, copy_rows, bytes) = (source.rows, copy.live.len(), source.bytes.max(copy.bytes));
+        let (mut unseen, mut suspects) = unmatched(source.live, copy.live);
+        if copy.more_after.is_some() {
             // The rest of the copy's range becomes suspect anyway, so only keys that it lacks are added here.
             unseen = self.not_live(unseen).await?;
         }
         suspects.extend(unseen);
-        let bytes = digester.bytes.max(budget.bytes * KEY_WEIGHT);
-        Ok(Chunk { suspects, source_rows, copy_rows, bytes, next: after_range(page.more_after, upper) })
+        Ok(Chunk {
+            suspects,
+            source_rows,
+            copy_rows,
+            bytes,
+            next: then.after_surplus(copy.more_after, through),
+        })
     }
 
-    async fn copy_side(&self, after: Option<&Key>, rows: usize) -> Result<Chunk> {
-        let page = self.copy_page(after, None, rows).await?;
-        let (keys, digests): (Vec<Key>, Vec<Digest>) = page.live.into_iter().unzip();
-        let (source, bytes) = self.source_rows(&keys).await?;
-        let (copy_rows, bytes) =
-            (keys.len(), bytes.max(keys.iter().map(Vec::len).sum::<usize>() * KEY_WEIGHT));
-        let suspects = keys
-            .into_iter()
-            .zip(digests)
-            .filter(|(key, digest)| source.get(key) != Some(digest))
-            .map(|(key, _)| key)
-            .collect();
-        let next = page.more_after.map_or(Position::Source(None), |last| Position::Copy(Some(last)));
-        Ok(Chunk { suspects, source_rows: 0, copy_rows, bytes, next })
+    async fn both_sides(&self, lower: &KeyBound, rows: usize, budget: &mut KeyBudget) -> Result<Chunk> {
+        let upper = self.rows.chunk_end(self.store, None, lower, rows).await?;
+        // A table that is one chunk needs no order.
+        let is_shared = upper.is_none() || self.sorts_alike();
+        let bounds = is_shared.then(|| self.stored_bound(lower).zip(self.stored_bound(&upper))).flatten();
+        let Some((after, through)) = bounds else {
+            let by_pages = self.rows.may_walk_pages(self.store).await?;
+            return Ok(Chunk::empty(Position::Sorting {
+                digests: Digests::of_new_pass(),
+                by_pages,
+                lower: None,
+            }));
+        };
+        let (source, copy) = tokio::join!(
+            self.source_page(&self.rows, (lower, &upper), rows, budget),
+            self.copy_page(after.as_ref(), through.as_ref(), 2 * rows + 1000)
+        );
+        let then = if upper.is_some() { Position::Both(upper) } else { Position::End };
+        self.compare(source?, copy?, through, then).await
     }
 
-    async fn source_side(&self, lower: &KeyBound, rows: usize, budget: &mut KeyBudget) -> Result<Chunk> {
-        let upper = self.source_chunk_end(lower, rows).await?;
-        let (mut digester, mut keys) = (self.digester(), Vec::new());
-        let each = |row: &SourceRow<'_>| keys.extend(digester.key(row).filter(|key| budget.admits(key)));
-        let source_rows = self.source_range((lower, &upper), false, rows, each).await?;
-        let bytes = budget.bytes * KEY_WEIGHT;
-        let next = if upper.is_some() { Position::Source(upper) } else { Position::End };
-        Ok(Chunk { suspects: self.not_live(keys).await?, source_rows, copy_rows: 0, bytes, next })
+    async fn sort(
+        &self,
+        mut digests: Digests,
+        by_pages: bool,
+        lower: &KeyBound,
+        rows: usize,
+        budget: &mut KeyBudget,
+    ) -> Result<Chunk> {
+        let reader = if by_pages { &self.rows.clone().by_pages() } else { &self.rows };
+        let upper = reader.chunk_end(self.store, None, lower, rows).await?;
+        let page = self.source_page(reader, (lower, &upper), rows, budget).await?;
+        if !budget.has_refused {
+            digests = self.clickhouse.add_digests(&self.table, digests, &page.live).await?;
+        }
+        let next = match upper {
+            Some(_) => Position::Sorting { digests, by_pages, lower: upper },
+            None => Position::Sorted { digests, after: None },
+        };
+        Ok(Chunk { source_rows: page.rows, bytes: page.bytes, ..Chunk::empty(next) })
+    }
+
+    async fn sorted(
+        &self,
+        digests: Digests,
+        after: Option<&Key>,
+        rows: usize,
+        budget: &mut KeyBudget,
+    ) -> Result<Chunk> {
+        let mut live = Vec::with_capacity(rows);
+        let each = |row: (Key, Digest)| live.extend(budget.admits(&row.0).then_some(row));
+        self.clickhouse.digests_after(&self.table, digests, after.map(Vec::as_slice), rows, each).await?;
+        if budget.has_refused {
+            return Ok(Chunk::empty(Position::Sorted { digests, after: after.cloned() }));
+        }
+        let through = live.get(rows - 1).map(|(key, _)| key.clone());
+        live.dedup_by(|later, first| later.0 == first.0);
+        let copy = self.copy_page(after, through.as_ref(), 2 * rows + 1000).await?;
+        let then = match through {
+            Some(_) => Position::Sorted { digests, after: through.clone() },
+            None => Position::Spent(digests),
+        };
+        self.compare(SourcePage { live, ..SourcePage::default() }, copy, through, then).await
+    }
+
+    /// Those of `keys` that differ at a first look, which waits for nothing.
+    pub async fn suspects_among(&self, mut keys: Vec<Key>) -> Result<Vec<Key>> {
+        let ((source, _), copy) =
+            tokio::try_join!(self.source_rows(&keys), self.clickhouse.newest(&self.table, &keys))?;
+        keys.retain(|key| source.get(key).copied() != copy.get(key).and_then(|row| row.content));
+        Ok(keys)
     }
 
     /// Those of `keys` that have no live row in the copy.
@@ -260,19 +363,11 @@ impl Subject<'_> {
             keys.extend(digester.key(&row).filter(|key| budgets[0].admits(key)));
             Ok(())
         };
-        self.rows.sample(&self.store, percent, 2 * wanted, each).await?;
+        self.rows.sample(self.store, percent, 2 * wanted, each).await?;
         let sql = self.table.queries.sampled_keys((copy_rows / wanted as u64).max(1), 2 * wanted);
         self.clickhouse
             .stored_keys(&self.table, &sql, |key| keys.extend(budgets[1].admits(key).then(|| key.to_vec())))
             .await?;
         Ok(keys.into_iter().collect())
-    }
-}
-
-fn after_range(more_after: Option<Key>, upper: KeyBound) -> Position {
-    match (more_after, upper) {
-        (Some(after), upper) => Position::Surplus { after, upper },
-        (None, None) => Position::End,
-        (None, upper) => Position::Both(upper),
     }
 }

@@ -75,6 +75,16 @@ CREATE TABLE IF NOT EXISTS {database}._tidemark_fits{on_cluster} (
 ) ENGINE = {replicated}ReplacingMergeTree(value) ORDER BY (table_uuid, measure)
 SETTINGS {durable} COMMENT '{comment}';
 
+CREATE TABLE IF NOT EXISTS {database}._tidemark_digests{on_cluster} (
+    pass UInt64,
+    -- Keeps a key that was met twice from being merged, so that a count shows whether rows were lost.
+    number UInt64 CODEC(NONE),
+    key String CODEC(NONE),
+    digest UInt128 CODEC(NONE),
+    written_on Date DEFAULT today()
+) ENGINE = {replicated}ReplacingMergeTree PARTITION BY pass ORDER BY (key, number) TTL written_on + INTERVAL 7 DAY
+SETTINGS {durable}, old_parts_lifetime = 30, ttl_only_drop_parts = 1 COMMENT '{comment}';
+
 CREATE TABLE IF NOT EXISTS {database}._tidemark_owner{on_cluster} (
     owner String,
     changed_at DateTime64(6, 'UTC') MATERIALIZED now64(6)

@@ -50,6 +50,7 @@ pub struct RowReader {
     max_row_bytes: usize,
     prelude: String,
     can_be_unclear: bool,
+    walks_pages: bool,
     by_keys: String,
     among_keys: Option<String>,
     /// The query that tells whether the table is too large for its look-ups, and what to say then.
@@ -158,7 +159,25 @@ impl RowReader {
                 .map(|problem| (RowQueries::new(&binding).too_large(), problem)),
             binding: Arc::new(binding),
             max_row_bytes,
+            walks_pages: false,
         }
+    }
+
+    /// Its ranges are those of [`RowQueries::by_pages`].
+    pub fn by_pages(self) -> Self {
+        Self { walks_pages: true, ..self }
+    }
+
+    /// Whether [`Self::by_pages`] will do. The role needs a right to `ctid`, and each update must queue its key.
+    pub async fn may_walk_pages(&self, postgres: &Postgres) -> Result<bool> {
+        let (binding, relation) = (&self.binding, self.binding.source.relation());
+        if !relation.is_table() || binding.captured.is_empty() || binding.loses_changes() {
+            return Ok(false);
+        }
+        let sql = "SELECT FROM pg_class c LEFT JOIN pg_am a ON a.oid = c.relam WHERE c.oid = ANY ($2) \
+             HAVING bool_and(c.relkind = 'p' OR a.amname IS NOT DISTINCT FROM 'heap') AND has_table_privilege($1, 'SELECT')";
+        let members: Vec<u32> = relation.members.keys().copied().collect();
+        Ok(postgres.optional(sql, &[&relation.oid, &members]).await?.is_some())
     }
 
     /// Its [`Self::by_keys`] also finds rows that are soft-deleted or have expired.
@@ -169,7 +188,8 @@ impl RowReader {
     }
 
     pub fn queries(&self) -> RowQueries<'_> {
-        RowQueries::new(&self.binding)
+        let queries = RowQueries::new(&self.binding);
+        if self.walks_pages { queries.by_pages() } else { queries }
     }
 
     async fn read(

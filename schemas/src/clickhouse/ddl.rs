@@ -48,9 +48,10 @@ fn comment(schema: Option<&StreamSchema>) -> String {
 }
 
 pub const SERVED_VIEW: &str = "_tidemark_served";
+pub const DIGESTS: &str = "_tidemark_digests";
 pub const OWNER: &str = "_tidemark_owner";
 /// The tables that [`create_bookkeeping`] makes, in the order in which to drop them.
-pub const BOOKKEEPING: [&str; 8] = [
+pub const BOOKKEEPING: [&str; 9] = [
     SERVED_VIEW,
     "_tidemark_ledger",
     "_tidemark_holes",
@@ -58,6 +59,7 @@ pub const BOOKKEEPING: [&str; 8] = [
     heartbeats::TABLE,
     suspensions::TABLE,
     fits::TABLE,
+    DIGESTS,
     OWNER,
 ];
 
@@ -202,7 +204,8 @@ pub(super) fn column_definitions(schema: &StreamSchema, dialect: Dialect) -> Str
 
 /// A search reads one scope, and pays for the whole granules at both ends of it.
 pub(super) fn table_settings(names: &Names, schema: &StreamSchema) -> String {
-    let durable = durable(names);
+    // A part that is merged away is otherwise kept for eight minutes, in case the merged one was not synced.
+    let durable = format!("{}, old_parts_lifetime = 30", durable(names));
     match &schema.serving.search {
         Some(search) => {
             format!("{durable}, index_granularity = {}", if search.vector.is_some() { 256 } else { 1024 })

@@ -5,6 +5,7 @@
 mod avro;
 mod cells;
 mod cursor;
+mod digests;
 mod encode;
 mod postgres;
 mod reader;

@@ -21,7 +21,7 @@ use crate::value::Value;
 
 /// The bytes of one value, unless it states its own length.
 #[inline]
-fn width(kind: Kind) -> Option<usize> {
+pub(super) fn width(kind: Kind) -> Option<usize> {
     Some(match kind {
         Kind::Bool => 1,
         Kind::Int16 => 2,
@@ -34,7 +34,7 @@ fn width(kind: Kind) -> Option<usize> {
     })
 }
 
-fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
+pub(super) fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     put_varint(out, bytes.len() as u64);
     out.extend_from_slice(bytes);
 }
@@ -64,7 +64,7 @@ pub(super) fn put_absent(out: &mut Vec<u8>, column_type: ColumnType) {
     }
 }
 
-fn raw<'a>(reader: &mut Reader<'a>, kind: Kind) -> Result<&'a [u8]> {
+pub(super) fn raw<'a>(reader: &mut Reader<'a>, kind: Kind) -> Result<&'a [u8]> {
     let length = match width(kind) {
         Some(width) => width,
         None => reader.varint().and_then(|length| reader.bounded(length))?,

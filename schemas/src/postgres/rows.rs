@@ -41,6 +41,8 @@ pub struct RowQueries<'a> {
     /// What every range of keys is narrowed by.
     within: &'a str,
     absent: Absent,
+    /// The column with the row's `ctid`, if ranges go by that and not by the key.
+    place: Option<&'static str>,
 }
 
 /// What becomes of the rows that are soft-deleted or have expired.
@@ -100,7 +102,13 @@ impl<'a> RowQueries<'a> {
             },
             within: "true",
             absent: Absent::Hidden,
+            place: binding.keyless.as_ref().map(|_| keyless::PLACE),
         }
+    }
+
+    /// Ranges follow the table's pages, which reads each once. A row that is updated meanwhile may be missed.
+    pub fn by_pages(self) -> Self {
+        Self { place: self.place.or(Some("ctid")), ..self }
     }
 
     /// For the guard, which has to say why a row is absent.
@@ -305,8 +313,7 @@ impl<'a> RowQueries<'a> {
     fn range(&self, bounds: Bounds) -> String {
         let columns = self.walk_columns();
         let side = |operator: &str, parameter: u8| {
-            if self.binding.keyless.is_some() {
-                let place = keyless::PLACE;
+            if let Some(place) = self.place {
                 return format!(
                     " AND r.{place} OPERATOR(pg_catalog.{operator}) (${parameter})[1]::pg_catalog.tid"
                 );
@@ -323,7 +330,7 @@ impl<'a> RowQueries<'a> {
 
     /// The bound that ends a chunk of `rows` rows, or no row if fewer are left.
     pub fn chunk_end(&self, has_lower: bool, rows: usize) -> String {
-        if self.binding.keyless.is_some() {
+        if self.place.is_some() {
             return keyless::chunk_end(self.binding, self.within, has_lower, rows);
         }
         let columns = list(self.walk_columns().into_iter().map(column_of));

@@ -37,6 +37,7 @@ mod rewind;
 mod rollups;
 mod schema_change;
 mod snapshot;
+mod sorted_pass;
 mod support;
 mod suspension;
 mod topics;

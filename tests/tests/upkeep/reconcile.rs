@@ -59,7 +59,7 @@ async fn long_keys_behind_short_ones_are_published_and_compared_in_bounded_memor
     const LIMIT_MEGABYTES: u64 = 150;
     let pipeline = Pipeline::new().await;
     pipeline.sql(WORDS).await;
-    // One sorts as ClickHouse does, and the other is walked from each side.
+    // One sorts as ClickHouse does, and the other is sorted by it.
     let tables = [("bytes", "C", 4000), ("words", "words", 400)];
     for (table, collation, _) in tables {
         pipeline.sql(&format!("CREATE TABLE {table} (k text COLLATE \"{collation}\" PRIMARY KEY)")).await;
@@ -98,6 +98,14 @@ async fn every_kind_of_key_is_walked_whole_in_small_chunks() {
         ("reordered", "k int, j date, PRIMARY KEY (j, k)", "n % 5, date '1969-12-25' + n / 5".to_owned()),
         ("uuids", "k uuid, PRIMARY KEY (k)", "md5(n::text)::uuid".to_owned()),
         ("words", "k text COLLATE \"words\", PRIMARY KEY (k)", word.to_owned()),
+        ("floats", "k float8, j uuid, PRIMARY KEY (k, j)", "(n % 9 - 4) * 1.5, md5(n::text)::uuid".to_owned()),
+        (
+            "mixed",
+            "j bytea, k int, b bool, d numeric(30, 2), t timestamptz, PRIMARY KEY (t, d, b, j, k)",
+            "(ARRAY['', '\\x00', '\\x0000', '\\x0001', '\\x01']::bytea[])[n % 5 + 1], -n, n % 2 = 0, (n % 3 - 1) * 1e20, \
+             timestamptz 'epoch' + (n - 30) * interval '1 day'"
+                .to_owned(),
+        ),
     ];
     for (table, key, values) in &tables {
         pipeline
@@ -116,7 +124,10 @@ async fn every_kind_of_key_is_walked_whole_in_small_chunks() {
             (found(stream), &stream["source_rows"], &stream["copy_rows"]),
             (json!({}), &json!(60), &json!(60))
         );
+        // Ranges that did not line up would make suspects of equal rows.
+        assert_eq!(stream["rechecked"], 0, "{stream:#}");
     }
+    assert_eq!(pipeline.clickhouse("SELECT count() FROM {db}._tidemark_digests").await, "0");
 
     for table in names {
         tamper(&pipeline, table, "DELETE WHERE n IN (1, 31)").await;
