@@ -30,6 +30,8 @@ const TRANSACTION_ROWS: u64 = 1000;
 pub enum KeyType {
     Bigint,
     Uuid,
+    /// Text in a language's order.
+    Collated,
 }
 
 pub struct Dataset {
@@ -55,6 +57,9 @@ impl Dataset {
         let (key_type, key, position) = match key {
             KeyType::Bigint => ("bigint", "n", "id"),
             KeyType::Uuid => ("uuid", "md5(n::text)::uuid", "number"),
+            KeyType::Collated => {
+                ("text COLLATE \"en-x-icu\"", "initcap(left(md5(n::text), 12)) || '-' || n", "number")
+            }
         };
         let fill = format!(
             "CREATE TABLE {TABLE} (id {key_type} NOT NULL, {COLUMNS});

@@ -3,16 +3,19 @@
 mod analytics;
 mod application;
 mod backfill;
+mod bulk;
 mod churn;
 mod idle;
 mod large;
 mod limit;
 mod locked;
+mod lone;
 mod race;
 mod reconcile;
 mod repair;
 mod search;
 mod shapes;
+mod small_tables;
 mod snapshot;
 mod steady;
 mod tables;
@@ -73,6 +76,8 @@ enum Workload {
     Backlog,
     /// Time 2,000 changes a second from commit to served, beside the peers
     Steady,
+    /// Time one change to a quiet pipeline until the view shows it
+    Lone,
     /// Load ten times the rows, once
     Large,
     /// Drain rows with vectors of 1,024 dimensions
@@ -81,20 +86,24 @@ enum Workload {
     Rollbacks,
     /// Drain a backlog of changes to 1,000 keys
     HotKeys,
-    /// Drain a backlog that is spread over 50 streams
+    /// Drain a backlog that is spread over 50 streams, and the same in one
     Streams,
     /// Take 30 and 300 small tables from `init` to a clean pass, once
     Tables,
+    /// Time `status` and a pass over one table of ten rows, and over 100
+    SmallTables,
+    /// Update a fifth of the rows in one statement, with capture and without
+    Bulk,
     /// Run pgbench with capture, with wal_level=logical, and with neither
     Application,
     /// Watch the outbox through twenty times as many changes as rows, once
     Churn,
     /// Watch a pipeline that has nothing to do, once
     Idle,
-    /// Make a full pass of the reconciler
+    /// Make full passes over an integer, a uuid and a collated key
     Reconcile,
-    /// Make a full pass over a table with a uuid key, once
-    ReconcileUuid,
+    /// Make full passes over a uuid key, with the usual rows and ten times as many
+    ReconcileLarge,
     /// Time live changes from commit to served, alone and during a backfill, once
     Latency,
     /// Time 49 streams, as usual and while another table is locked for a minute, once
@@ -143,7 +152,8 @@ pub async fn run(options: &Options) -> Result<()> {
         (Vectors, Shape::Vectors),
         (Rollbacks, Shape::Rollbacks),
         (HotKeys, Shape::HotKeys),
-        (Streams, Shape::Streams),
+        (Streams, Shape::Streams(1)),
+        (Streams, Shape::Streams(shapes::STREAMS)),
     ];
     let shapes: Vec<_> =
         shapes.into_iter().filter(|(name, _)| wanted(*name)).map(|(_, shape)| shape).collect();
@@ -157,8 +167,11 @@ pub async fn run(options: &Options) -> Result<()> {
             Churn => Box::pin(churn::run(options.rows, figures)),
             Tables => Box::pin(tables::run(figures)),
             Idle => Box::pin(idle::run(figures)),
-            Reconcile => Box::pin(reconcile::by_bigint(options, figures)),
-            ReconcileUuid => Box::pin(reconcile::by_uuid(options.rows, figures)),
+            Lone => Box::pin(lone::run(figures)),
+            SmallTables => Box::pin(small_tables::run(options, figures)),
+            Bulk => Box::pin(bulk::run(options, figures)),
+            Reconcile => Box::pin(reconcile::by_each_key(options, figures)),
+            ReconcileLarge => Box::pin(reconcile::large(options, figures)),
             Latency => Box::pin(backfill::run(options.rows, figures)),
             Locked => Box::pin(locked::run(figures)),
             Snapshot => Box::pin(snapshot::run(options, figures)),

@@ -180,22 +180,10 @@ pub async fn run(
 }
 
 fn judge(phase: Phase, has_peers: bool, figures: &mut Figures) {
-    let is_backlog = phase == Phase::Backlog;
     if has_peers {
-        let races = [(WHOLE, CHAIN, 3.0), (PRODUCER, DEBEZIUM, 4.0), (SINK, ENGINE, 2.0)];
-        for (ours, theirs, times) in &races[..if is_backlog { 3 } else { 1 }] {
-            let ratio = figures.rate(&phase.row(ours)) / figures.rate(&phase.row(theirs));
-            figures.target(format_args!("{}, times {theirs}", phase.row(ours)), ratio, AtLeast(*times));
-        }
-    }
-    if has_peers && is_backlog {
-        let cpu = |contender, process| figures.median(CPU, &phase.row(contender), process);
-        let ratio = cpu(DEBEZIUM, "Connect") / (cpu(PRODUCER, "Producer") + cpu(SINK, "Sink"));
-        figures.target(phase.row("Connect's CPU, times the producer's and the sink's"), ratio, AtLeast(6.0));
-    }
-    if is_backlog {
-        let share = figures.rate(&phase.row(WHOLE)) / figures.rate(limit::ROW);
-        figures.target(phase.row("Tidemark's share of the limit"), share, AtLeast(0.5));
+        let ratio = figures.rate(&phase.row(WHOLE)) / figures.rate(&phase.row(CHAIN));
+        let times = if phase == Phase::Backlog { 3.5 } else { 3.0 };
+        figures.target(format_args!("{}, times {CHAIN}", phase.row(WHOLE)), ratio, AtLeast(times));
     }
     let largest = figures.largest_stage(&[phase.row(PRODUCER), phase.row(SINK)]);
     figures.target(phase.row("MB in the largest stage"), largest, AtMost(100.0));

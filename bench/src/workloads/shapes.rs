@@ -7,7 +7,7 @@ use crate::harness::dataset::{COLUMNS, Dataset, TABLE, VALUES};
 use crate::harness::figures::{Bound, Figures};
 use crate::output::{during, heading};
 
-const STREAMS: u64 = 50;
+pub const STREAMS: u64 = 50;
 const HOT_KEYS: u64 = 1000;
 const DIMENSIONS: u64 = 1024;
 
@@ -16,7 +16,7 @@ pub enum Shape {
     Vectors,
     Rollbacks,
     HotKeys,
-    Streams,
+    Streams(u64),
 }
 
 /// What a shape writes: `transactions` times, `statements` with the transaction's number in `t`, from 0.
@@ -38,13 +38,14 @@ impl Shape {
             Self::Vectors => "Vectors of 1,024",
             Self::Rollbacks => "5% rollbacks",
             Self::HotKeys => "1,000 hot keys",
-            Self::Streams => "50 streams",
+            Self::Streams(1) => "One stream",
+            Self::Streams(_) => "50 streams",
         }
     }
 
     async fn dataset(self) -> Result<Dataset> {
         let tables: Vec<_> = match self {
-            Self::Streams => (0..STREAMS).map(|stream| format!("{TABLE}{stream}")).collect(),
+            Self::Streams(streams) => (0..streams).map(|stream| format!("{TABLE}{stream}")).collect(),
             _ => vec![TABLE.to_owned()],
         };
         let (extension, vector) = match self {
@@ -89,10 +90,10 @@ impl Shape {
                     insert(String::new(), HOT_KEYS)
                 ),
             ),
-            Self::Streams => {
-                let (rows_each, number) = (20, format!("t / {STREAMS}"));
+            Self::Streams(streams) => {
+                let (rows_each, number) = (20, format!("t / {streams}"));
                 let statement = format!(
-                    "EXECUTE format('INSERT INTO {TABLE}%s ', t % {STREAMS}) || $insert$SELECT n, {VALUES} FROM \
+                    "EXECUTE format('INSERT INTO {TABLE}%s ', t % {streams}) || $insert$SELECT n, {VALUES} FROM \
                      (SELECT $1 AS t) turn, {}$insert$ USING {number}",
                     numbered(rows_each)
                 );
@@ -123,13 +124,17 @@ pub async fn run(options: &Options, shapes: &[Shape], figures: &mut Figures) -> 
         dataset.discard().await?;
     }
     for shape in shapes {
-        let most = if matches!(shape, Shape::Vectors | Shape::Streams) { 200.0 } else { 100.0 };
+        let most = if *shape == Shape::Vectors { 200.0 } else { 100.0 };
         let largest = figures.largest_stage(&[shape.row()]);
         figures.target(
             format_args!("{}: MB in the largest stage", shape.row()),
             largest,
             Bound::AtMost(most),
         );
+    }
+    if shapes.contains(&Shape::Streams(STREAMS)) {
+        let [one, many] = [1, STREAMS].map(|streams| figures.rate(Shape::Streams(streams).row()));
+        figures.target("50 streams: share of one stream's rate", many / one, Bound::AtLeast(0.75));
     }
     Ok(())
 }

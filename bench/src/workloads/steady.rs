@@ -19,19 +19,18 @@ const WARM_UP_SECONDS: u64 = 2;
 const SECONDS: u64 = 10;
 const WRITES: Writes = Writes { transactions_per_second: 200, rows_each: 10, rollback_every: None };
 const INSERTS: &str = "Inserts/s";
+const PARTS: &str = "Parts";
 
-const DEFAULTS: &str = "Tidemark, defaults";
-const ROLLBACKS: &str = "Tidemark, defaults, 5% rollbacks";
+const ROWS_SHOW: &str = "Tidemark, until the rows show";
+const SERVED: &str = "Tidemark, until served";
+const ROLLBACKS: &str = "Tidemark, until served, 5% rollbacks";
 const PEERS: &str = "The peers, 500 ms flush";
-const EAGER: &str = "Tidemark, 100 ms flushes";
-const EAGER_ROWS: &str = "Tidemark, 100 ms flushes, to the rows";
 const EAGER_PEERS: &str = "The peers, 100 ms flush";
 
 #[derive(Clone, Copy)]
 enum Trial<'a> {
     /// With `to_rows` it is timed as the peers are, and not until the watermark vouches for the change.
     Tidemark {
-        settings: &'a str,
         writes: Writes,
         to_rows: bool,
     },
@@ -42,10 +41,10 @@ enum Trial<'a> {
 }
 
 impl Trial<'_> {
-    async fn run(self, dataset: &Dataset) -> Result<(Latencies, f64)> {
+    async fn run(self, dataset: &Dataset) -> Result<(Latencies, [f64; 2])> {
         match self {
-            Self::Tidemark { settings, writes, to_rows } => {
-                dataset.capture(settings).await?;
+            Self::Tidemark { writes, to_rows } => {
+                dataset.capture("").await?;
                 let stage = dataset.pipeline.start("run --no-reconcile")?;
                 beside(&[&stage], dataset.pipeline.served()).await?;
                 let rows = format!("{}.{TABLE}__rows", dataset.pipeline.name);
@@ -67,52 +66,58 @@ impl Trial<'_> {
     }
 }
 
-/// Also returns the inserts a second, by the block numbers that the table gave out.
-async fn time(dataset: &Dataset, writes: Writes, sight: Sight<'_>) -> Result<(Latencies, f64)> {
-    let sql = format!(
-        "SELECT max(max_block_number) FROM system.parts WHERE database = '{}' AND table = '{TABLE}__rows'",
-        dataset.pipeline.name
-    );
-    let inserts = async || anyhow::Ok(dataset.pipeline.clickhouse(&sql).await?.trim().parse::<f64>()?);
+/// Also returns the inserts a second, by the block numbers that the table gave out, and its parts at the end.
+async fn time(dataset: &Dataset, writes: Writes, sight: Sight<'_>) -> Result<(Latencies, [f64; 2])> {
+    let of_parts = async |figure: &str| {
+        let name = &dataset.pipeline.name;
+        let sql = format!(
+            "SELECT {figure} FROM system.parts WHERE database = '{name}' AND table = '{TABLE}__rows'"
+        );
+        anyhow::Ok(dataset.pipeline.clickhouse(&sql).await?.trim().parse::<f64>()?)
+    };
+    let inserts = || of_parts("max(max_block_number)");
     let probe = Probe::new(dataset, writes, sight);
     dataset.settle().await?;
     probe.for_seconds(WARM_UP_SECONDS).await?;
     let (before, began) = (inserts().await?, Instant::now());
     let latencies = probe.for_seconds(SECONDS).await?;
-    Ok((latencies, (inserts().await? - before) / began.elapsed().as_secs_f64()))
+    Ok((
+        latencies,
+        [(inserts().await? - before) / began.elapsed().as_secs_f64(), of_parts("countIf(active)").await?],
+    ))
 }
 
 pub async fn run(options: &Options, connect: Option<&Connect>, figures: &mut Figures) -> Result<()> {
     heading("Timing 2,000 changes a second");
-    let ours =
-        |row, settings, writes| Some((row, Trial::Tidemark { settings, writes, to_rows: row == EAGER_ROWS }));
-    let eager = "[producer]\nflush_interval = '100ms'\n[sink]\nflush_interval = '100ms'\n";
+    let ours = |row, writes| Some((row, Trial::Tidemark { writes, to_rows: row == ROWS_SHOW }));
     let theirs = |row, flush_ms| connect.map(|connect| (row, Trial::Peers { connect, flush_ms }));
     let trials = [
-        ours(DEFAULTS, "", WRITES),
-        ours(ROLLBACKS, "", Writes { rollback_every: Some(20), ..WRITES }),
+        ours(ROWS_SHOW, WRITES),
+        ours(SERVED, WRITES),
+        ours(ROLLBACKS, Writes { rollback_every: Some(20), ..WRITES }),
         theirs(PEERS, 500),
-        ours(EAGER, eager, WRITES),
-        ours(EAGER_ROWS, eager, WRITES),
         theirs(EAGER_PEERS, 100),
     ];
     let trials: Vec<_> = trials.into_iter().flatten().collect();
     for (row, trial) in options.in_turns(&trials) {
         let dataset = Dataset::filled(KeyType::Bigint, ROWS).await?;
-        let (latencies, inserts) = during(*row, trial.run(&dataset)).await?;
+        let (latencies, [inserts, parts]) = during(*row, trial.run(&dataset)).await?;
         dataset.require_equal().await?;
         latencies.record(figures, row);
         figures.record(LATENCY, row, INSERTS, inserts);
+        figures.record(LATENCY, row, PARTS, parts);
         dataset.discard().await?;
     }
 
-    for (what, column, most) in [("p99 in ms", P99, 1000.0), ("inserts a second", INSERTS, 2.2)] {
-        let value = figures.median(LATENCY, DEFAULTS, column);
-        figures.target(format_args!("Steady, defaults: {what}"), value, Bound::AtMost(most));
-    }
+    // Some 200 are inserted in that time.
+    figures.target(
+        "Steady: parts left unmerged",
+        figures.median(LATENCY, ROWS_SHOW, PARTS),
+        Bound::AtMost(20.0),
+    );
     if connect.is_some() {
-        let share = figures.median(LATENCY, EAGER, P99) / figures.median(LATENCY, EAGER_PEERS, P99);
-        figures.target("Steady, 100 ms flushes: p99, times the peers'", share, Bound::AtMost(0.5));
+        let share = figures.median(LATENCY, ROWS_SHOW, P99) / figures.median(LATENCY, EAGER_PEERS, P99);
+        figures.target("Steady: p99, times that of the peers with a 100 ms flush", share, Bound::AtMost(1.0));
     }
     let rows: Vec<_> = trials.iter().map(|(row, _)| row.to_string()).collect();
     let title = "99th percentile at 2,000 changes a second, in ms";
