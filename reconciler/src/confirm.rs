@@ -8,7 +8,7 @@ use tidemark_rules::Seq;
 use tidemark_rules::comparison::{Difference, Judgement, Window};
 use tidemark_rules::provenance::Provenance;
 
-use crate::subject::{Key, Subject};
+use crate::subject::{Key, Subject, can_be_sent};
 
 /// How often a key that is being written is looked at before it is reported as unchecked.
 const ROUNDS: usize = 4;
@@ -23,6 +23,8 @@ pub struct Finding {
     pub kind: Difference,
     /// The copy's row has a seq above this one, which no repair could outrank.
     forged_above: Option<Seq>,
+    /// Any event that was still to come has a higher seq.
+    served: Seq,
 }
 
 #[derive(Default)]
@@ -60,7 +62,7 @@ impl Subject<'_> {
                 Judgement::InFlight => confirmed.in_flight.push(key),
                 Judgement::Differs(kind) => {
                     let forged_above = copied.filter(|row| window.is_forged(row)).map(|_| window.head_after);
-                    confirmed.findings.push(Finding { key, kind, forged_above });
+                    confirmed.findings.push(Finding { key, kind, forged_above, served: served_before });
                 }
             }
         }
@@ -145,27 +147,47 @@ impl Subject<'_> {
                     .iter()
                     .filter(|it| it.kind.repair_deletes() == (provenance == Provenance::Removal));
                 let keys: Vec<Key> = chosen.map(|finding| finding.key.clone()).collect();
-                seq = seq.max(self.queue(provenance, &self.texts(&keys)?).await?);
+                let mut texts = self.texts(&keys)?;
+                texts.retain(|key| can_be_sent(key));
+                seq = seq.max(self.queue(provenance, &texts).await?);
             }
             // A key that is in flight by now has been republished by a later change.
-            let mut left = self.judge(keys, seq).await?.0.findings;
+            let mut left = self.judge(keys.clone(), seq).await?.0.findings;
+            if self.remove_strays(&left).await? {
+                left = self.judge(keys, seq).await?.0.findings;
+            }
             self.leave_out_parked(&mut left).await?;
             mended += (findings.len() - left.len()) as u64;
         }
         Ok(mended)
     }
 
-    /// The one write that does not come through Kafka. A genuine event that it catches is made good by the repair.
+    /// A genuine event that this catches is made good by the repair.
     async fn remove_forged(&self, findings: &[Finding]) -> Result<()> {
-        let forged = || findings.iter().filter(|finding| finding.forged_above.is_some());
-        let Some(above) = forged().filter_map(|finding| finding.forged_above).min() else { return Ok(()) };
-        let (queries, keys) =
-            (&self.table.queries, forged().flat_map(|finding| finding.key.clone()).collect::<Vec<u8>>());
+        let forged: Vec<_> = findings.iter().filter(|finding| finding.forged_above.is_some()).collect();
+        let Some(above) = forged.iter().filter_map(|finding| finding.forged_above).min() else {
+            return Ok(());
+        };
+        self.remove(&forged, &format!("_seq > {above}")).await
+    }
+
+    /// For extra rows that a repair has left. PostgreSQL cannot spell their keys, so no event will have one.
+    async fn remove_strays(&self, left: &[Finding]) -> Result<bool> {
+        let strays: Vec<_> = left.iter().filter(|finding| finding.kind == Difference::Extra).collect();
+        let Some(served) = strays.iter().map(|finding| finding.served).min() else { return Ok(false) };
+        self.remove(&strays, &format!("_seq <= {served}")).await.map(|()| true)
+    }
+
+    /// The one write to a stream's rows that does not come through Kafka.
+    async fn remove(&self, findings: &[&Finding], versions: &str) -> Result<()> {
+        let (queries, keys) = (
+            &self.table.queries,
+            findings.iter().flat_map(|finding| finding.key.clone()).collect::<Vec<u8>>(),
+        );
         let history =
             self.table.history.as_ref().map(|_| self.clickhouse.history(self.table.schema()).table());
         for table in history.as_deref().into_iter().chain([queries.table()]) {
-            let sql =
-                format!("ALTER TABLE {table} DELETE WHERE _seq > {above} AND {}", queries.key_in(&keys));
+            let sql = format!("ALTER TABLE {table} DELETE WHERE {versions} AND {}", queries.key_in(&keys));
             self.clickhouse.mutate(&sql).await?;
         }
         Ok(())

@@ -77,10 +77,17 @@ impl<'a> Pass<'a> {
     /// `estimate` is of PostgreSQL's rows. Nothing counts until [`Self::end`].
     pub async fn run(&mut self, estimate: u64) -> Result<()> {
         self.report.watermark = Some(self.subject.first_served);
-        match self.options.depth {
+        let outcome = match self.options.depth {
             Depth::Summary => self.summary(estimate).await,
             Depth::Partitions => self.partitions().await,
             Depth::Full => self.full(estimate).await,
+        };
+        match outcome {
+            // It may come of a migration, after which the pass starts again.
+            Err(error) if error.kind != ErrorKind::Unavailable => {
+                self.subject.check_unchanged().await.and(Err(error))
+            }
+            outcome => outcome,
         }
     }
 
@@ -214,7 +221,7 @@ impl<'a> Pass<'a> {
                 {
                     continue;
                 }
-                Err(error) => return subject.check_unchanged().await.and(Err(error)),
+                Err(error) => return Err(error),
             };
             moved_at = Instant::now();
             let rows = chunk.source_rows.max(chunk.copy_rows);

@@ -25,6 +25,11 @@ pub type Key = Vec<u8>;
 /// Stands for a row that cannot be carried, and so equals nothing in the copy.
 const UNCARRIED: Digest = Digest::MAX;
 
+/// PostgreSQL's text cannot hold NUL, so the copy has no row under such a key unless it is damaged.
+pub fn can_be_sent(key: &[String]) -> bool {
+    key.iter().all(|part| !part.contains('\0'))
+}
+
 pub struct Subject<'a> {
     round: &'a Round<'a>,
     pub store: &'a Store,
@@ -156,8 +161,7 @@ impl<'a> Subject<'a> {
     /// The digests of those of `keys` that have a row in PostgreSQL, and the bytes of those rows.
     pub async fn source_rows(&self, keys: &[Key]) -> Result<(HashMap<Key, Digest>, usize)> {
         let mut texts: Vec<_> = keys.iter().zip(self.texts(keys)?).collect();
-        // PostgreSQL's text cannot hold NUL, so the copy has no row under such a key unless it is damaged.
-        texts.retain(|(_, key)| key.iter().all(|part| !part.contains('\0')));
+        texts.retain(|(_, key)| can_be_sent(key));
         let (keys, texts): (Vec<_>, Vec<_>) = texts.into_iter().unzip();
         let (mut digester, mut found) = (self.digester(), HashMap::with_capacity(keys.len()));
         let mut pending = Vec::from_iter(Some(0..keys.len()));

@@ -71,7 +71,14 @@ impl TableQueries {
         let columns: Vec<_> = self.layout.schema().key.iter().zip(parts).collect();
         columns.into_iter().rev().fold(u8::from(or_equal).to_string(), |rest, (column, bytes)| {
             let (field, value) = (ident(&column.field), constant(self.layout.dialect(), column, bytes));
-            format!("({field} {operator} {value} OR ({field} = {value} AND {rest}))")
+            let (mut passes, mut equals) =
+                (format!("{field} {operator} {value}"), format!("{field} = {value}"));
+            // NaN sorts last, and meets no comparison.
+            if matches!(column.kind(), Kind::Float32 | Kind::Float64) {
+                passes += &format!(" OR isNaN({field}) {operator} isNaN({value})");
+                equals = format!("({equals} OR (isNaN({field}) AND isNaN({value})))");
+            }
+            format!("({passes} OR ({equals} AND {rest}))")
         })
     }
 

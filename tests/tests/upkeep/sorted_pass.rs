@@ -93,3 +93,29 @@ async fn a_pass_that_loses_its_digests_starts_again() {
     let (report, ()) = tokio::join!(reconcile(&pipeline, &[]), lose);
     assert_eq!(found(&report["streams"][0]), json!({"missing": 1}));
 }
+
+#[tokio::test]
+async fn extra_rows_are_removed_under_nan_and_under_keys_that_postgres_cannot_spell() {
+    let pipeline = Pipeline::new().await;
+    pipeline
+        .sql(
+            "CREATE TABLE odd (f float8, c char(5), n int NOT NULL, PRIMARY KEY (f, c));
+             INSERT INTO odd SELECT CASE WHEN n > 50 THEN 'NaN' ELSE n::float8 END, n, n FROM generate_series(1, 90) n",
+        )
+        .await;
+    pipeline.init(&format!("{}[reconciler]\nchunk_rows = 5", streams(&["odd"]))).await;
+    let _run = pipeline.run();
+    pipeline.wait().await;
+    let stream = &reconcile(&pipeline, &[]).await["streams"][0];
+    assert_eq!((&stream["copy_rows"], &stream["rechecked"]), (&json!(90), &json!(0)), "{stream:#}");
+
+    pipeline
+        .clickhouse(
+            "INSERT INTO {db}.odd__rows (f, c, _seq) VALUES (nan, '0    ', 1), (nan, '99   ', 1), (7, '7', 1), \
+             (8, unhex('ff00'), 1)",
+        )
+        .await;
+    let stream = &reconcile(&pipeline, &["--repair"]).await["streams"][0];
+    assert_eq!((found(stream), &stream["repaired"]), (json!({"extra": 4}), &json!(4)));
+    pipeline.assert_equal("odd", "n").await;
+}
