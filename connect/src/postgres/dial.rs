@@ -42,6 +42,10 @@ fn explain(error: &tokio_postgres::Error) -> Error {
         let mend = format!("list the primary among the hosts in {VARIABLE}, or wait for the failover");
         return Error::new(ErrorKind::Unavailable, "it is a standby, or read-only", mend);
     }
+    if error.code() == Some(&SqlState::TOO_MANY_CONNECTIONS) {
+        let mend = "raise that limit, or connect through a pooler: a producer needs up to 10 connections";
+        return Error::new(ErrorKind::Unavailable, why, mend);
+    }
     let mend = if error.code() == Some(&SqlState::INVALID_CATALOG_NAME) || says(&["no such database"]) {
         format!("check the database name in {VARIABLE}")
     } else if says(&["does not support TLS"]) {

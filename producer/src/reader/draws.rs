@@ -49,8 +49,14 @@ impl Draws {
                     return Ok(true);
                 }
                 Err(error) if error.kind == ErrorKind::Unavailable => return Err(error),
-                // The poll reports whatever is wrong with the sequence.
-                Err(_) => break,
+                Err(error) if error.kind == ErrorKind::Busy => break,
+                // Each further attempt would be an error in PostgreSQL's log.
+                Err(error) => {
+                    tracing::warn!(
+                        "the outbox is polled until the producer restarts, since its sequence cannot be watched: {error}"
+                    );
+                    self.store = None;
+                }
             }
         }
         tokio::time::sleep_until(deadline.into()).await;

@@ -65,11 +65,14 @@ impl<'a> Reader<'a> {
     ) -> Self {
         let config = &term.producer.config.producer;
         let watermark = late.as_ref().map_or(*term.read_through.borrow(), LateRows::watermark);
+        let page = PageSize::new(config.batch_rows.get(), config.batch_bytes.as_u64() as usize);
+        // The loader starts while the reader is still connecting.
+        term.page_rows.store(page.rows(), Ordering::Relaxed);
         Self {
             plan: term.plan.borrow().clone(),
             frontier: Frontier::in_order(config.order, watermark),
             late,
-            page: PageSize::new(config.batch_rows.get(), config.batch_bytes.as_u64() as usize),
+            page,
             saw_gap: false,
             poisoned: Vec::new(),
             unsendable_above: None,
