@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use fastrand::Rng;
@@ -13,6 +13,13 @@ use super::history::{Claim, Key, PinRead, Read, Seq, WriteId, digest};
 use super::writers::Writers;
 use super::{Order, transfers};
 use crate::pipeline::Pipeline;
+
+/// On a busy machine, readers that did not ease off would take the time that the faults need.
+pub async fn then_rest(look: impl Future<Output = Result<()>>) {
+    let began = Instant::now();
+    _ = look.await;
+    sleep((began.elapsed() * 5).clamp(Duration::from_millis(300), Duration::from_secs(1))).await;
+}
 
 pub struct Readers<'a> {
     pipeline: &'a Pipeline,
@@ -39,8 +46,7 @@ impl<'a> Readers<'a> {
     pub async fn run(&self, mut random: Rng) -> Infallible {
         let watching = async {
             loop {
-                _ = self.look(&mut random).await;
-                sleep(Duration::from_millis(300)).await;
+                then_rest(self.look(&mut random)).await;
             }
         };
         let waiting = async {

@@ -12,6 +12,7 @@ use tokio_postgres::Client;
 
 use super::checker::{Breach, Violation};
 use super::history::Seq;
+use super::readers::then_rest;
 use crate::pipeline::Pipeline;
 
 const FIRST_ROWS: usize = 300;
@@ -66,8 +67,7 @@ impl<'a> Side<'a> {
         };
         let reading = async {
             loop {
-                _ = self.look(&mut for_reads).await;
-                sleep(Duration::from_millis(400)).await;
+                then_rest(self.look(&mut for_reads)).await;
             }
         };
         tokio::select! { never = writing => never, never = reading => never }

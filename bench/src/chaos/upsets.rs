@@ -127,8 +127,12 @@ impl Upsets<'_> {
                 persistently(drop).await.map(|_| added.is_ok())
             }
             Upset::Retype => {
-                let retype = "DO $$ BEGIN IF (SELECT pg_typeof(value) = 'bigint'::regtype FROM side LIMIT 1) \
-                     THEN ALTER TABLE side ALTER value TYPE float8; ELSE ALTER TABLE side ALTER value TYPE bigint; END IF; END $$";
+                // A retype that is undone before the producer has seen it is a rewrite, which only the reconciler follows.
+                let retype = &format!(
+                    "DO $$ DECLARE is_float boolean := (SELECT pg_typeof(value) = 'float8'::regtype FROM side LIMIT 1); BEGIN \
+                     ASSERT is_float = (SELECT binding::text LIKE '%\"float8\"%' FROM tidemark_{name}.streams WHERE name = 'side'); \
+                     IF is_float THEN ALTER TABLE side ALTER value TYPE bigint; ELSE ALTER TABLE side ALTER value TYPE float8; END IF; END $$"
+                );
                 let Ok(client) = pipeline.connect().await else { return Ok(false) };
                 Ok(client.batch_execute(retype).await.is_ok()
                     && self.side.write(&client, random).await.is_ok())
