@@ -9,7 +9,7 @@ use std::collections::HashSet;
 use serde::{Deserialize, Serialize};
 use tidemark_connect::clickhouse::Digests;
 use tidemark_connect::postgres::{KeyBound, RowReader, SourceRow};
-use tidemark_connect::{Error, ErrorKind, Result};
+use tidemark_connect::{Error, ErrorKind, Result, failpoint};
 use tidemark_rules::batching::KeyBudget;
 use tidemark_rules::comparison::{Digest, unmatched};
 use tidemark_schemas::partitions::Slice;
@@ -291,6 +291,7 @@ impl Subject<'_> {
         if !budget.has_refused {
             digests = self.clickhouse.add_digests(&self.table, digests, &page.live).await?;
         }
+        failpoint("after_digests");
         let next = match upper {
             Some(_) => Position::Sorting { digests, by_pages, lower: upper },
             None => Position::Sorted { digests, after: None },

@@ -28,8 +28,10 @@ impl ClickHouse {
         rows: &[(Vec<u8>, Digest)],
     ) -> Result<Digests> {
         if !rows.is_empty() {
-            let sql =
-                format!("INSERT INTO {} (pass, number, key, digest) FORMAT RowBinary", self.table(DIGESTS));
+            let sql = format!(
+                "INSERT INTO {} (pass, number, key, digest) FORMAT RowBinaryWithNamesAndTypes",
+                self.table(DIGESTS)
+            );
             self.insert(&sql, [table.layout().digest_rows(to.pass, to.written, rows)?.into()]).await?;
         }
         Ok(Digests { written: to.written + rows.len() as u64, ..to })

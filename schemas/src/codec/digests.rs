@@ -3,7 +3,7 @@
 use tidemark_rules::comparison::Digest;
 
 use super::reader::Reader;
-use super::rowbinary::{RowLayout, put_bytes, raw, width};
+use super::rowbinary::{RowLayout, header_of, put_bytes, raw, width};
 use super::{CodecError, Result};
 use crate::types::Kind;
 
@@ -66,9 +66,10 @@ impl RowLayout {
         reader.finish().map(|()| key)
     }
 
-    /// The RowBinary of `pass`, `number`, `key` and `digest`. The rows are numbered from `first`.
+    /// A `RowBinaryWithNamesAndTypes` body. The rows are numbered from `first`.
     pub fn digest_rows(&self, pass: u64, first: u64, rows: &[(Vec<u8>, Digest)]) -> Result<Vec<u8>> {
-        let (mut out, mut sorting) = (Vec::new(), Vec::new());
+        let columns = [("pass", "UInt64"), ("number", "UInt64"), ("key", "String"), ("digest", "UInt128")];
+        let (mut out, mut sorting) = (header_of(&columns), Vec::new());
         for (number, (key, digest)) in (first..).zip(rows) {
             sorting.clear();
             self.put_sorting_key(&mut sorting, key)?;

@@ -39,6 +39,15 @@ pub(super) fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(bytes);
 }
 
+/// Opens a `RowBinaryWithNamesAndTypes` body, for columns given by name and type.
+pub(super) fn header_of(columns: &[(&str, impl AsRef<str>)]) -> Vec<u8> {
+    let mut out = Vec::new();
+    put_varint(&mut out, columns.len() as u64);
+    columns.iter().for_each(|(name, _)| put_bytes(&mut out, name.as_bytes()));
+    columns.iter().for_each(|(_, kind)| put_bytes(&mut out, kind.as_ref().as_bytes()));
+    out
+}
+
 #[inline]
 pub(super) fn put_value(out: &mut Vec<u8>, value: &Value<'_>, kind: Kind) {
     match value {
@@ -165,11 +174,7 @@ impl RowLayout {
         let columns: Vec<_> = columns
             .chain(MARKS.iter().chain(further).map(|(name, kind)| (*name, kind.to_string())))
             .collect();
-        let mut out = Vec::new();
-        put_varint(&mut out, columns.len() as u64);
-        columns.iter().for_each(|(name, _)| put_bytes(&mut out, name.as_bytes()));
-        columns.iter().for_each(|(_, kind)| put_bytes(&mut out, kind.as_bytes()));
-        out
+        header_of(&columns)
     }
 
     /// Part of the digest, under the schema version that it is valid for.

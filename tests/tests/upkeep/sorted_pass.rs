@@ -1,7 +1,7 @@
 //! A pass over a key that the two databases sort differently, which goes through `_tidemark_digests`.
 
 use serde_json::json;
-use tidemark_tests::{Pipeline, Stage, eventually};
+use tidemark_tests::{Pipeline, Stage};
 
 use crate::support::*;
 
@@ -84,14 +84,13 @@ async fn an_interrupted_pass_resumes_unless_its_digests_are_gone_or_its_table_wa
 
 #[tokio::test]
 async fn a_pass_that_loses_its_digests_starts_again() {
-    let (pipeline, _stages) = uuids("rows_per_second = 2000").await;
+    let (pipeline, _stages) = uuids("").await;
     tamper(&pipeline, "things", "DELETE WHERE n = 1").await;
-    let lose = async {
-        eventually("the first rows are sorted", async || pipeline.clickhouse(DIGESTS).await != "0").await;
-        pipeline.clickhouse("TRUNCATE {db}._tidemark_digests").await;
-    };
-    let (report, ()) = tokio::join!(reconcile(&pipeline, &[]), lose);
-    assert_eq!(found(&report["streams"][0]), json!({"missing": 1}));
+    let mut pass = pipeline.start_failing(&["reconcile", "--once"], "after_digests=1*return(SIGSTOP)");
+    pass.paused().await;
+    pipeline.clickhouse("TRUNCATE {db}._tidemark_digests").await;
+    pass.resume();
+    assert_eq!(pass.exited().await.code(), Some(1), "the missing row went unseen");
 }
 
 #[tokio::test]
