@@ -15,6 +15,11 @@ use crate::Sink;
 use crate::batch::Position;
 use crate::targets::{Lane, Targets};
 
+/// A broker that has restarted can wait this long for members that have gone, whatever their session's timeout, and
+/// no sink has a partition meanwhile. The client's default is five minutes.
+const REBALANCE_TIMEOUT: &str = "max.poll.interval.ms";
+const REBALANCE_MILLIS: u64 = 60_000;
+
 /// Holds each new assignment back until the poll loop has chosen where its partitions start.
 pub struct Membership {
     pub reporter: Reporter,
@@ -65,13 +70,18 @@ pub struct Group {
 
 impl Group {
     pub fn join(sink: &Sink, targets: Arc<Targets>) -> Result<Self> {
-        let config = sink.kafka.endpoint.consumer_config(&[
+        let mut config = sink.kafka.endpoint.consumer_config(&[
             ("partition.assignment.strategy", "roundrobin"),
             ("session.timeout.ms", "6000"),
             ("heartbeat.interval.ms", "500"),
             ("fetch.wait.max.ms", "250"),
             ("topic.metadata.refresh.interval.ms", "30000"),
         ]);
+        if config.get(REBALANCE_TIMEOUT).is_none() {
+            // The client refuses one below the session's timeout.
+            let session = config.get("session.timeout.ms").and_then(|millis| millis.parse().ok());
+            config.set(REBALANCE_TIMEOUT, REBALANCE_MILLIS.max(session.unwrap_or(0)).to_string());
+        }
         let membership = Membership { reporter: sink.kafka.endpoint.reporter(), assigned: Mutex::default() };
         let group = Self { consumer: Arc::new(sink.kafka.endpoint.open(&config, membership)?), targets };
         // Also those of the streams that are left out, so that the group shares them alike among all sinks.
