@@ -322,18 +322,30 @@ pub struct Search {
     /// Whose rows: one for each scope column that has no default
     #[arg(long, value_name = "COLUMN=VALUE", value_parser = assignment, num_args = 1..)]
     pub scope: Vec<(String, String)>,
-    /// Words, and phrases in double quotes; all must occur
+    /// Words, and phrases in double quotes. Where the stream matches words, also -excluded and prefix*
     #[arg(long, value_name = "QUERY", allow_hyphen_values = true)]
     pub text: Option<String>,
+    /// Rank the rows that have any of the words, and not only those that have all
+    #[arg(long, requires = "text")]
+    pub any: bool,
     /// Numbers with commas between them, in brackets or not
     #[arg(long, value_name = "NUMBERS", allow_hyphen_values = true)]
     pub vector: Option<String>,
     /// The embedding space of the vector, which must be the stream's
     #[arg(long, requires = "vector")]
     pub space: Option<String>,
+    /// Compare every vector of the scope, even if the stream has a vector index
+    #[arg(long, requires = "vector")]
+    pub exact: bool,
     /// Only rows with this value; repeat a column to allow several
     #[arg(long, value_name = "COLUMN=VALUE", value_parser = assignment)]
     pub filter: Vec<(String, String)>,
+    /// Only rows within this bound, by <, <=, > or >=, as in 'total>=10'; repeat it for the other end
+    #[arg(long, value_name = "COLUMN>=VALUE", value_parser = bound)]
+    pub range: Vec<(String, &'static str, String)>,
+    /// List the highest values of this column first, or without one, the rows that changed last
+    #[arg(long, value_name = "COLUMN", conflicts_with_all = ["text", "vector", "key"])]
+    pub newest_first: Option<Option<String>>,
     /// Get the row with this key, a JSON object as a hit has it
     #[arg(long, value_name = "JSON", value_parser = object, conflicts_with_all = ["text", "vector", "cursor"])]
     pub key: Vec<Object>,
@@ -361,6 +373,18 @@ fn assignment(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=')
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .ok_or("write it as COLUMN=VALUE")
+}
+
+/// The column, the bound's name in a request, and its value.
+fn bound(text: &str) -> Result<(String, &'static str, String), &'static str> {
+    let split = |(operator, name)| {
+        let (column, value) = text.split_once::<&str>(operator)?;
+        Some((column.trim().to_owned(), name, value.trim().to_owned()))
+    };
+    [(">=", "gte"), ("<=", "lte"), (">", "gt"), ("<", "lt")]
+        .into_iter()
+        .find_map(split)
+        .ok_or("write it like 'total>=10', in quotes")
 }
 
 fn object(text: &str) -> Result<Object, &'static str> {

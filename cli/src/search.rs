@@ -3,7 +3,7 @@
 use serde_json::Value as Json;
 use tidemark_connect::{Error, Result};
 use tidemark_control::Context;
-use tidemark_search::{Answer, Hit, Object, Operation, Request, Searcher};
+use tidemark_search::{Answer, Highlight, Hit, NewestFirst, Object, Operation, Request, Searcher};
 
 use crate::arguments::Search;
 use crate::output::{self, or_dash};
@@ -28,7 +28,20 @@ impl Search {
             let values = self.filter.iter().filter(|(other, _)| other == name);
             filters.insert(name.clone(), values.map(|(_, value)| value.as_str()).collect());
         }
+        for (name, bound, value) in &self.range {
+            let range = filters.entry(name).or_insert_with(|| Object::new().into()).as_object_mut();
+            if range.is_none_or(|range| range.insert((*bound).to_owned(), value.as_str().into()).is_some()) {
+                let cause = format!("column {name:?} has a bound twice, or both --filter and --range");
+                return Err(Error::refused(cause, "give one of them"));
+            }
+        }
         Ok(Request {
+            any: self.any,
+            exact: self.exact,
+            newest_first: self
+                .newest_first
+                .clone()
+                .map(|by| by.map_or(NewestFirst::Changed(true), NewestFirst::By)),
             scope,
             filters,
             text: self.text.clone(),
@@ -61,12 +74,20 @@ pub async fn run(context: &Context, arguments: &Search) -> Result<()> {
     Ok(())
 }
 
+/// A snippet is longer than a line, and may have its match at the end.
+fn from_before_its_match(Highlight { text, matches, .. }: &Highlight) -> String {
+    text.chars()
+        .skip(matches.first().map_or(0, |[start, _]| start.saturating_sub(SHOWN_CHARACTERS / 2)))
+        .collect()
+}
+
 fn show(answer: &Answer, text_columns: &[String]) {
     // As JSON, which keeps a row's control characters from steering the terminal.
     let row = |hit: &Hit| {
-        let values: Json = match text_columns {
-            [] => hit.row.values().cloned().collect(),
-            names => names.iter().filter_map(|name| hit.row.get(name).cloned()).collect(),
+        let values: Json = match (&hit.highlight, text_columns) {
+            (Some(highlight), _) => from_before_its_match(highlight).into(),
+            (None, []) => hit.row.values().cloned().collect(),
+            (None, names) => names.iter().filter_map(|name| hit.row.get(name).cloned()).collect(),
         };
         [
             or_dash(hit.score.map(|score| format!("{score:.4}"))),
@@ -78,6 +99,9 @@ fn show(answer: &Answer, text_columns: &[String]) {
     output::table(["SCORE", "SEQ", "KEY", "ROW"], answer.hits.iter().map(row));
     let standing = if answer.pinned { "pinned at" } else { "complete through" };
     output::line(format_args!("{} hits, {standing} watermark {}", answer.hits.len(), answer.watermark));
+    if answer.approximate {
+        output::line("approximate: a nearer row may be missing; --exact compares every vector");
+    }
     if !answer.whole {
         output::line("! the copy is behind or not whole; `tidemark status` says why");
     }

@@ -9,10 +9,10 @@ use std::path::Path;
 
 pub use codecs::{AVRO, KEY_TEXT, POSTGRES, ROWBINARY, TRANSCODE};
 pub use kafka::{RECORDS, SCHEMA_JSON};
-pub use search::{CURSOR, TERMS, VECTOR};
+pub use search::{CURSOR, TERMS, VECTOR, WORDS};
 
-pub const TARGETS: [Target; 10] =
-    [AVRO, CURSOR, KEY_TEXT, POSTGRES, RECORDS, ROWBINARY, SCHEMA_JSON, TERMS, TRANSCODE, VECTOR];
+pub const TARGETS: [Target; 11] =
+    [AVRO, CURSOR, KEY_TEXT, POSTGRES, RECORDS, ROWBINARY, SCHEMA_JSON, TERMS, TRANSCODE, VECTOR, WORDS];
 
 /// The most that a target may hold at once. It follows the input's size, and never a length that the input states.
 pub fn allocation_limit(input: &[u8]) -> u64 {

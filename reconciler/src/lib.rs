@@ -106,7 +106,7 @@ impl Reconciler {
         for stream in streams {
             reports.push(match shared.extract_if(.., |report| report.stream == *stream).next() {
                 Some(report) if !report.is_worth_repeating() => report,
-                _ => Box::pin(self.pass(stream, options, progress)).await,
+                attempt => Box::pin(self.pass(stream, options, progress)).await.after(attempt),
             });
         }
         reports
@@ -114,18 +114,19 @@ impl Reconciler {
 
     /// A failure is part of the report, beside whatever was found before it.
     async fn pass(&self, stream: &str, mut options: Options, progress: Progress<'_>) -> StreamReport {
-        let (began, mut restarts) = (Instant::now(), 0);
+        let (began, mut restarts, mut attempt) = (Instant::now(), 0, None);
         loop {
             let mut report = StreamReport::new(stream, options.depth);
             let outcome =
                 async { Round::open(self, Some(stream)).await?.pass(options, &mut report, progress).await };
             let outcome = outcome.await;
             report.end(outcome, began.elapsed());
+            let report = report.after(attempt.take());
             if !report.is_worth_repeating() || restarts == MAX_RESTARTS {
                 return report;
             }
             tracing::debug!(stream, error = report.error, "the pass starts again");
-            (options.resume, restarts) = (true, restarts + 1);
+            (options.resume, restarts, attempt) = (true, restarts + 1, Some(report));
             tokio::time::sleep(Duration::from_millis(200)).await;
         }
     }

@@ -97,6 +97,16 @@ impl StreamReport {
         self.failure.as_ref().is_some_and(|error| error.kind.is_stale() || error.kind == ErrorKind::Busy)
     }
 
+    /// A pass that is repeated no longer finds what its first attempt repaired, and must not call the copy equal all along.
+    pub(crate) fn after(mut self, attempt: Option<Self>) -> Self {
+        if let Some(attempt) = attempt.filter(|attempt| attempt.repaired > 0 && self.found() == 0) {
+            self.repaired = if self.error.is_none() { attempt.found() } else { attempt.repaired };
+            self.differences = attempt.differences;
+            self.samples.extend(attempt.samples);
+        }
+        self
+    }
+
     pub(crate) fn sample(&mut self, kind: &str, key: impl FnOnce() -> Json) {
         let samples = self.samples.entry(kind.to_owned()).or_default();
         if samples.len() < SAMPLES {

@@ -4,10 +4,9 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use tidemark_connect::clickhouse::Table;
 use tidemark_connect::postgres::RowReader;
 use tidemark_connect::suspension::Trouble;
-use tidemark_connect::{Error, Result};
+use tidemark_connect::{Error, Result, failpoint};
 use tidemark_control::{Store, Survey};
 use tidemark_rules::Seq;
 use tidemark_rules::suspension::Cause;
@@ -79,16 +78,11 @@ impl<'a> Round<'a> {
         Ok(())
     }
 
-    async fn tables(&self) -> Result<Vec<Table>> {
-        match &self.survey.streams[..] {
-            [only] => self.reconciler.clickhouse.tables_of(only.binding().name()).await,
-            _ => self.reconciler.clickhouse.tables().await,
-        }
-    }
-
     /// For streams that have caught up.
     async fn subjects(&self, readers: Vec<RowReader>) -> Result<Vec<Result<Subject<'_>>>> {
-        let (tables, books) = tokio::try_join!(self.tables(), self.reconciler.clickhouse.books())?;
+        let (clickhouse, streams) =
+            (&self.reconciler.clickhouse, readers.iter().map(|it| it.binding.name()).collect::<Vec<_>>());
+        let (tables, books) = tokio::try_join!(clickhouse.tables_among(&streams), clickhouse.books())?;
         let subjects: Vec<_> =
             readers.into_iter().map(|rows| Subject::new(self, rows, &tables, &books)).collect();
         let served = subjects.iter().flatten().map(|subject| subject.first_served).max();
@@ -124,10 +118,8 @@ impl<'a> Round<'a> {
 
     /// Fails if a table has changed since the survey, which would make the comparisons meaningless.
     pub async fn check_unchanged(&self, subjects: &[&Subject<'_>]) -> Result<()> {
-        let tables = match subjects {
-            [only] => self.reconciler.clickhouse.tables_of(only.table.stream()).await?,
-            _ => self.tables().await?,
-        };
+        let streams: Vec<_> = subjects.iter().map(|subject| subject.table.stream()).collect();
+        let tables = self.reconciler.clickhouse.tables_among(&streams).await?;
         let has_table = |subject: &&Subject<'_>| tables.iter().any(|table| table.uuid == subject.table.uuid);
         if subjects.iter().all(has_table) && self.store.is_current(&self.survey).await? {
             Ok(())
@@ -138,6 +130,7 @@ impl<'a> Round<'a> {
 
     /// Records how the passes ended, once their tables are known not to have changed.
     async fn conclude(&self, passes: Vec<Pass<'_>>) -> Result<()> {
+        failpoint("before_conclusion");
         // A TRUNCATE in the middle of a walk yields no suspect, and must not pass for a clean result.
         let walked: Vec<_> = passes.iter().filter_map(Pass::walked).collect();
         if !walked.is_empty() {
@@ -189,6 +182,9 @@ impl<'a> Round<'a> {
                 readers.push(reader);
                 estimates.push(estimate);
             }
+        }
+        if readers.is_empty() {
+            return Ok(Vec::new());
         }
         self.check_may_write().await?;
         self.catch_up(&readers).await?;

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use crate::binding::{Binding, Problem, missing_column};
+use crate::derived::{Directions, Words};
 use crate::source::{Attribute, Relation};
 use crate::spec::StreamSpec;
 use crate::stream::{Column, StreamSchema};
@@ -90,6 +91,10 @@ pub struct Layout {
     pub types: BTreeMap<String, Term>,
     pub codecs: BTreeMap<String, Term>,
     pub indexes: BTreeMap<String, Term>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub words: Option<Words>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub directions: Option<Directions>,
 }
 
 impl Layout {
@@ -109,6 +114,7 @@ impl Layout {
 
     fn has(&self, field: &str) -> bool {
         self.dictionaries.contains(field)
+            || self.directions.as_ref().is_some_and(|directions| directions.field == field)
             || [&self.types, &self.codecs, &self.indexes].iter().any(|terms| terms.contains_key(field))
     }
 }
@@ -232,6 +238,9 @@ impl Binding {
                     .and_then(|column| layout.set(key, column, text));
                 outcome.or_else(|problem| if is_strict { Err(problem) } else { Ok(()) })?;
             }
+        }
+        if let Some(search) = &spec.search {
+            (layout.words, layout.directions) = (self.words(search)?, self.directions(search)?);
         }
         Ok(layout)
     }

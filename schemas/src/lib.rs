@@ -8,6 +8,7 @@ pub mod casts;
 pub mod clickhouse;
 pub mod codec;
 pub mod defaults;
+pub mod derived;
 pub mod evolve;
 pub mod filter;
 pub mod fit;

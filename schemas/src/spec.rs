@@ -94,10 +94,16 @@ pub struct SearchSpec {
     pub wildcards: Vec<String>,
     #[serde(default)]
     pub text: Vec<String>,
+    #[serde(default, rename = "match", skip_serializing_if = "Matching::is_default")]
+    pub matching: Matching,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub language: Option<String>,
     #[serde(default)]
     pub weights: BTreeMap<String, f32>,
     pub vector: Option<String>,
     pub dimensions: Option<usize>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub vector_index: bool,
     pub space: Option<String>,
     pub version: Option<String>,
     pub temporary: Option<String>,
@@ -110,6 +116,20 @@ pub struct SearchSpec {
     /// Search may return rows that row-level security would hide.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignore_policies: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Matching {
+    #[default]
+    Substring,
+    Words,
+}
+
+impl Matching {
+    fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 fn default_guard() -> bool {

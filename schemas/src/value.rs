@@ -6,6 +6,8 @@ use std::sync::LazyLock;
 use ethnum::I256;
 use jiff::SignedDuration;
 use jiff::civil::DateTime;
+use jiff::fmt::temporal::Pieces;
+use jiff::tz::Offset;
 use serde_json::Value as Json;
 use uuid::Uuid;
 
@@ -153,8 +155,14 @@ fn moment_from_text(text: &str, kind: Kind) -> Option<i64> {
         "-infinity" => Some(infinities(kind).0),
         "infinity" => Some(infinities(kind).1),
         _ => {
+            let pieces = Pieces::parse(text).ok()?;
+            // As in PostgreSQL, only a type with a zone heeds an offset.
+            let offset =
+                pieces.to_numeric_offset().filter(|_| kind == Kind::TimestampTz).unwrap_or(Offset::UTC);
+            let since = pieces.date().to_datetime(pieces.time().unwrap_or_default()).duration_since(EPOCH);
             let micros =
-                i64::try_from(text.parse::<DateTime>().ok()?.duration_since(EPOCH).as_micros()).ok()?;
+                i64::try_from((since - SignedDuration::from_secs(offset.seconds().into())).as_micros())
+                    .ok()?;
             Some(if kind == Kind::Date { micros.div_euclid(MICROS_PER_DAY) } else { micros })
         }
     }
@@ -180,5 +188,14 @@ mod tests {
         for (kind, text) in cases {
             assert_eq!(Value::from_text(text, kind).unwrap().to_text(kind), text);
         }
+    }
+
+    #[test]
+    fn an_offset_moves_only_a_time_with_a_zone() {
+        let read = |text, kind| Value::from_text(text, kind).unwrap().to_text(kind);
+        for text in ["2026-01-01T12:00:00+02:00", "2026-01-01T10:00:00Z", "2026-01-01 10:00:00+00"] {
+            assert_eq!(read(text, Kind::TimestampTz), "2026-01-01T10:00:00");
+        }
+        assert_eq!(read("2026-01-01T12:00:00+02:00", Kind::Timestamp), "2026-01-01T12:00:00");
     }
 }

@@ -11,7 +11,8 @@ use tidemark_schemas::codec::{cell_elements, cell_json};
 
 use crate::allowance::{Allowance, too_large};
 use crate::query::Candidate;
-use crate::{Object, Result, Stream};
+use crate::text::Text;
+use crate::{Highlight, Object, Result, Stream};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Answer {
@@ -23,6 +24,8 @@ pub struct Answer {
     pub whole: bool,
     /// The hits were checked against PostgreSQL.
     pub guarded: bool,
+    /// A vector index chose the candidates, so a nearer row may be missing.
+    pub approximate: bool,
     pub hits: Vec<Hit>,
     pub dropped: BTreeMap<Reason, usize>,
     pub degraded: Vec<Degradation>,
@@ -48,6 +51,8 @@ pub struct Hit {
     /// Its place in each arm that found it, from 1.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub ranks: BTreeMap<&'static str, usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub highlight: Option<Highlight>,
     /// The other columns, less the vector and any that this version was copied without.
     pub row: Object,
 }
@@ -72,7 +77,8 @@ pub(crate) fn check_elements(stream: &Stream, candidates: &[Candidate]) -> Resul
 }
 
 impl Hit {
-    pub(crate) fn new(stream: &Stream, candidate: Candidate) -> Result<Self> {
+    pub(crate) fn new(stream: &Stream, candidate: Candidate, text: Option<&Text>) -> Result<Self> {
+        let highlight = text.map(|text| Highlight::of(stream, &candidate, text)).transpose()?.flatten();
         let (schema, mut key, mut row) = (stream.schema(), Object::new(), Object::new());
         let (cells, keyed) = (stream.table.layout().cells(&candidate.content)?, schema.lookup_key());
         let columns: Vec<_> = schema.columns().zip(cells).collect();
@@ -92,6 +98,6 @@ impl Hit {
             };
             if keyed.contains(&place) { &mut key } else { &mut row }.insert(column.name.clone(), value);
         }
-        Ok(Self { key, seq: candidate.seq, score: candidate.score, ranks: candidate.ranks, row })
+        Ok(Self { key, seq: candidate.seq, score: candidate.score, ranks: candidate.ranks, highlight, row })
     }
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::{Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
 use crate::error::quoted;
-use crate::{Failure, Object, Request, Result};
+use crate::{Failure, Request, Result};
 
 /// Any JSON in which no object has a key twice.
 struct Unrepeated;
@@ -31,7 +31,7 @@ impl<'de> Visitor<'de> for Unrepeated {
     type Value = Self;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("JSON")
+        f.write_str("an object")
     }
 
     accept!(visit_unit(), visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64), visit_str(&str));
@@ -53,9 +53,9 @@ impl<'de> Visitor<'de> for Unrepeated {
 }
 
 pub fn parse(body: &[u8]) -> Result<Request> {
-    let parsed = serde_json::from_slice::<Unrepeated>(body)
-        // A struct would also be read from an array.
-        .and_then(|_| serde_json::from_slice::<Object>(body))
+    // As a map, since a struct would also be read from an array.
+    let parsed = serde_json::Deserializer::from_slice(body)
+        .deserialize_map(Unrepeated)
         .and_then(|_| serde_json::from_slice(body));
     parsed.map_err(|error| {
         let error: String = error.to_string().chars().take(300).collect();

@@ -1,6 +1,7 @@
 //! The streams that can be searched, as ClickHouse alone describes them.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tidemark_connect::clickhouse::{ClickHouse, Table};
@@ -22,6 +23,8 @@ pub struct Stream {
     pub(crate) search: Search,
     places: Places,
     sighting: Mutex<Option<Sighting>>,
+    /// The guard has met policies, perhaps before the producer has told of them.
+    has_met_policies: AtomicBool,
 }
 
 impl Stream {
@@ -30,7 +33,15 @@ impl Stream {
             table.schema().serving.search.clone()?,
             Places::new(table.schema(), &table.schema().serving.archive),
         );
-        Some(Self { search, places, table, sighting: Mutex::default() })
+        Some(Self { search, places, table, sighting: Mutex::default(), has_met_policies: false.into() })
+    }
+
+    pub(crate) fn has_policies(&self) -> bool {
+        self.search.has_policies || self.has_met_policies.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn note_policies(&self, are_there: bool) {
+        self.has_met_policies.store(are_there, Ordering::Relaxed);
     }
 
     /// Whether PostgreSQL need not have this version of a key.
@@ -39,7 +50,6 @@ impl Stream {
             && self.table.layout().key_to_text(key).is_ok_and(|key| self.places.place(&key).keeps(seq))
     }
 
-    /// A watermark that was served stays so, which saves a pinned read from asking again.
     pub(crate) fn last_sighting(&self) -> MutexGuard<'_, Option<Sighting>> {
         self.sighting.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -86,7 +96,7 @@ impl Catalog {
     /// Listing the tables costs ClickHouse as much as a search does, so it waits until one has changed.
     pub async fn refresh(&self, clickhouse: &ClickHouse) -> Result<()> {
         let sql = format!(
-            "SELECT sum(cityHash64(name, toString(uuid), comment)) FROM system.tables WHERE database = {}",
+            "SELECT sum(cityHash64(name, toString(uuid), comment, metadata_modification_time)) FROM system.tables WHERE database = {}",
             literal(clickhouse.names.database())
         );
         let stamp = Some(clickhouse.count(&sql).await?);

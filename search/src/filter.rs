@@ -6,6 +6,7 @@ use tidemark_schemas::clickhouse::casts::any;
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::ident;
 use tidemark_schemas::stream::Column;
+use tidemark_schemas::types::Kind;
 use tidemark_schemas::value::{Value, value_of};
 
 use crate::error::quoted;
@@ -15,11 +16,16 @@ use crate::{Code, Failure, Object, Result, Stream};
 const MAX_VALUES: usize = 200;
 const MAX_VALUE_BYTES: usize = 8 << 10;
 
-/// The column has one of the values, or holds one if it is an array. `None` is NULL.
+const BOUNDS: [(&str, &str); 4] = [("gt", ">"), ("gte", ">="), ("lt", "<"), ("lte", "<=")];
+
+/// The column has one of the values or lies within the bounds. Of an array, one element does.
 #[derive(Clone, Debug)]
 pub struct Filter {
     pub column: Column,
+    /// `None` is NULL.
     values: Vec<Option<Value<'static>>>,
+    /// Each with its operator. A filter has these or values.
+    bounds: Vec<(&'static str, Value<'static>)>,
     /// The field that is NULL when the column is. For an array, that is its shape.
     nullable: String,
     cast: Option<Cast>,
@@ -29,7 +35,8 @@ impl Filter {
     pub fn parse_all(stream: &Stream, given: &Object) -> Result<Vec<Self>> {
         let filters: Vec<_> =
             given.iter().map(|(name, json)| Self::parse(stream, name, json)).collect::<Result<_>>()?;
-        if filters.iter().map(|filter| filter.values.len()).sum::<usize>() > MAX_VALUES {
+        if filters.iter().map(|filter| filter.values.len() + filter.bounds.len()).sum::<usize>() > MAX_VALUES
+        {
             let mend = format!("give at most {MAX_VALUES}");
             return Err(Failure::new(Code::TooLarge, "the filters have too many values", mend));
         }
@@ -69,15 +76,38 @@ impl Filter {
                 Failure::invalid(format!("the filter on {name:?} has a value that is not of its type"), mend)
             }),
         };
-        let values = json.as_array().map_or(std::slice::from_ref(json), Vec::as_slice);
-        let values = values.iter().map(value).collect::<Result<_>>()?;
         let cast = stream.schema().serving.casts.get(&column.field).cloned();
-        Ok(Self { column: column.clone(), values, cast, nullable: shape.unwrap_or(column).field.clone() })
+        let (values, bounds) = match json {
+            Json::Object(range) => (Vec::new(), parse_range(column, cast.as_ref(), range, value)?),
+            Json::Array(values) => (values.iter().map(value).collect::<Result<_>>()?, Vec::new()),
+            one => (vec![value(one)?], Vec::new()),
+        };
+        Ok(Self {
+            column: column.clone(),
+            values,
+            bounds,
+            cast,
+            nullable: shape.unwrap_or(column).field.clone(),
+        })
     }
 
     /// An empty list of values matches nothing.
     pub fn predicate(&self, parameters: &mut Parameters) -> String {
         let (field, kind) = (ident(&self.column.field), self.column.kind());
+        if !self.bounds.is_empty() {
+            let bounds: Vec<_> = self
+                .bounds
+                .iter()
+                .map(|(operator, bound)| (operator, parameters.value(bound, kind)))
+                .collect();
+            return any(self.column.column_type, &field, |stored| {
+                let meets = |(operator, bound): &(&&str, String)| match &self.cast {
+                    Some(cast) => cast.compares(stored, operator, bound),
+                    None => format!("{stored} {operator} {bound}"),
+                };
+                bounds.iter().map(meets).collect::<Vec<_>>().join(" AND ")
+            });
+        }
         let matches = |value: &Option<Value<'_>>| {
             let Some(value) = value else { return format!(" OR isNull({})", ident(&self.nullable)) };
             let given = parameters.value(value, kind);
@@ -91,4 +121,33 @@ impl Filter {
         };
         format!("(0{})", self.values.iter().map(matches).collect::<String>())
     }
+}
+
+fn parse_range(
+    column: &Column,
+    cast: Option<&Cast>,
+    range: &Object,
+    value: impl Fn(&Json) -> Result<Option<Value<'static>>>,
+) -> Result<Vec<(&'static str, Value<'static>)>> {
+    let refusal =
+        |flaw: &str, mend: &str| Failure::invalid(format!("the range on {:?} {flaw}", column.name), mend);
+    let misshapen = || {
+        refusal("is not understood", r#"give one or more of gt, gte, lt and lte, as in {"gte": 1, "lt": 5}"#)
+    };
+    if !cast.map_or(
+        !matches!(column.kind(), Kind::Bool | Kind::Text | Kind::Bytes | Kind::Uuid),
+        Cast::is_numeric,
+    ) {
+        return Err(refusal("needs a column of numbers or times", "give a value, or a list of them"));
+    }
+    let bound = |(name, json): (&String, &Json)| {
+        let (_, operator) = BOUNDS.iter().find(|(known, _)| known == name).ok_or_else(misshapen)?;
+        let bound =
+            value(json)?.ok_or_else(|| refusal("has a bound that is null", "leave that bound out"))?;
+        if cast.is_some() && bound.to_text(Kind::Text).parse::<f64>().is_err() {
+            return Err(refusal("has a bound that is no number", "give an amount, or an interval's seconds"));
+        }
+        Ok((*operator, bound))
+    };
+    if range.is_empty() { Err(misshapen()) } else { range.iter().map(bound).collect() }
 }

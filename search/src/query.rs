@@ -5,27 +5,34 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use tidemark_connect::Error;
 use tidemark_connect::clickhouse::ClickHouse;
 use tidemark_rules::Seq;
+use tidemark_schemas::clickhouse::layout::all_columns;
 use tidemark_schemas::clickhouse::merged;
 use tidemark_schemas::clickhouse::{archive, ident, is_expired, is_live};
 use tidemark_schemas::codec::CodecError;
 use tidemark_schemas::stream::Column;
-use tidemark_schemas::types::ColumnType;
 use tidemark_schemas::value::value_of;
+use tokio::sync::SetOnce;
 
 use crate::allowance::{Allowance, too_large};
 use crate::error::quoted;
 use crate::filter::Filter;
 use crate::parameters::{MAX_BOUND_BYTES, Parameters};
 use crate::request::MAX_LIMIT;
+use crate::standing::Sighting;
 use crate::{Code, Failure, Object, Result, Scope};
 
-const PATIENCE: Duration = Duration::from_secs(20);
+pub const PATIENCE: Duration = Duration::from_secs(20);
 /// What follows a stored row in every result.
 const EXTRAS: [(&str, &str); 2] = [("_x__score", "Float64"), ("_x__expired", "Bool")];
 const EXTRA_BYTES: usize = 9;
+
+fn and<'a>(conditions: impl Iterator<Item = &'a String>) -> String {
+    conditions.map(|condition| format!(" AND {condition}")).collect()
+}
 
 /// A row of the copy, which has yet to pass the guard.
 #[derive(Clone, Debug)]
@@ -48,23 +55,28 @@ pub struct Rows<'a> {
     pub filters: &'a [Filter],
     pub at: Option<Seq>,
     pub allowance: &'a Arc<Allowance>,
+    /// The answer's watermark has to be seen before its rows are read.
+    pub sighting: &'a SetOnce<Sighting>,
 }
 
 /// What an operation adds to [`Rows`].
-struct Selection {
-    parameters: Parameters,
-    aliases: Vec<String>,
+pub struct Selection {
+    pub parameters: Parameters,
+    pub aliases: Vec<String>,
     /// Applied before versions are resolved, which is safe only for the key.
-    on_key: Option<String>,
-    conditions: Vec<String>,
-    /// The fields that the conditions and the score read.
-    reads: Vec<String>,
-    score: Option<String>,
-    limit: usize,
+    pub on_key: Option<String>,
+    pub conditions: Vec<String>,
+    /// The fields that the conditions, the score and the order read.
+    pub reads: Vec<String>,
+    pub score: Option<String>,
+    /// In place of the score's and the key's.
+    pub order: Option<String>,
+    pub limit: usize,
+    pub settings: Option<&'static str>,
 }
 
 impl Rows<'_> {
-    fn everything(&self) -> Selection {
+    pub fn everything(&self) -> Selection {
         let parameters = Parameters::new(&self.scope.stream().table);
         Selection {
             parameters,
@@ -73,7 +85,9 @@ impl Rows<'_> {
             conditions: Vec::new(),
             reads: Vec::new(),
             score: None,
+            order: None,
             limit: 0,
+            settings: None,
         }
     }
 
@@ -98,67 +112,93 @@ impl Rows<'_> {
         }
     }
 
-    /// The one place that names a table, so no query is without its scope.
-    fn render(&self, selection: &mut Selection) -> String {
-        let filled_after = self.youngest_column(selection).and_then(|column| column.filled_after);
-        let Selection { parameters, aliases, on_key, conditions, score, limit, .. } = selection;
+    /// What follows `FROM`, up to a condition that keeps the scope's live rows. Whatever reads rows goes through here, so
+    /// none is without its scope.
+    fn live_rows(&self, Selection { parameters, on_key, .. }: &mut Selection) -> String {
         let stream = self.scope.stream();
-        let (schema, queries) = (stream.schema(), &stream.table.queries);
-        let keys = format!("{} AND {}", self.scope.predicate(parameters), on_key.as_deref().unwrap_or("1"));
-        let (versions, live, expired) = match self.at {
+        let (schema, table) = (stream.schema(), stream.table.queries.table());
+        let keys = format!("{}{}", self.scope.predicate(parameters), and(on_key.iter()));
+        match self.at {
             Some(pin) => {
                 let pin = parameters.bind("Int64", pin.to_string());
-                let versions = self.clickhouse.history(schema).versions_at(&pin, &keys);
-                (format!("({versions})"), "NOT _deleted".to_owned(), is_expired(schema))
+                format!("({}) WHERE NOT _deleted", self.clickhouse.history(schema).versions_at(&pin, &keys))
             }
-            None if merged::is_unsafe_to_split(schema) => (
-                format!("({})", merged::select_final(schema, "*", queries.table(), &keys)),
-                is_live(schema),
-                None,
-            ),
+            None if merged::is_unsafe_to_split(schema) => {
+                format!(
+                    "({}) WHERE {}",
+                    merged::select_final(schema, &all_columns(schema), table, &keys),
+                    is_live(schema)
+                )
+            }
             // WHERE comes after FINAL, as long as ClickHouse may not move it to PREWHERE, which `bound` sees to.
-            None => (format!("{} FINAL", queries.table()), format!("{keys} AND {}", is_live(schema)), None),
-        };
-        let mut all = vec!["1".to_owned()];
-        all.extend(
-            stream.search.temporary.iter().map(|field| format!("NOT ifNull({}, false)", ident(field))),
+            None => format!("{table} FINAL WHERE {keys} AND {}", is_live(schema)),
+        }
+    }
+
+    fn is_shown(&self) -> Option<String> {
+        self.scope
+            .stream()
+            .search
+            .temporary
+            .as_ref()
+            .map(|field| format!("NOT ifNull({}, false)", ident(field)))
+    }
+
+    /// One row of `aggregates` over the scope, whatever the filters.
+    pub async fn aggregate<T: DeserializeOwned>(
+        &self,
+        aggregates: &str,
+        mut selection: Selection,
+    ) -> Result<T> {
+        let sql = format!(
+            "SELECT {aggregates} FROM {}{} {}",
+            self.live_rows(&mut selection),
+            and(self.is_shown().iter().chain(&selection.conditions)),
+            selection.settings.unwrap_or_default()
         );
-        all.extend(self.filters.iter().map(|filter| filter.predicate(parameters)));
-        all.append(conditions);
-        let (mut matches, mut order) =
-            (all.join(" AND "), score.as_ref().map(|_| "_x__score DESC, ".to_owned()));
+        Ok(self.clickhouse.bound_one(&sql, &selection.parameters.0, PATIENCE).await?)
+    }
+
+    fn render(&self, selection: &mut Selection) -> String {
+        let filled_after = self.youngest_column(selection).and_then(|column| column.filled_after);
+        let rows = self.live_rows(selection);
+        let Selection { parameters, aliases, conditions, score, order, limit, settings, .. } = selection;
+        let (schema, queries) = (self.scope.stream().schema(), &self.scope.stream().table.queries);
+        let filters: Vec<_> = self.filters.iter().map(|filter| filter.predicate(parameters)).collect();
+        let mut matches = and(self.is_shown().iter().chain(&filters).chain(&*conditions));
+        let mut order = order.take().or(score.as_ref().map(|_| format!("_x__score DESC, {}", queries.key())));
         // A version that cannot be judged matches and ranks first, so it is among the candidates if it could be.
         if let Some(after) = filled_after {
             let is_unfilled = format!("(_seq <= {after}{})", archive::and_not_archived(schema, ""));
-            matches = format!("({is_unfilled} OR ({matches}))");
-            order = order.map(|by_score| format!("NOT {is_unfilled}, {by_score}"));
+            matches = format!(" AND ({is_unfilled} OR (1{matches}))");
+            order = order.map(|order| format!("NOT {is_unfilled}, {order}"));
         }
         format!(
-            "{}SELECT {}, toFloat64({}) AS _x__score, toBool({}) AS _x__expired FROM {versions} WHERE {live} AND {matches} \
-             ORDER BY {}{} LIMIT {limit}",
+            "{}SELECT {}, toFloat64({}) AS _x__score, toBool({}) AS _x__expired FROM {rows}{matches} ORDER BY {} LIMIT {limit} {}",
             if aliases.is_empty() { String::new() } else { format!("WITH {} ", aliases.join(", ")) },
             queries.stored_columns(),
             score.as_deref().unwrap_or("0"),
-            expired.as_deref().unwrap_or("0"),
-            order.unwrap_or_default(),
-            queries.key()
+            self.at.and_then(|_| is_expired(schema)).as_deref().unwrap_or("0"),
+            order.unwrap_or_else(|| queries.key()),
+            settings.unwrap_or_default()
         )
     }
 
-    fn too_large(&self) -> Failure {
+    pub fn too_large(&self) -> Failure {
         too_large(format!("{} bytes of rows", self.allowance.max_bytes()))
     }
 
-    async fn select(&self, selection: Selection) -> Result<Vec<Candidate>> {
+    pub async fn select(&self, selection: Selection) -> Result<Vec<Candidate>> {
         let (candidates, is_cut) = self.select_what_fits(selection).await?;
         if is_cut { Err(self.too_large()) } else { Ok(candidates) }
     }
 
     /// Also says whether the allowance has cut it short.
-    async fn select_what_fits(&self, mut selection: Selection) -> Result<(Vec<Candidate>, bool)> {
+    pub async fn select_what_fits(&self, mut selection: Selection) -> Result<(Vec<Candidate>, bool)> {
         let (sql, layout) = (self.render(&mut selection), self.scope.stream().table.layout());
         // The text holds no caller's words or scope, which are all parameters.
         tracing::debug!(sql, "querying");
+        self.sighting.wait().await;
         let (mut body, mut is_cut) = (Vec::new(), !self.allowance.admits(0).await?);
         let mut chunks = self.clickhouse.bound(&sql, &selection.parameters.0, PATIENCE).await?;
         while let Some(chunk) = chunks.next().await?.filter(|_| !is_cut) {
@@ -192,69 +232,6 @@ impl Rows<'_> {
             rest = after;
         }
         Ok((candidates, is_cut))
-    }
-
-    /// Every term must occur in some column. The score uses nothing but the row, so that it holds still at a pin
-    /// and says nothing of other scopes.
-    pub async fn matching(&self, terms: &[String], limit: usize) -> Result<Vec<Candidate>> {
-        let (stream, mut selection) = (self.scope.stream(), Selection { limit, ..self.everything() });
-        let has_phrase = terms.iter().any(|term| term.contains(' '));
-        for (place, text) in stream.search.text.iter().enumerate() {
-            let folded = folded(stream.field(&text.field)?.1, has_phrase);
-            selection.reads.push(text.field.clone());
-            selection.aliases.push(format!("{folded} AS _x__text{place}"));
-        }
-        let mut shares = Vec::new();
-        for term in terms {
-            let term = format!("upperUTF8({})", selection.parameters.bytes(term.as_bytes()));
-            let mut occurs = Vec::new();
-            for (place, text) in stream.search.text.iter().enumerate() {
-                let count = format!("countSubstrings(_x__text{place}, {term})");
-                // As in BM25, repeats add less and less, and count for less in a long text.
-                shares.push(format!(
-                    "{} * {count} / ({count} + 1 + length(_x__text{place}) / 1000)",
-                    text.weight
-                ));
-                occurs.push(format!("position(_x__text{place}, {term}) > 0"));
-            }
-            selection.conditions.push(format!("({})", occurs.join(" OR ")));
-        }
-        self.select(Selection { score: Some(format!("arraySum([{}])", shares.join(", "))), ..selection })
-            .await
-    }
-
-    /// By exact cosine. A row whose vector is absent, of another length or without a direction is passed over.
-    pub async fn nearest(&self, column: &Column, vector: &[f32], limit: usize) -> Result<Vec<Candidate>> {
-        let (field, mut parameters) = (ident(&column.field), Parameters::new(&self.scope.stream().table));
-        let numbers: Vec<_> = vector.iter().map(|number| format!("{number:e}")).collect();
-        // It makes ClickHouse reckon in Float64, where no square of a Float32 overflows or vanishes.
-        let query = parameters.bind("Array(Float64)", format!("[{}]", numbers.join(",")));
-        let stored = match column.column_type {
-            ColumnType::Vector => field.clone(),
-            _ => format!("arrayMap(_x__number -> ifNull(_x__number, toFloat32(nan)), {field})"),
-        };
-        // Resized, because ClickHouse may measure a row before it has applied the condition on its length.
-        let score = format!("1 - cosineDistance(arrayResize({stored}, {}), {query})", vector.len());
-        let conditions =
-            vec![format!("length({field}) = {}", vector.len()), "isFinite(_x__score)".to_owned()];
-        let reads = vec![column.field.clone()];
-        self.select(Selection {
-            parameters,
-            conditions,
-            reads,
-            score: Some(score),
-            limit,
-            ..self.everything()
-        })
-        .await
-    }
-
-    /// A row that has a vector, and one of this length if there is any.
-    pub async fn with_vector(&self, column: &Column, length: usize) -> Result<Option<Candidate>> {
-        let field = ident(&column.field);
-        let (conditions, score) =
-            (vec![format!("notEmpty({field})")], Some(format!("length({field}) = {length}")));
-        Ok(self.select(Selection { conditions, score, limit: 1, ..self.everything() }).await?.pop())
     }
 
     /// In the order of `keys`, which may leave out the scope's columns.
@@ -316,34 +293,5 @@ impl Rows<'_> {
             key.extend(value?.to_row_binary(column.kind()));
         }
         Ok(key)
-    }
-
-    /// In key order, with whether more may follow. Large rows make it shorter than `limit`.
-    pub async fn page(&self, after: Option<&[u8]>, limit: usize) -> Result<(Vec<Candidate>, bool)> {
-        let on_key = Some(self.scope.stream().table.queries.key_between(after, None)?);
-        let (mut candidates, is_cut) =
-            self.select_what_fits(Selection { on_key, limit: limit + 1, ..self.everything() }).await?;
-        if is_cut && candidates.is_empty() {
-            return Err(self.too_large());
-        }
-        let has_more = is_cut || candidates.len() > limit;
-        candidates.truncate(limit);
-        Ok((candidates, has_more))
-    }
-}
-
-/// A column as terms are compared with it. Upper case also unites ß with ss, and the two forms of sigma.
-fn folded(column: &Column, has_phrase: bool) -> String {
-    let field = ident(&column.field);
-    // The separator is not white space, so a phrase does not run from one element into the next.
-    let text = if column.is_scalar() {
-        format!("ifNull({field}, '')")
-    } else {
-        format!("arrayStringConcat({field}, char(31))")
-    };
-    if has_phrase {
-        format!("upperUTF8(replaceRegexpAll({text}, '[\\\\s\\\\pZ]{{2,}}|[^\\\\S ]|[^\\\\PZ ]', ' '))")
-    } else {
-        format!("upperUTF8({text})")
     }
 }

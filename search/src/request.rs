@@ -1,6 +1,6 @@
 //! What a caller asks. `openapi.json` describes the same.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 use tidemark_rules::Seq;
 
@@ -32,16 +32,29 @@ impl Operation {
     }
 }
 
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(untagged, expecting = "`newest_first` to be true, or a column's name")]
+pub enum NewestFirst {
+    /// By when each row last changed.
+    Changed(bool),
+    By(String),
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Request {
     pub scope: Object,
     pub filters: Object,
     pub text: Option<String>,
+    /// A row needs only one of the words.
+    pub any: bool,
     pub vector: Option<Vec<f32>>,
+    /// The vector index is not used.
+    pub exact: bool,
     /// The embedding space that `vector` is in.
     pub space: Option<String>,
     pub keys: Option<Vec<Object>>,
+    pub newest_first: Option<NewestFirst>,
     pub cursor: Option<String>,
     /// Hits for each arm, or rows for a page.
     pub limit: Option<usize>,
@@ -66,6 +79,9 @@ impl Request {
             ("text", self.text.is_some(), operation == Operation::Search),
             ("vector", self.vector.is_some(), operation == Operation::Search),
             ("space", self.space.is_some(), self.vector.is_some()),
+            ("any", self.any, self.text.is_some()),
+            ("exact", self.exact, self.vector.is_some()),
+            ("newest_first", self.newest_first.is_some(), operation == Operation::List),
             ("keys", self.keys.is_some(), operation == Operation::Get),
             ("cursor", self.cursor.is_some(), operation == Operation::List),
             ("limit", self.limit.is_some(), operation != Operation::Get),

@@ -74,7 +74,7 @@ impl Scope {
         Ok(Self { stream, values })
     }
 
-    pub(crate) fn stream(&self) -> &Stream {
+    pub(crate) fn stream(&self) -> &Arc<Stream> {
         &self.stream
     }
 
@@ -88,8 +88,12 @@ impl Scope {
 
     pub(crate) fn predicate(&self, parameters: &mut Parameters) -> String {
         let equality = |(column, value): &(Column, Value<'_>)| {
-            format!(" AND {} = {}", ident(&column.field), parameters.value(value, column.kind()))
+            format!("{} = {}", ident(&column.field), parameters.value(value, column.kind()))
         };
-        format!("1{}", self.values.iter().map(equality).collect::<String>())
+        self.values
+            .iter()
+            .map(equality)
+            .reduce(|all, next| format!("{all} AND {next}"))
+            .unwrap_or("1".to_owned())
     }
 }

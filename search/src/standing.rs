@@ -90,7 +90,13 @@ pub fn check_before(stream: &Stream, pin: Seq, served: Seq) -> Result<()> {
     pins::check(pin, served, floor, false).map_err(|reason| refusal(stream, pin, reason))
 }
 
-/// Confirms a read that began after `seen`, and says whether it was whole.
+/// Whether the heartbeats call the stream whole. [`check_after`] has the rest.
+pub async fn is_vouched_for(clickhouse: &ClickHouse, stream: &Stream) -> Result<bool> {
+    let is_so = heartbeats::vouch_for(&clickhouse.names, stream.name(), &stream.table.uuid);
+    Ok(clickhouse.count(&format!("SELECT toUInt64({is_so})")).await? != 0)
+}
+
+/// Confirms a read that began after `seen`, and says whether it had no gap and no rebuild waiting.
 pub async fn check_after(
     clickhouse: &ClickHouse,
     stream: &Stream,
@@ -103,13 +109,13 @@ pub async fn check_after(
         uuid: String,
         total_rows: Option<u64>,
         lowest: Option<Seq>,
-        is_vouched_for: u8,
     }
     let sql = format!(
-        "SELECT name, uuid, total_rows, {} AS lowest, toUInt8({}) AS is_vouched_for FROM system.tables WHERE database = {}",
+        "SELECT name, uuid, total_rows, {} AS lowest FROM system.tables WHERE database = {} \
+         AND (startsWith(name, {}) OR name IN ('_tidemark_holes', '_tidemark_parked'))",
         if pin.is_some() { expressions(clickhouse, stream, 0).floor } else { "NULL".to_owned() },
-        heartbeats::vouch_for(&clickhouse.names, stream.name(), &stream.table.uuid),
         literal(clickhouse.names.database()),
+        literal(&format!("{}__", stream.name())),
     );
     let tables = clickhouse.rows::<Listed>(&sql).await?;
     let history = stream.table.history.iter().filter(|_| pin.is_some());
@@ -131,7 +137,7 @@ pub async fn check_after(
         pins::check(pin, seen.served, tables[0].lowest, is_in_gap)
             .map_err(|reason| refusal(stream, pin, reason))?;
     }
-    Ok(!is_in_gap && !is_outdated && tables[0].is_vouched_for != 0)
+    Ok(!is_in_gap && !is_outdated)
 }
 
 /// Whether a later generation is being filled. Fails once that has the view, so that search and SQL change over together.

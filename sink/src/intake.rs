@@ -259,10 +259,11 @@ impl Intake {
     }
 
     fn keep_row(&mut self, lane: Lane) {
+        let layout = self.targets.streams[lane.stream].table.layout();
+        layout.put_words(&mut self.row, 0).expect("the row was written in this layout");
         self.batch.bytes += self.row.len();
         let rows = self.batch.rows.entry(lane.stream).or_default();
         rows.push(&self.row, lane.partition);
-        let layout = self.targets.streams[lane.stream].table.layout();
         rows.keys.extend(layout.read_key(&self.row).map(key_digest));
         layout.measure(&self.row, &mut rows.fit).expect("the row was written in this layout");
     }

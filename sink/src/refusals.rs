@@ -45,7 +45,7 @@ impl<'a> Refused<'a> {
     pub fn new(sink: &'a Sink, target: &'a Target, chunks: &[Bytes], partitions: &'a [i32]) -> Result<Self> {
         let (bytes, mut starts) = (Bytes::from(chunks.concat()), vec![0]);
         for place in 0..partitions.len() {
-            starts.push(starts[place] + target.table.layout().read(&bytes[starts[place]..])?.bytes.len());
+            starts.push(starts[place] + target.table.layout().inserted_length(&bytes[starts[place]..])?);
         }
         Ok(Self { sink, target, bytes, starts, partitions })
     }
@@ -95,7 +95,9 @@ impl<'a> Refused<'a> {
                 continue;
             }
             let row = table.layout().read(&self.bytes[self.starts[start]..])?;
+            let tombstone = tombstones.len();
             table.layout().put_tombstone(&mut tombstones, row.key, row.seq, row.offset);
+            table.layout().put_words(&mut tombstones, tombstone)?;
             let record = ParkedRecord {
                 stream: table.stream().to_owned(),
                 table_uuid: table.uuid.clone(),

@@ -22,7 +22,7 @@ mod tables;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, ValueEnum, value_parser};
 use futures_util::future::LocalBoxFuture;
 
@@ -43,16 +43,22 @@ pub struct Options {
     /// How often each figure is taken
     #[arg(long, default_value_t = ROUNDS, value_parser = value_parser!(u32).range(1..=100))]
     rounds: u32,
-    /// Rows for `search`, of 2 kB each and 400 to a user
-    #[arg(long, default_value_t = 2_000_000, value_parser = value_parser!(u64).range(10_000..=1_000_000_000))]
+    /// Rows in the largest scope of `search` and `nearest`
+    #[arg(long, default_value_t = ROWS, value_parser = value_parser!(u64).range(20_000..=1_000_000_000))]
     search_rows: u64,
+    /// Of the vectors of `nearest`
+    #[arg(long, default_value_t = 32, value_parser = value_parser!(u32).range(2..=2000))]
+    dimensions: u32,
+    /// For `relevance`: a folder with documents.jsonl and queries.jsonl
+    #[arg(long, value_name = "FOLDER", required_if_eq("workloads", "relevance"))]
+    collection: Option<PathBuf>,
     /// Leave out Debezium and the Kafka engine, and the targets that are set by them
     #[arg(long)]
     no_peers: bool,
     /// Where the plots go [default: docs/plots, or .dev/plots with other rows or rounds, or no peers]
     #[arg(long, value_name = "FOLDER")]
     plots: Option<PathBuf>,
-    /// [default: all but `search`]
+    /// [default: all but `search`, `nearest` and `relevance`]
     workloads: Vec<Workload>,
 }
 
@@ -114,15 +120,18 @@ enum Workload {
     Repair,
     /// Time ten analytical queries over ten times the rows: on the view, on a plain MergeTree and on PostgreSQL
     Analytics,
-    /// Time text and vector search, now and at a pin, beside PostgreSQL
+    /// Time ranked text search, now and at a pin, beside PostgreSQL's GIN index
     Search,
+    /// Time vector search and measure its recall, beside pgvector's index
+    Nearest,
+    /// Score the ranking on a judged collection, beside SQLite's FTS5 and PostgreSQL's ts_rank
+    Relevance,
 }
 
 pub async fn run(options: &Options) -> Result<()> {
     use Workload::*;
     let wanted = |workload| match options.workloads[..] {
-        // Its rows are stored four times over, which takes some 20 GB.
-        [] => workload != Search,
+        [] => !matches!(workload, Search | Nearest | Relevance),
         _ => options.workloads.contains(&workload),
     };
     let figures = &mut Figures::default();
@@ -177,7 +186,12 @@ pub async fn run(options: &Options) -> Result<()> {
             Snapshot => Box::pin(snapshot::run(options, figures)),
             Repair => Box::pin(repair::run(options.rows, figures)),
             Analytics => Box::pin(analytics::run(options, figures)),
-            Search => Box::pin(search::run(options.search_rows, figures)),
+            Search => Box::pin(search::text::run(options.search_rows, figures)),
+            Nearest => Box::pin(search::vectors::run(options.search_rows, options.dimensions, figures)),
+            Relevance => Box::pin(search::relevance::run(
+                options.collection.as_deref().context("give --collection")?,
+                figures,
+            )),
             FirstLoad | Backlog | Steady | Vectors | Rollbacks | HotKeys | Streams => continue,
         };
         heading(workload.to_possible_value().and_then(|value| value.get_help().cloned()).unwrap_or_default());

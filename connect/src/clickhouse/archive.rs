@@ -1,11 +1,15 @@
 //! The rows that only ClickHouse has.
 
+use bytes::BytesMut;
 use tidemark_schemas::clickhouse::archive::Carrying;
 use tidemark_schemas::clickhouse::{fits, rows_table};
+use tidemark_schemas::codec::CodecError;
 
 use super::books::CARRIED;
 use super::{ClickHouse, LedgerEntry, Table};
 use crate::{Error, ErrorKind, Result, failpoint};
+
+const INSERT_BYTES: usize = 8 << 20;
 
 impl ClickHouse {
     /// Copies the archived rows of a stream's earlier generations into its later ones. It must come before a swap, and before
@@ -52,11 +56,16 @@ impl ClickHouse {
                     }
                 }
             }
-            for statement in (place > 0).then(|| carrying.tombstones()).into_iter().chain([carrying.rows()]) {
-                self.mutate(&statement)
-                    .await
-                    .map_err(|error| error.during("its archived rows cannot be carried over"))?;
-            }
+            let copying = async {
+                if place > 0 {
+                    self.mutate(&carrying.insert(&carrying.tombstones())).await?;
+                }
+                match to.layout.words {
+                    Some(_) => self.insert_with_words(table, &carrying.rows()).await,
+                    None => self.mutate(&carrying.insert(&carrying.rows())).await,
+                }
+            };
+            copying.await.map_err(|error| error.during("its archived rows cannot be carried over"))?;
         }
         failpoint("in_carrying");
         let measures: Vec<_> = to.measures().collect();
@@ -70,6 +79,31 @@ impl ClickHouse {
             .await?;
         }
         self.write_ledger(&[LedgerEntry::new(table, CARRIED, 1)]).await
+    }
+
+    /// ClickHouse cannot work out words, so the rows of `select` pass through here.
+    async fn insert_with_words(&self, table: &Table, select: &str) -> Result<()> {
+        let (layout, mut chunks) = (table.layout(), self.slow_chunks(select).await?);
+        let (mut unread, mut body, mut has_more) = (BytesMut::new(), Vec::new(), true);
+        while has_more {
+            has_more = chunks.next().await?.inspect(|chunk| unread.extend_from_slice(chunk)).is_some();
+            while !unread.is_empty() {
+                let (start, length) = match layout.read(&unread) {
+                    Err(CodecError::Truncated) if has_more => break,
+                    row => (body.len(), row?.bytes.len()),
+                };
+                body.extend_from_slice(&unread.split_to(length));
+                layout.put_words(&mut body, start)?;
+            }
+            if body.len() >= INSERT_BYTES || !has_more {
+                self.insert(
+                    &table.queries.insert(),
+                    [layout.header().into(), std::mem::take(&mut body).into()],
+                )
+                .await?;
+            }
+        }
+        Ok(())
     }
 
     /// How many rows would be lost for good with the stream's `tables`, which are all of its generations.

@@ -232,8 +232,12 @@ impl ClickHouse {
 
     /// For small results. Columns are matched to fields by name.
     pub async fn rows<T: DeserializeOwned>(&self, sql: &str) -> Result<Vec<T>> {
-        let query = self.query(sql).with_setting("output_format_json_quote_64bit_integers", "0");
-        let body = self.fetch(query, "JSONEachRow", REQUEST_TIMEOUT).await?;
+        self.rows_of(self.query(sql), REQUEST_TIMEOUT).await
+    }
+
+    async fn rows_of<T: DeserializeOwned>(&self, query: Query, patience: Duration) -> Result<Vec<T>> {
+        let query = query.with_setting("output_format_json_quote_64bit_integers", "0");
+        let body = self.fetch(query, "JSONEachRow", patience).await?;
         serde_json::Deserializer::from_slice(&body)
             .into_iter()
             .collect::<Result<_, _>>()
@@ -246,19 +250,37 @@ impl ClickHouse {
         body[..].try_into().map(u64::from_le_bytes).map_err(|_| self.not_clickhouse())
     }
 
-    /// The `RowBinaryWithNamesAndTypes` result of a query whose `{pN:Type}` are bound to `parameters`.
-    pub async fn bound(&self, sql: &str, parameters: &[String], patience: Duration) -> Result<Chunks<'_>> {
-        let query =
-            self.client.query_raw(sql).with_setting("max_execution_time", patience.as_secs().to_string());
+    /// A query whose `{pN:Type}` are bound to `parameters`.
+    fn bind(&self, sql: &str, parameters: &[String], patience: Duration) -> Query {
+        let query = self.query(sql).with_setting("max_execution_time", patience.as_secs().to_string());
         // Either of these would let a superseded version match, and a server's profile may have changed them.
         let query = query
             .with_setting("optimize_move_to_prewhere_if_final", "0")
             .with_setting("use_skip_indexes_if_final", "0");
-        let query = parameters
-            .iter()
-            .enumerate()
-            .fold(query, |query, (n, value)| query.param(&format!("p{n}"), value));
-        self.chunks(query, "RowBinaryWithNamesAndTypes", patience).await
+        parameters.iter().enumerate().fold(query, |query, (n, value)| query.param(&format!("p{n}"), value))
+    }
+
+    /// The `RowBinaryWithNamesAndTypes` result of a query with parameters.
+    pub async fn bound(&self, sql: &str, parameters: &[String], patience: Duration) -> Result<Chunks<'_>> {
+        self.chunks(self.bind(sql, parameters, patience), "RowBinaryWithNamesAndTypes", patience).await
+    }
+
+    /// For a query with parameters that gives one row.
+    pub async fn bound_one<T: DeserializeOwned>(
+        &self,
+        sql: &str,
+        parameters: &[String],
+        patience: Duration,
+    ) -> Result<T> {
+        self.rows_of(self.bind(sql, parameters, patience), patience)
+            .await?
+            .pop()
+            .ok_or_else(|| self.not_clickhouse())
+    }
+
+    /// The RowBinary result of a query that may read much of a table between two rows.
+    pub(super) async fn slow_chunks(&self, sql: &str) -> Result<Chunks<'_>> {
+        self.chunks(long_query(&self.client, sql), "RowBinary", LONG_TIMEOUT).await
     }
 
     fn not_clickhouse(&self) -> Error {

@@ -65,7 +65,11 @@ impl ClickHouse {
 
     /// Whether none has expired or been deleted.
     pub async fn has_digests(&self, Digests { pass, written }: Digests) -> Result<bool> {
-        let sql = format!("SELECT count() FROM {} WHERE pass = {pass}", self.table(DIGESTS));
+        // A resumed pass writes again what came after its checkpoint, and those must not stand in for lost ones.
+        let sql = format!(
+            "SELECT groupBitmap(number) FROM {} WHERE pass = {pass} AND number < {written}",
+            self.table(DIGESTS)
+        );
         Ok(self.count(&sql).await? >= written)
     }
 

@@ -150,7 +150,7 @@ impl ClickHouse {
                 if fits.finds_outdated(&table) || listed.iter().any(lacks_rights) {
                     table.shown = Some(within(patience, Box::pin(self.show_again(&table))).await?);
                 } else if let Some(fit) = &table.shown {
-                    self.reindex(table.schema(), fit, &table.indexes).await?;
+                    self.reindex(table.schema(), fit, table.layout().dialect(), &table.indexes).await?;
                 }
                 Ok(table)
             };

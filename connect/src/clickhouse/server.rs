@@ -19,13 +19,15 @@ const MEMORY: Duration = Duration::from_secs(10);
 /// Requests at once, each on a connection of its own, by which a load balancer gives away its servers.
 const KNOCKS: usize = 8;
 
-/// `Time64` counts only where it is on by default: before that it was an experiment.
+/// `Time64` and the indexes count only where they are on by default: before that they were experiments.
 const ABILITIES: &str = "SELECT version() AS version, \
      toBool((SELECT count() FROM system.data_type_families WHERE name = 'Time64') > 0 \
      AND countIf(name = 'enable_time_time64_type' AND (value = '0' OR `default` = '0')) = 0) AS has_time, \
      toBool(toYear(addDays(toDate32('1900-01-01'), -1)) = 1899 \
      AND toYear(fromUnixTimestamp64Micro(toInt64(253402300799999999), 'UTC')) = 9999) AS has_all_years, \
      toBool(countIf(name = 'use_skip_indexes_if_final_exact_mode')) AS skips_exactly, \
+     toBool(countIf(name = 'enable_full_text_index' AND value = '1' AND `default` = '1')) AS has_text_index, \
+     toBool(countIf(name = 'enable_vector_similarity_index' AND value = '1' AND `default` = '1')) AS has_vector_index, \
      toBool(countIf(name = 'allow_experimental_correlated_subqueries')) AS has_correlation, \
      toBool(countIf(name = 'cloud_mode' AND value = '1')) AS is_cloud FROM system.settings";
 
@@ -35,6 +37,8 @@ pub struct Abilities {
     has_time: bool,
     has_all_years: bool,
     skips_exactly: bool,
+    has_text_index: bool,
+    has_vector_index: bool,
     /// Correlated subqueries.
     pub has_correlation: bool,
     /// ClickHouse Cloud, which replicates every table by itself.
@@ -48,6 +52,8 @@ impl Abilities {
             has_time: self.has_time,
             has_all_years: self.has_all_years,
             skips_exactly: self.skips_exactly,
+            has_text_index: self.has_text_index,
+            has_vector_index: self.has_vector_index,
         }
     }
 }

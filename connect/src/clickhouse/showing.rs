@@ -118,7 +118,7 @@ impl ClickHouse {
             if shown.as_ref() == Some(&fit) {
                 return Ok(fit);
             }
-            self.reindex(schema, &fit, &table.indexes).await?;
+            self.reindex(schema, &fit, dialect, &table.indexes).await?;
             let views = Views { names: &self.names, schema, dialect, fit: &fit };
             for view in View::all(has_history).filter(|_| serves) {
                 self.check_among(&listed, &[&view.name(&schema.stream)])?;
@@ -137,8 +137,14 @@ impl ClickHouse {
     }
 
     /// An index only makes queries faster, so the stream goes on without one.
-    pub(super) async fn reindex(&self, schema: &StreamSchema, fit: &Fit, present: &[String]) -> Result<()> {
-        for statement in layout::reindex(&self.names, schema, fit, present) {
+    pub(super) async fn reindex(
+        &self,
+        schema: &StreamSchema,
+        fit: &Fit,
+        dialect: Dialect,
+        present: &[String],
+    ) -> Result<()> {
+        for statement in layout::reindex(&self.names, schema, fit, dialect, present) {
             match self.mutate(&statement).await {
                 Err(error) if error.kind == ErrorKind::Refused => {
                     tracing::warn!(

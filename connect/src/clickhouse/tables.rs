@@ -11,7 +11,7 @@ use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history::FLOORS;
 use tidemark_schemas::clickhouse::is_of_stream;
 use tidemark_schemas::clickhouse::rows::TableQueries;
-use tidemark_schemas::clickhouse::{labels, layout, literal, rows_table};
+use tidemark_schemas::clickhouse::{derived, labels, layout, literal, rows_table};
 use tidemark_schemas::codec::{RowLayout, StoredRow};
 use tidemark_schemas::fit::Fit;
 use tidemark_schemas::stream::{Column, StreamSchema};
@@ -68,6 +68,10 @@ impl Table {
         self.viewed > Some(self.schema().generation)
     }
 
+    pub fn has_index(&self, definition: &str) -> bool {
+        self.indexes.contains(&layout::index_name(definition))
+    }
+
     fn type_of(&self, column: &Column) -> Option<&str> {
         self.columns.iter().find(|(name, _)| *name == column.field).map(|(_, kind)| kind.as_str())
     }
@@ -88,8 +92,12 @@ impl Table {
                     && self.has_view
                     && !self.columns.iter().any(|(name, _)| *name == converted)
         };
+        let is_lost = |column: &String| self.columns.iter().all(|(name, _)| name != column);
         let cause = if let Some(column) = self.schema().columns().find(is_retyped) {
             let cause = format!("column {:?} of table {table} was given another type", column.field);
+            return Err(Error::refused(cause, format!("run `tidemark init --rebuild {stream}`")));
+        } else if let Some(lost) = derived::inserted(self.schema()).into_iter().find(is_lost) {
+            let cause = format!("table {table} has lost column {lost:?}");
             return Err(Error::refused(cause, format!("run `tidemark init --rebuild {stream}`")));
         } else if let Some(column) = self.lost_columns().next() {
             format!("table {table} has lost column {:?}", column.field)
@@ -250,8 +258,12 @@ impl ClickHouse {
 
     /// The same for one stream.
     pub async fn tables_of(&self, stream: &str) -> Result<Vec<Table>> {
-        let mut tables = self.recognise(&self.list_of(&[stream]).await?).await?;
-        tables.retain(|table| table.stream() == stream);
+        self.tables_among(&[stream]).await
+    }
+
+    pub async fn tables_among(&self, streams: &[&str]) -> Result<Vec<Table>> {
+        let mut tables = self.recognise(&self.list_of(streams).await?).await?;
+        tables.retain(|table| streams.contains(&table.stream()));
         Ok(tables)
     }
 

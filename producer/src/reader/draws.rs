@@ -1,4 +1,4 @@
-//! Learns that a writer has drawn a seq, which costs the writer nothing, as a `NOTIFY` would.
+//! Learns that a writer has drawn a seq. Unlike a `NOTIFY`, this costs the writer nothing.
 
 use std::time::{Duration, Instant};
 
@@ -53,7 +53,7 @@ impl Draws {
                 // Each further attempt would be an error in PostgreSQL's log.
                 Err(error) => {
                     tracing::warn!(
-                        "the outbox is polled until the producer restarts, since its sequence cannot be watched: {error}"
+                        "the outbox is polled until the producer next takes the lease, since its sequence cannot be watched: {error}"
                     );
                     self.store = None;
                 }

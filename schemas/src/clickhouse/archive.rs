@@ -2,7 +2,7 @@
 
 use super::dialect::Dialect;
 use super::merged::select_final;
-use super::{MARKS, ident, list, literal, qualified, rows_table};
+use super::{ident, list, literal, qualified, rows_table, stored_columns};
 use crate::archive::{Archived, Bounds, Limit};
 use crate::names::Names;
 use crate::partitions::Test;
@@ -120,19 +120,22 @@ impl Carrying<'_> {
     }
 
     /// No seq lies above `since`, so every event of the new generation outranks what is carried.
-    fn insert(&self, values: impl Fn(&Column) -> String, condition: &str) -> String {
-        let Self { names, to, .. } = *self;
-        let fields =
-            to.columns().map(|column| ident(&column.field)).chain(MARKS.map(|(name, _)| name.to_owned()));
-        let marks =
-            format!("least(_x__old._seq, {}), _x__old._offset, _x__old._deleted, _x__old._check", to.since);
+    fn select(&self, values: impl Fn(&Column) -> String, condition: &str) -> String {
+        let to = self.to;
         format!(
-            "INSERT INTO {} ({}) SELECT {}, {marks} FROM ({}) AS _x__old \
-             SETTINGS insert_deduplicate = 0, max_partitions_per_insert_block = 0",
-            qualified(names, &rows_table(to)),
-            list(fields),
+            "SELECT {}, toUInt64(least(_x__old._seq, {})), _x__old._offset, _x__old._deleted, _x__old._check FROM ({}) AS _x__old",
             list(to.key.iter().map(|column| self.value(column)).chain(to.values.iter().map(values))),
+            to.since,
             self.old_rows(condition)
+        )
+    }
+
+    /// Stores [`Self::rows`] or [`Self::tombstones`], with no words.
+    pub fn insert(&self, select: &str) -> String {
+        format!(
+            "INSERT INTO {} ({}) {select} SETTINGS insert_deduplicate = 0, max_partitions_per_insert_block = 0",
+            qualified(self.names, &rows_table(self.to)),
+            stored_columns(self.to)
         )
     }
 
@@ -141,14 +144,15 @@ impl Carrying<'_> {
         self.to.serving.archive.iter().chain(&self.from.serving.archive)
     }
 
+    /// A query for them as the new table stores them.
     pub fn rows(&self) -> String {
-        self.insert(|column| self.value(column), &self.is_carried())
+        self.select(|column| self.value(column), &self.is_carried())
     }
 
     /// Those of a rebuild that was never finished, which may cover rows of the generation before it.
     pub fn tombstones(&self) -> String {
         let within: String =
             self.ranges().map(|it| format!(" OR {}", is_within(self.from, &it.bounds, ""))).collect();
-        self.insert(|column| self.nothing(column), &format!("_deleted AND (0{within})"))
+        self.select(|column| self.nothing(column), &format!("_deleted AND (0{within})"))
     }
 }

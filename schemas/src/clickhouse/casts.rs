@@ -151,6 +151,22 @@ impl Cast {
         })
     }
 
+    pub fn is_numeric(&self) -> bool {
+        matches!(self, Self::Number { .. } | Self::Money { .. } | Self::Interval)
+    }
+
+    /// A condition on a stored `text` that [`Self::is_numeric`]. What no decimal holds, such as `Infinity`, is compared as a float.
+    pub fn compares(&self, text: &str, operator: &str, given: &str) -> String {
+        let number = match self {
+            Self::Number { .. } => text.to_owned(),
+            _ => format!("if(endsWith({text}, 'infinity'), {text}, toString({}))", self.apply(text, 0)),
+        };
+        format!(
+            "ifNull(toDecimal256OrNull({number}, 38) {operator} toDecimal256OrNull({given}, 38), \
+             toFloat64OrNull({number}) {operator} toFloat64OrNull({given}))"
+        )
+    }
+
     /// A condition: the stored `text` is `given`, in its exact form or as a view shows it.
     pub fn equals(&self, text: &str, given: &str) -> String {
         let as_shown = match self {

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::cluster::{and_caught_up, everywhere, on_cluster, replicated, view_settings};
 use super::dialect::Dialect;
 use super::{
-    MARKS, fits, heartbeats, ident, key_fields, labels, layout, list, literal, of_current_tables, rows_table,
-    suspensions,
+    MARKS, derived, fits, heartbeats, ident, key_fields, labels, layout, list, literal, of_current_tables,
+    rows_table, suspensions,
 };
 use crate::CLICKHOUSE_FORMAT;
 use crate::fit::Fit;
@@ -198,6 +198,7 @@ pub(super) fn column_definitions(schema: &StreamSchema, dialect: Dialect) -> Str
         .chain(marks)
         .chain([rank])
         .chain(layout::converted_columns(schema))
+        .chain(derived::word_columns(schema))
         .collect::<Vec<_>>()
         .join(",\n    ")
 }
@@ -216,9 +217,10 @@ pub(super) fn table_settings(names: &Names, schema: &StreamSchema) -> String {
 
 pub fn create_table(names: &Names, name: &str, schema: &StreamSchema, dialect: Dialect) -> String {
     let indexes =
-        layout::indexes(schema, &Fit::default()).into_values().map(|index| format!("INDEX {index}"));
+        layout::indexes(schema, &Fit::default(), dialect).into_values().map(|index| format!("INDEX {index}"));
     let parts: Vec<_> = [column_definitions(schema, dialect)]
         .into_iter()
+        .chain(derived::direction_column(schema))
         .chain(indexes)
         .chain(tombstone_check(schema).map(|check| format!("CONSTRAINT {check}")))
         .chain(layout::constraints(schema, dialect))

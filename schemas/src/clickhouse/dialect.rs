@@ -18,10 +18,18 @@ pub struct Dialect {
     pub has_all_years: bool,
     /// Otherwise a skip index under `FINAL` can pass over a row's newest version, and show an older one.
     pub skips_exactly: bool,
+    pub has_text_index: bool,
+    pub has_vector_index: bool,
 }
 
 impl Dialect {
-    pub const NEWEST: Self = Self { has_time: true, has_all_years: true, skips_exactly: true };
+    pub const NEWEST: Self = Self {
+        has_time: true,
+        has_all_years: true,
+        skips_exactly: true,
+        has_text_index: true,
+        has_vector_index: true,
+    };
 
     pub fn name_of(self, kind: Kind) -> String {
         match kind {

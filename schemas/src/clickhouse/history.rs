@@ -8,7 +8,7 @@ use super::cluster::{everywhere, replicated};
 use super::ddl::{self, Migration};
 use super::dialect::Dialect;
 use super::layout::all_columns;
-use super::{MARKS, ident, key_fields, list, literal, of_generation, qualified, rows_table};
+use super::{inserted_columns, key_fields, literal, of_generation, qualified, rows_table};
 use crate::names::Names;
 use crate::stream::StreamSchema;
 
@@ -51,13 +51,8 @@ impl History<'_> {
         qualified(self.names, &rows_table(self.schema))
     }
 
-    fn stored_columns(&self) -> String {
-        let own = self.schema.columns().map(|column| ident(&column.field));
-        list(own.chain(MARKS.map(|(name, _)| name.to_owned())))
-    }
-
     fn copy(&self) -> String {
-        format!("SELECT {} FROM {}", self.stored_columns(), self.rows())
+        format!("SELECT {} FROM {}", inserted_columns(self.schema), self.rows())
     }
 
     pub fn create(&self, dialect: Dialect) -> Vec<String> {
@@ -88,7 +83,7 @@ impl History<'_> {
     }
 
     pub fn seed(&self) -> String {
-        format!("INSERT INTO {} ({}) {}", self.table(), self.stored_columns(), self.copy())
+        format!("INSERT INTO {} ({}) {}", self.table(), inserted_columns(self.schema), self.copy())
     }
 
     /// Runs ahead of the table's own migration, so that the feed has every column before a sink writes it.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::casts::{digits, each, shown};
 use super::cluster::everywhere;
 use super::dialect::Dialect;
-use super::{ident, literal, rows_table};
+use super::{derived, ident, literal, rows_table};
 use crate::casts::Cast;
 use crate::fit::Fit;
 use crate::layout::{Layout, Term};
@@ -26,10 +26,11 @@ fn converted(schema: &StreamSchema) -> impl Iterator<Item = (&Column, &Term)> {
     schema.columns().filter_map(|column| Some((column, schema.layout.types.get(&column.field)?)))
 }
 
-/// A select list of all that a view reads.
-pub(super) fn all_columns(schema: &StreamSchema) -> String {
-    converted(schema)
-        .fold("*".to_owned(), |all, (column, _)| format!("{all}, {}", ident(&converted_field(&column.field))))
+/// A select list of all that a view or a search reads.
+pub fn all_columns(schema: &StreamSchema) -> String {
+    let computed =
+        converted(schema).map(|(column, _)| converted_field(&column.field)).chain(derived::lengths(schema));
+    computed.fold("*".to_owned(), |all, name| format!("{all}, {}", ident(&name)))
 }
 
 struct Conversion<'a> {
@@ -149,24 +150,41 @@ pub(super) fn index_type(schema: &StreamSchema, column: &Column, fit: &Fit) -> O
     Some(kind.to_owned())
 }
 
-/// The definitions by name. ClickHouse uses an index only for the very expression that it is on, so each is on the view's,
-/// and is named by its digest.
-pub fn indexes(schema: &StreamSchema, fit: &Fit) -> BTreeMap<String, String> {
-    let index = |column: &Column| {
-        let definition = format!(
-            "({}) TYPE {}",
-            shown(schema, column, "", Some(fit)).value,
-            index_type(schema, column, fit)?
-        );
-        let name = format!("_x__index_{:016x}", xxhash_rust::xxh3::xxh3_64(definition.as_bytes()));
-        Some((name.clone(), format!("{name} {definition} GRANULARITY 1")))
+/// ClickHouse uses an index only for the very expression that it is on, so each is named by its definition's digest.
+pub fn index_name(definition: &str) -> String {
+    format!("_x__index_{:016x}", xxhash_rust::xxh3::xxh3_64(definition.as_bytes()))
+}
+
+/// The definitions by name. A column's index is on the view's expression.
+pub fn indexes(schema: &StreamSchema, fit: &Fit, dialect: Dialect) -> BTreeMap<String, String> {
+    let of_column = |column: &Column| {
+        let (value, kind) = (shown(schema, column, "", Some(fit)).value, index_type(schema, column, fit)?);
+        Some((format!("({value}) TYPE {kind}"), " GRANULARITY 1"))
     };
-    schema.columns().filter_map(index).collect()
+    // These are one for each part.
+    let of_search =
+        derived::text_indexes(schema, dialect).into_iter().chain(derived::vector_index(schema, dialect));
+    let named = |(definition, granularity): (String, &str)| {
+        let name = index_name(&definition);
+        (name.clone(), format!("{name} {definition}{granularity}"))
+    };
+    schema
+        .columns()
+        .filter_map(of_column)
+        .chain(of_search.map(|it| (it, " GRANULARITY 100000000")))
+        .map(named)
+        .collect()
 }
 
 /// What leads from the `present` indexes to those that are wanted. It does not wait for the parts that exist.
-pub fn reindex(names: &Names, schema: &StreamSchema, fit: &Fit, present: &[String]) -> Vec<String> {
-    let wanted = indexes(schema, fit);
+pub fn reindex(
+    names: &Names,
+    schema: &StreamSchema,
+    fit: &Fit,
+    dialect: Dialect,
+    present: &[String],
+) -> Vec<String> {
+    let wanted = indexes(schema, fit, dialect);
     let drops = present
         .iter()
         .filter(|name| !wanted.contains_key(*name))

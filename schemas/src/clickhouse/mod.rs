@@ -4,6 +4,7 @@ pub mod archive;
 pub mod casts;
 pub mod cluster;
 pub mod ddl;
+pub mod derived;
 pub mod dialect;
 pub mod fits;
 pub mod heartbeats;
@@ -94,4 +95,12 @@ pub fn of_current_tables(names: &Names) -> String {
 
 fn key_fields(schema: &StreamSchema) -> String {
     list(schema.key.iter().map(|column| ident(&column.field)))
+}
+
+fn stored_columns(schema: &StreamSchema) -> String {
+    list(schema.columns().map(|column| ident(&column.field)).chain(MARKS.map(|(name, _)| name.to_owned())))
+}
+
+fn inserted_columns(schema: &StreamSchema) -> String {
+    list([stored_columns(schema)].into_iter().chain(derived::inserted(schema).iter().map(|name| ident(name))))
 }

@@ -3,7 +3,7 @@
 use super::archive::{and_not_archived, is_among};
 use super::dialect::Dialect;
 use super::merged::select_final;
-use super::{MARKS, ident, is_expired, is_live, key_fields, list, literal, qualified, rows_table};
+use super::{ident, is_expired, is_live, key_fields, list, literal, qualified, rows_table};
 use crate::archive::Archived;
 use crate::codec::{CodecError, RowLayout};
 use crate::names::Names;
@@ -48,12 +48,15 @@ impl TableQueries {
     }
 
     pub fn stored_columns(&self) -> String {
-        let own = self.layout.schema().columns().map(|column| ident(&column.field));
-        list(own.chain(MARKS.map(|(name, _)| name.to_owned())))
+        super::stored_columns(self.layout.schema())
     }
 
     pub fn insert(&self) -> String {
-        format!("INSERT INTO {} ({}) FORMAT RowBinaryWithNamesAndTypes", self.table, self.stored_columns())
+        format!(
+            "INSERT INTO {} ({}) FORMAT RowBinaryWithNamesAndTypes",
+            self.table,
+            super::inserted_columns(self.layout.schema())
+        )
     }
 
     /// A condition: the key is one of `keys`, which lie end to end.
@@ -91,6 +94,11 @@ impl TableQueries {
             }
         }
         Ok(conditions.join(" AND "))
+    }
+
+    /// A condition: the key sorts before `upper`.
+    pub fn key_before(&self, upper: &[u8]) -> Result<String, CodecError> {
+        Ok(self.beyond("<", false, &self.layout.split_key(upper)?))
     }
 
     /// A condition: the key lies within a partition's bounds.

@@ -11,12 +11,14 @@ mod postgres;
 mod reader;
 mod rowbinary;
 mod transcode;
+mod words;
 
 pub use cells::{cell_elements, cell_json};
 pub use cursor::Cursor;
 pub use encode::{EventEncoder, Fields, Stamp, key_from_record, key_text, put_key_text};
 pub use rowbinary::{Liveness, RowLayout, StoredRow};
 pub use transcode::{Transcoded, Transcoder};
+pub use words::cell_texts;
 
 /// Never quotes the value: errors end up in logs and reports.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -12,8 +12,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::reader::{Reader, put_varint};
 use super::{CodecError, Result};
-use crate::clickhouse::MARKS;
 use crate::clickhouse::dialect::Dialect;
+use crate::clickhouse::{MARKS, derived};
 use crate::fit::Measure;
 use crate::stream::StreamSchema;
 use crate::types::{ColumnType, Kind};
@@ -162,12 +162,13 @@ impl RowLayout {
         &self.schema
     }
 
-    /// Opens a `RowBinaryWithNamesAndTypes` body, so that ClickHouse refuses rows meant for other columns.
+    /// Opens an insert's `RowBinaryWithNamesAndTypes` body, so that ClickHouse refuses rows meant for other columns.
     pub fn header(&self) -> Vec<u8> {
-        self.header_with(&[])
+        let words = derived::inserted(&self.schema);
+        self.header_with(&words.iter().map(|name| (name.as_str(), "String")).collect::<Vec<_>>())
     }
 
-    /// The same for rows that go on with further columns, given by name and type.
+    /// That of stored rows that go on with further columns, given by name and type.
     pub fn header_with(&self, further: &[(&str, &str)]) -> Vec<u8> {
         let columns =
             self.schema.columns().map(|c| (c.field.as_str(), self.dialect.stored_type(&self.schema, c)));

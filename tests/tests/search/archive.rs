@@ -30,6 +30,13 @@ async fn the_guard_admits_an_archived_row_unless_it_was_deleted_erased_or_has_a_
     pipeline.wait().await;
     assert_eq!(client.find(json!({"text": "apple", "filters": {"stars": 5}})).await, [11]);
 
+    // PostgreSQL no longer has the text to work the words out from.
+    pipeline.init(&format!("{file}{WORDS}")).await;
+    let pin = pipeline.wait().await;
+    for at in [None, Some(pin)] {
+        assert_eq!(client.find(json!({"text": "apples", "at": at})).await, [3, 11]);
+    }
+
     let role = format!("{}_reader", pipeline.name);
     pipeline
         .sql(&format!(

@@ -3,13 +3,22 @@
 use serde_json::json;
 use tidemark_tests::{Proxy, assert_mentions, eventually};
 
-use crate::support::{Client, NONE, ids, notes, notes_file};
+use crate::support::{Client, NONE, WORDS, ids, notes, notes_file};
 
 const STREAM: &str = "pin_retention = '1h'\nsoft_delete = 'gone'\nexpiry = 'expires_at'";
 
 #[tokio::test]
 async fn what_postgres_no_longer_vouches_for_is_withheld_and_counted() {
-    let mut pipeline = notes(STREAM, "temporary = 'draft'").await;
+    withholds("").await;
+}
+
+#[tokio::test]
+async fn so_it_is_where_words_are_matched() {
+    withholds(WORDS).await;
+}
+
+async fn withholds(search: &str) {
+    let mut pipeline = notes(STREAM, &format!("{search}temporary = 'draft'")).await;
     pipeline
         .sql("INSERT INTO notes (owner, id, body, embedding, draft) SELECT 'ann', n, 'apple', '{1,2}', n = 9 FROM generate_series(1, 9) n")
         .await;

@@ -3,7 +3,7 @@
 use serde_json::{Value as Json, json};
 use tidemark_tests::assert_mentions;
 
-use crate::support::{Client, chat, hits};
+use crate::support::{Client, WORDS, chat, hits};
 
 const KINDS: [&str; 3] = ["message", "conversation", "shared-link"];
 /// One user id in two tenants, and two users in one tenant.
@@ -11,11 +11,20 @@ const PRINCIPALS: [(&str, &str); 3] = [("acme", "ann"), ("__BASE__", "ann"), ("a
 
 #[tokio::test]
 async fn no_operation_shows_a_row_of_another_scope() {
-    let pipeline = chat("guard = false\n").await;
+    no_operation_leaks("").await;
+}
+
+#[tokio::test]
+async fn nor_does_one_on_words_and_indexes() {
+    no_operation_leaks(&format!("{WORDS}vector_index = true\n")).await;
+}
+
+async fn no_operation_leaks(search: &str) {
+    let pipeline = chat(&format!("guard = false\n{search}")).await;
     pipeline
         .sql(
             "INSERT INTO documents (tenant_id, user_id, kind, record_id, body) \
-             SELECT tenant, name, kind, id, 'the same words' \
+             SELECT tenant, name, kind, id, 'the same words ' || lower(replace(tenant, '_', '')) || name \
              FROM (VALUES ('acme', 'ann'), ('__BASE__', 'ann'), ('acme', 'bob')) who (tenant, name), \
                   unnest(enum_range(NULL::record_kind)) kind, unnest(ARRAY['r1', 'r2']) id; \
              INSERT INTO embeddings SELECT tenant_id, user_id, kind, record_id, 'hashed-words', \
@@ -32,15 +41,21 @@ async fn no_operation_shows_a_row_of_another_scope() {
                 PRINCIPALS.iter().flat_map(|who| [key(*who, "r1"), key(*who, "r2")]).collect();
             for (operation, mut request) in [
                 ("search", json!({"text": "same words"})),
+                ("search", json!({"text": "\"same words\" acmeann baseann acmebob", "any": true})),
                 ("search", json!({"vector": [1, 2, 3]})),
                 ("search", json!({"text": "same words", "vector": [1, 2, 3]})),
                 ("get", json!({"keys": everyones})),
                 ("list", json!({})),
+                ("list", json!({"newest_first": true})),
             ] {
                 request["scope"] = json!({"tenant_id": tenant, "user_id": user});
                 (request["filters"], request["at"]) = (json!({"kind": kind}), json!(at));
                 let answer = client.ask(operation, request.clone()).await;
-                let keys: Vec<Json> = hits(&answer).iter().map(|hit| hit["key"].clone()).collect();
+                let mut keys: Vec<Json> = hits(&answer).iter().map(|hit| hit["key"].clone()).collect();
+                keys.sort_by_key(Json::to_string);
+                let own = format!("the same words {}{user}", tenant.replace('_', "").to_lowercase());
+                let snippet = request.get("text").map_or(Json::Null, |_| json!(own));
+                assert!(hits(&answer).iter().all(|hit| hit["highlight"]["text"] == snippet), "{answer}");
                 assert_eq!(keys, [key((tenant, user), "r1"), key((tenant, user), "r2")], "{request}");
                 assert_eq!((&answer["guarded"], &answer["degraded"]), (&json!(false), &json!([])));
             }

@@ -3,7 +3,7 @@
 use serde_json::{Value as Json, json};
 use tidemark_tests::{Pipeline, Proxy, Trap, assert_mentions, eventually};
 
-use crate::support::{Client, NONE, hits, ids, notes, notes_file};
+use crate::support::{Client, NONE, WORDS, hits, ids, notes, notes_file};
 
 async fn everything_at(pipeline: &Pipeline, client: &Client, pin: i64) -> Json {
     json!([
@@ -13,12 +13,23 @@ async fn everything_at(pipeline: &Pipeline, client: &Client, pin: i64) -> Json {
         pipeline
             .clickhouse(&format!("SELECT id, body FROM {{db}}.notes_at(watermark = {pin}) ORDER BY id"))
             .await,
+        client.ask("search", json!({"text": "fruit apple pear", "any": true, "at": pin})).await,
+        client.walk(json!({"newest_first": true, "filters": {"id": {"lt": 4}}, "limit": 1, "at": pin})).await,
     ])
 }
 
 #[tokio::test]
 async fn a_pin_holds_through_a_crash_new_writes_replay_repair_and_merges() {
-    let pipeline = notes("pin_retention = '1h'", "guard = false").await;
+    holds("").await;
+}
+
+#[tokio::test]
+async fn so_do_the_scores_and_highlights_of_words() {
+    holds(WORDS).await;
+}
+
+async fn holds(search: &str) {
+    let pipeline = notes("pin_retention = '1h'", &format!("{search}guard = false")).await;
     for table in ["rows", "history"] {
         pipeline.clickhouse(&format!("SYSTEM STOP MERGES {{db}}.notes__{table}")).await;
     }

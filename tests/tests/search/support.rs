@@ -5,6 +5,8 @@ use tidemark_tests::{Pipeline, Stage};
 
 pub const TOKEN: &str = "a-token-for-tests";
 
+pub const WORDS: &str = "match = 'words'\nlanguage = 'english'\n";
+
 pub const NOTES: &str = "CREATE TABLE notes (owner text, id int, title text NOT NULL DEFAULT '', body text, \
      tags text[], embedding real[], gone boolean NOT NULL DEFAULT false, expires_at timestamptz, \
      draft boolean, PRIMARY KEY (owner, id))";

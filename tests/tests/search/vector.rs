@@ -86,3 +86,38 @@ async fn a_pgvector_column_ranks_as_pgvector_does_and_is_guarded() {
     let guarded = client.ask("search", json!({"vector": [1, 2, 3]})).await;
     assert_eq!((&ids(&guarded)[..], &guarded["dropped"]), (&nearest[1..], &json!({"superseded": 1})));
 }
+
+#[tokio::test]
+async fn an_index_only_proposes_keys_and_its_answer_says_that_it_is_approximate() {
+    let pipeline = notes("pin_retention = '1h'", "dimensions = 3\nvector_index = true\nguard = false").await;
+    pipeline.clickhouse("SYSTEM STOP MERGES {db}.notes__rows").await;
+    let stage = pipeline.run();
+    pipeline.wait().await;
+    pipeline
+        .sql(
+            "INSERT INTO notes (owner, id, embedding) SELECT 'ann', n, ARRAY[-n / 20000.0, cos(n), sin(n)] FROM generate_series(100, 20099) n; \
+             INSERT INTO notes (owner, id, embedding) SELECT 'ann', n, ARRAY[1e30, n * 1e29, 0] FROM generate_series(1, 6) n; \
+             INSERT INTO notes (owner, id, embedding) VALUES ('bob', 7, '{1,0,0}'), ('ann', 8, '{0,0,0}'), ('ann', 9, '{NaN,1,1}'), \
+             ('ann', 10, '{1,NULL,0}'), ('ann', 11, '{1}'), ('ann', 12, NULL)",
+        )
+        .await;
+    pipeline.wait().await;
+    pipeline.sql("DELETE FROM notes WHERE id = 1; UPDATE notes SET embedding = '{-1,0,0}' WHERE id = 2").await;
+    let (pin, client) = (pipeline.wait().await, Client::of(&stage, "notes").await);
+    let has_index = pipeline.clickhouse_version().await.is_after_24;
+    for (mut request, expected, is_approximate) in [
+        (json!({}), &[3, 4, 5][..], has_index),
+        (json!({"exact": true}), &[3, 4, 5], false),
+        (json!({"at": pin}), &[3, 4, 5], false),
+        (json!({"scope": {"owner": "bob"}}), &[7], false),
+        (json!({"filters": {"id": {"gte": 5000, "lt": 5003}}}), &[5000, 5001, 5002], false),
+    ] {
+        (request["vector"], request["limit"]) = (json!([1, 0, 0]), json!(3));
+        let answer = client.ask("search", request.clone()).await;
+        assert_eq!(
+            (&ids(&answer)[..], &answer["approximate"]),
+            (expected, &json!(is_approximate)),
+            "{request}"
+        );
+    }
+}

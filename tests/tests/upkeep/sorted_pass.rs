@@ -88,9 +88,33 @@ async fn a_pass_that_loses_its_digests_starts_again() {
     tamper(&pipeline, "things", "DELETE WHERE n = 1").await;
     let mut pass = pipeline.start_failing(&["reconcile", "--once"], "after_digests=1*return(SIGSTOP)");
     pass.paused().await;
-    pipeline.clickhouse("TRUNCATE {db}._tidemark_digests").await;
+    // As many as are lost are there twice, as after a resumed pass.
+    pipeline
+        .clickhouse(
+            "INSERT INTO {db}._tidemark_digests SELECT pass, 100000 + n, key, digest FROM (SELECT * FROM {db}._tidemark_digests \
+             ORDER BY number DESC LIMIT 1) AS last, (SELECT number AS n FROM {db}._tidemark_digests) AS each",
+        )
+        .await;
+    pipeline
+        .clickhouse(
+            "ALTER TABLE {db}._tidemark_digests DELETE WHERE number < 100000 SETTINGS mutations_sync = 2",
+        )
+        .await;
     pass.resume();
     assert_eq!(pass.exited().await.code(), Some(1), "the missing row went unseen");
+}
+
+#[tokio::test]
+async fn a_pass_that_starts_again_still_reports_what_it_had_repaired() {
+    let (pipeline, _stages) = uuids("").await;
+    tamper(&pipeline, "things", "DELETE WHERE n = 1").await;
+    let mut pass =
+        pipeline.start_failing(&["reconcile", "--once", "--repair"], "before_conclusion=1*return(SIGSTOP)");
+    pass.paused().await;
+    pipeline.sql("ALTER TABLE things ADD later int").await;
+    pipeline.wait().await;
+    pass.resume();
+    assert_eq!(pass.exited().await.code(), Some(1), "the repaired row went unreported");
 }
 
 #[tokio::test]
