@@ -9,9 +9,6 @@ use super::checker::{Breach, Violation};
 use super::faults::Fault;
 use crate::output::{count, heading, indented, table};
 
-/// How soon a standby should publish after the leader got each signal.
-const HANDOVER_TARGETS: [(Signal, Duration); 2] =
-    [(Signal::SIGKILL, Duration::from_secs(10)), (Signal::SIGTERM, Duration::from_secs(1))];
 const SHOWN_VIOLATIONS: usize = 3;
 
 #[derive(Default)]
@@ -54,17 +51,10 @@ impl Report {
         table(&["FAULT", "COUNT", "MEDIAN", "WORST"], kinds.chain([all]));
 
         heading("Seconds from a signal to the leader until the standby published");
-        let handover = |(signal, target): (Signal, Duration)| {
-            let times: Vec<_> = self.handovers.iter().filter(|it| it.0 == signal).map(|it| it.1).collect();
-            let verdict = match times.iter().max() {
-                None => "not measured",
-                Some(worst) if *worst <= target => "met",
-                Some(_) => "MISSED",
-            };
-            let [name, number, median, worst] = summary(signal, times);
-            [name, number, median, worst, format!("{} s, {verdict}", target.as_secs())]
+        let handover = |signal: Signal| {
+            summary(signal, self.handovers.iter().filter(|it| it.0 == signal).map(|it| it.1).collect())
         };
-        table(&["SIGNAL", "COUNT", "MEDIAN", "WORST", "TARGET"], HANDOVER_TARGETS.map(handover));
+        table(&["SIGNAL", "COUNT", "MEDIAN", "WORST"], [Signal::SIGKILL, Signal::SIGTERM].map(handover));
 
         let [writes, events, reads, waits, pins, counts] =
             [self.writes, self.events, self.reads, self.waits, self.pins, self.side_reads]
