@@ -6,17 +6,13 @@
     room bigint;
     next_seq bigint;
     drawn bigint;
+    is_ready boolean;
     ignored bigint;
     target regclass;
     missed regclass;
     restored regclass;
     unknown regclass;
 BEGIN
-    BEGIN
-        drawn := lastval();
-    EXCEPTION WHEN object_not_in_prerequisite_state OR insufficient_privilege THEN
-        NULL;
-    END;
     -- Nothing is inserted in a block that catches errors, since each would use up a subtransaction id.
     BEGIN
         restored := {restored_name}::regclass;
@@ -40,8 +36,11 @@ BEGIN
             IF TG_OP <> 'INSERT' THEN old_key := ARRAY[{old_key}]; END IF;
             IF TG_OP <> 'DELETE' THEN new_key := ARRAY[{new_key}]; END IF;
         END IF;
-    EXCEPTION WHEN insufficient_privilege OR undefined_table THEN
-        room := NULL;
+        -- It fails in many sessions, so it comes last. A block of its own would cost every row a subtransaction.
+        is_ready := true;
+        drawn := lastval();
+    EXCEPTION WHEN insufficient_privilege OR undefined_table OR object_not_in_prerequisite_state THEN
+        IF is_ready IS NULL THEN room := NULL; END IF;
     WHEN undefined_column OR datatype_mismatch THEN
         -- A key column was renamed, retyped or dropped. That must not fail the write.
         SELECT 'SELECT ARRAY[' || coalesce(string_agg(format('concat(($1).%I)', a.attname), ', ' ORDER BY k.place), '')
@@ -54,6 +53,13 @@ BEGIN
         IF TG_OP <> 'INSERT' THEN EXECUTE by_number INTO old_key USING OLD; END IF;
         IF TG_OP <> 'DELETE' THEN EXECUTE by_number INTO new_key USING NEW; END IF;
     END;
+    IF is_ready IS NULL THEN
+        BEGIN
+            drawn := lastval();
+        EXCEPTION WHEN object_not_in_prerequisite_state OR insufficient_privilege THEN
+            NULL;
+        END;
+    END IF;
 {row_tests}    IF room > 0 THEN
         new_key := coalesce(new_key, old_key, '{}');
         -- Twice if the key has changed: the old one, and then the new one.
