@@ -8,9 +8,10 @@ install_conda() {
 }
 
 make_conda_prefix() {
-    have micromamba || die "${*:2} comes from conda-forge. Put micromamba on PATH, then try again."
-    micromamba create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}" ||
-        die "micromamba could not install ${*:2}; its messages are above"
+    local installer
+    installer=$(install_venv conda)
+    "$installer/bin/python" "$SCRIPTS/conda_install.py" "$@" ||
+        die "could not install ${*:2} from conda-forge; the messages are above"
 }
 
 install_helm() { install_conda helm kubernetes-helm=4.2.0; }

@@ -111,10 +111,7 @@ install_pgvector() {
     if [[ -n $package ]] && can_apt; then
         apt_install_postgres "$package"
         find_system has_pgvector || die "$package is installed, but no PostgreSQL has it"
-    elif have micromamba; then
-        install_conda_postgres
     else
-        die "the tests need pgvector. Install ${package:-it for your PostgreSQL}, or put micromamba on PATH" \
-            "(it fetches conda-forge's build), or point TIDEMARK_DEV_PG_BIN at a PostgreSQL that has it."
+        install_conda_postgres
     fi
 }
