@@ -11,6 +11,7 @@ use tidemark_schemas::archive::Places;
 use tidemark_schemas::clickhouse::literal;
 use tidemark_schemas::serving::Search;
 use tidemark_schemas::stream::{Column, StreamSchema};
+use tokio::time::Instant;
 
 use crate::error::quoted;
 use crate::standing::Sighting;
@@ -23,6 +24,7 @@ pub struct Stream {
     pub(crate) search: Search,
     places: Places,
     sighting: Mutex<Option<Sighting>>,
+    vouched_for: Mutex<Option<Instant>>,
     /// The guard has met policies, perhaps before the producer has told of them.
     has_met_policies: AtomicBool,
 }
@@ -33,7 +35,14 @@ impl Stream {
             table.schema().serving.search.clone()?,
             Places::new(table.schema(), &table.schema().serving.archive),
         );
-        Some(Self { search, places, table, sighting: Mutex::default(), has_met_policies: false.into() })
+        Some(Self {
+            search,
+            places,
+            table,
+            sighting: Mutex::default(),
+            vouched_for: Mutex::default(),
+            has_met_policies: false.into(),
+        })
     }
 
     pub(crate) fn has_policies(&self) -> bool {
@@ -52,6 +61,11 @@ impl Stream {
 
     pub(crate) fn last_sighting(&self) -> MutexGuard<'_, Option<Sighting>> {
         self.sighting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// When the heartbeats were last seen to call it whole.
+    pub(crate) fn last_vouched_for(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.vouched_for.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -1,4 +1,4 @@
-//! Answers a request: the watermark, then the rows, then the books again and the guard.
+//! Answers a request: the watermark, then the rows, then the checks on the table beside the guard.
 
 use std::collections::BTreeMap;
 use std::pin::pin;

@@ -1,4 +1,4 @@
-//! What the books say of a stream: before a read, how far it is served, and after it, what it lacks.
+//! What the sink has recorded of a stream: before a read, how far it is served, and after it, what it lacks.
 
 use std::time::Duration;
 
@@ -13,6 +13,9 @@ use tidemark_schemas::clickhouse::{heartbeats, literal, rows_table};
 use tokio::time::Instant;
 
 use crate::{Code, Failure, Result, Stream};
+
+/// Reading the heartbeats costs as much as reading a small scope, and they come only every 2 s.
+const VOUCHING_LASTS: Duration = Duration::from_millis(250);
 
 fn expressions(clickhouse: &ClickHouse, stream: &Stream, watermark: Seq) -> Standing {
     clickhouse.history(stream.schema()).standing(&watermark.to_string(), |name| stream.table.uuid_set(&name))
@@ -44,7 +47,8 @@ pub async fn served(
     }
     let sql = format!(
         "SELECT partition, through, version, toUnixTimestamp64Micro(now64(6)) AS clock FROM {} \
-         WHERE stream = {} AND table_uuid = {} AND partition IN ({SERVED}, {SETTLED})",
+         WHERE stream = {} AND table_uuid = {} AND partition IN ({SERVED}, {SETTLED}) \
+         SETTINGS max_threads = 1, optimize_move_to_prewhere = 0",
         clickhouse.table("_tidemark_ledger"),
         literal(stream.name()),
         literal(&stream.table.uuid)
@@ -84,7 +88,7 @@ pub async fn served(
     }
 }
 
-/// Refuses a pin that cannot be answered whatever the books go on to say.
+/// Refuses a pin that cannot be answered whatever is found after the read.
 pub fn check_before(stream: &Stream, pin: Seq, served: Seq) -> Result<()> {
     let floor = stream.table.history.as_ref().map(|_| 0);
     pins::check(pin, served, floor, false).map_err(|reason| refusal(stream, pin, reason))
@@ -92,8 +96,14 @@ pub fn check_before(stream: &Stream, pin: Seq, served: Seq) -> Result<()> {
 
 /// Whether the heartbeats call the stream whole. [`check_after`] has the rest.
 pub async fn is_vouched_for(clickhouse: &ClickHouse, stream: &Stream) -> Result<bool> {
-    let is_so = heartbeats::vouch_for(&clickhouse.names, stream.name(), &stream.table.uuid);
-    Ok(clickhouse.count(&format!("SELECT toUInt64({is_so})")).await? != 0)
+    if stream.last_vouched_for().is_some_and(|asked| asked.elapsed() < VOUCHING_LASTS) {
+        return Ok(true);
+    }
+    let (asked, condition) =
+        (Instant::now(), heartbeats::vouch_for(&clickhouse.names, stream.name(), &stream.table.uuid));
+    let is_so = clickhouse.count(&format!("SELECT toUInt64({condition})")).await? != 0;
+    *stream.last_vouched_for() = is_so.then_some(asked);
+    Ok(is_so)
 }
 
 /// Confirms a read that began after `seen`, and says whether it had no gap and no rebuild waiting.
@@ -193,7 +203,7 @@ fn refusal(stream: &Stream, pin: Seq, reason: Unpinnable) -> Failure {
         Unpinnable::InGap => (
             Code::Unpinnable,
             format!("an event up to pin {pin} was held back, lost or parked"),
-            "mend what `tidemark status` shows, and take a new pin",
+            "resolve what `tidemark status` shows, and take a new pin",
         ),
     };
     Failure::new(code, cause, mend)

@@ -29,9 +29,7 @@ pub fn check(search: &Search, vector: &[f32], space: Option<&str>) -> Result<Vec
         NoDirection::NotFinite => {
             Failure::invalid("the vector holds NaN or an infinity", "give finite numbers")
         }
-        NoDirection::Zero => {
-            Failure::invalid("the vector is empty or all zeros", "give one that has a direction")
-        }
+        NoDirection::Zero => Failure::invalid("the vector is empty or all zeros", "pass a non-zero vector"),
     })
 }
 

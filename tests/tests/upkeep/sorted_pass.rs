@@ -91,7 +91,7 @@ async fn a_pass_that_loses_its_digests_starts_again() {
     // As many as are lost are there twice, as after a resumed pass.
     pipeline
         .clickhouse(
-            "INSERT INTO {db}._tidemark_digests SELECT pass, 100000 + n, key, digest FROM (SELECT * FROM {db}._tidemark_digests \
+            "INSERT INTO {db}._tidemark_digests (pass, number, key, digest) SELECT pass, 100000 + n, key, digest FROM (SELECT * FROM {db}._tidemark_digests \
              ORDER BY number DESC LIMIT 1) AS last, (SELECT number AS n FROM {db}._tidemark_digests) AS each",
         )
         .await;
