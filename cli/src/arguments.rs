@@ -48,7 +48,7 @@ pub enum Command {
     },
     /// Create the outbox, triggers, topics and tables, or bring them in line with the file
     Init(Init),
-    /// Test connections, rights and assumptions, and say how to mend each failure
+    /// Test connections, rights and assumptions, and say how to fix each failure
     Check,
     /// Run the producer, the sink, the reconciler and any search server in one process
     Run {
@@ -269,7 +269,7 @@ pub enum Parked {
         #[arg(long)]
         json: bool,
     },
-    /// Queue their keys again, once the cause is mended
+    /// Queue their keys again, once the cause is gone
     Retry {
         /// Records as `parked list` names them, or whole streams [default: all]
         #[arg(value_name = "ID")]
@@ -352,7 +352,7 @@ pub struct Search {
     /// Continue a listing
     #[arg(long, conflicts_with_all = ["text", "vector"])]
     pub cursor: Option<String>,
-    /// Hits for each arm, or rows for a page, up to 200 [default: 50]
+    /// Hits for the text and for the vector, or rows for a page, up to 200 [default: 50]
     #[arg(long)]
     pub limit: Option<usize>,
     /// Read at this pin

@@ -35,7 +35,7 @@ impl Checklist {
             Ok(_) => output::line(format_args!("ok    {what}")),
             Err(Error { problem, .. }) => {
                 self.failures += 1;
-                output::line(format_args!("FAIL  {what}: {}\n      mend: {}", problem.cause, problem.mend));
+                output::line(format_args!("FAIL  {what}: {}\n      hint: {}", problem.cause, problem.mend));
             }
         }
         outcome.ok()
@@ -44,7 +44,7 @@ impl Checklist {
     /// For what works as it is, and may surprise. It does not change the exit code.
     fn warn(&self, problem: Option<Problem>) {
         if let Some(Problem { cause, mend, .. }) = problem {
-            output::line(format_args!("warn  {cause}\n      mend: {mend}"));
+            output::line(format_args!("warn  {cause}\n      hint: {mend}"));
         }
     }
 }

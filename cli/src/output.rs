@@ -92,7 +92,7 @@ pub fn error(error: &Error) {
         tracing::error!("{error}");
         return;
     }
-    note(format_args!("error: {}\n  mend: {}", error.problem.cause, error.problem.mend));
+    note(format_args!("error: {}\n  hint: {}", error.problem.cause, error.problem.mend));
     if let Some(cleanup) = &error.cleanup {
         note(format_args!("  cleaning up also failed: {cleanup}"));
     }

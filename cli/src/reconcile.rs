@@ -107,6 +107,6 @@ fn print(report: &Report, options: Options) {
         Outcome::Differs if options.repair => {
             format!("{} differed, and {left} still do", counted(found, "row"))
         }
-        Outcome::Differs => format!("{} differed; add --repair to mend the copy", counted(found, "row")),
+        Outcome::Differs => format!("{} differed; add --repair to repair the copy", counted(found, "row")),
     });
 }

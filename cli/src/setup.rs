@@ -28,7 +28,7 @@ fn print(report: Report) {
         Report::Progress(..) => {}
         Report::Note(what) => output::note(what),
         Report::Warning(problem) => {
-            output::line(format_args!("warning: {}\n  mend: {}", problem.cause, problem.mend))
+            output::line(format_args!("warning: {}\n  hint: {}", problem.cause, problem.mend))
         }
     }
 }
@@ -37,7 +37,7 @@ fn print(report: Report) {
 fn beside_sql(report: Report) {
     match report {
         Report::Warning(problem) => {
-            output::note(format_args!("warning: {}\n  mend: {}", problem.cause, problem.mend))
+            output::note(format_args!("warning: {}\n  hint: {}", problem.cause, problem.mend))
         }
         other => print(other),
     }

@@ -96,7 +96,7 @@ metrics! {
     BUFFERED: IntGauge = "tidemark_sink_buffered_records", "Records that the sink has read into the batch that it is filling.";
     STORED_ROWS: IntCounterVec["stream"] = "tidemark_stored_rows_total", "Rows inserted into ClickHouse.";
     STORED_BYTES: IntCounterVec["stream"] = "tidemark_stored_bytes_total", "Bytes inserted into ClickHouse.";
-    HOLES: IntGaugeVec["stream"] = "tidemark_holes", "Ranges of events that Kafka no longer held, not yet mended.";
+    HOLES: IntGaugeVec["stream"] = "tidemark_holes", "Ranges of events that Kafka no longer held, not yet repaired.";
     PARKED: IntGaugeVec["stream"] = "tidemark_parked_records", "Records that are set aside and waiting.";
 
     DIFFERENCES: IntCounterVec["stream", "kind"] = "tidemark_differences_total", "Rows found to differ.";

@@ -37,7 +37,7 @@ impl Resync {
 
 impl fmt::Display for Resync {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "stream {} is owed a resync, because {}", self.stream, self.reason)
+        write!(f, "stream {} needs a resync, because {}", self.stream, self.reason)
     }
 }
 
@@ -71,7 +71,7 @@ impl Store {
              INSERT INTO {0}.resyncs (stream, reason, explained, slice) VALUES ($1, $2, $3, $4)",
             self.schema
         );
-        tracing::warn!(stream, reason, "a resync is owed");
+        tracing::warn!(stream, reason, "a resync is needed");
         self.query(&sql, &[&stream, &reason, &explained, &slice.map(|slice| json!(slice))]).await.map(drop)
     }
 

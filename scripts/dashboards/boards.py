@@ -36,7 +36,7 @@ AT_A_GLANCE = [
         WHOLE,
     ),
     stat("How fresh?", ABOUT_LAG, LAG, "s", {BEHIND_SECONDS: "orange", 900: "red"}, decimals=1),
-    verdict("Stuck on what?", "`tidemark status` gives the details, and the mend.", STUCK),
+    verdict("Stuck on what?", "`tidemark status` gives the details, and what to do.", STUCK),
     stat(
         "Last proven equal",
         "The time since a full pass of the reconciler left no difference, in the oldest stream.",
@@ -50,7 +50,7 @@ AT_A_GLANCE = [
 
 SUSPENSIONS = graph(
     "Suspended streams",
-    "For how long each has stepped aside, with the cause and the blocker. The other streams go on.",
+    "For how long each has been suspended, with the cause and the blocker. The other streams go on.",
     "s",
     {
         "{{pipeline}}.{{stream}}: {{cause}} {{blocker}}": (
@@ -279,7 +279,7 @@ CONSISTENCY = {
             "1 while rows differ or the brake is on. Unchecked keys were in flight throughout the pass.",
             "short",
             {
-                f"{STREAM} unmended": highest("drift_unmended", "stream"),
+                f"{STREAM} unrepaired": highest("drift_unmended", "stream"),
                 f"{STREAM} braked": highest("reconciler_braked", "stream"),
                 f"{STREAM} unchecked keys": highest("unchecked_keys", "stream"),
             },
@@ -324,7 +324,7 @@ SEARCH = {
         ),
         graph(
             "Degraded answers",
-            "Answers that lacked their text arm, their vector arm or a pin.",
+            "Answers that lacked their text search, their vector search or a pin.",
             "reqps",
             {f"{STREAM} without {{{{missing}}}}": rate("search_degraded_total", "stream, missing")},
         ),

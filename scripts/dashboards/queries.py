@@ -82,7 +82,7 @@ WHOLE = [
     Answer("No: a load failed", "red", series("loads", 'state="failed"') + " > 0"),
     Answer("No: see `tidemark status`", "red", _has_verdict("not_whole")),
     Answer("Not yet: loading", "blue", f"{series('loads')} > 0"),
-    Answer("Not yet: a resync is owed", "orange", f"{series('resyncs_owed')} > 0"),
+    Answer("Not yet: a resync is pending", "orange", f"{series('resyncs_owed')} > 0"),
     Answer("Not yet: behind", "orange", _has_verdict("behind")),
     Answer("Yes", "green", f"{_REPORTED} and on ({PIPELINE}) min by ({PIPELINE}) ({_CLEAN_PASS}) > 0"),
     Answer("Yes, unverified", "green", _REPORTED),

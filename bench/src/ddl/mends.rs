@@ -72,7 +72,7 @@ mod tests {
 
     #[test]
     fn only_what_changes_something_is_a_mend() {
-        let text = "error: `key` is wrong\n  mend: see `tidemark status`, then `tidemark init --rebuild a`";
+        let text = "error: `key` is wrong\n  hint: see `tidemark status`, then `tidemark init --rebuild a`";
         assert_eq!(in_text(text), [Mend::Command("init --rebuild a".to_owned())]);
         assert_eq!(in_text("have a DBA run what `tidemark init --print` shows"), []);
         let status = serde_json::json!({"problems": [{"cause": "`tidemark init`", "mend": "ALTER TABLE t"}]});

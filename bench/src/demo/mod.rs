@@ -101,7 +101,7 @@ async fn damage_and_mend(pipeline: &Pipeline, stages: &Stages, scale: u64) -> Re
     heading("7. The reconciler finds them");
     show(pipeline, "reconcile --once", 1).await?;
 
-    heading("8. It mends them through the outbox, and the next pass is clean");
+    heading("8. It repairs them through the outbox, and the next pass is clean");
     show(pipeline, "reconcile --once --repair", 1).await?;
     pipeline.wait(stages).await?;
     output::line("");

@@ -103,7 +103,7 @@ fn in_words(reason: Reason) -> Option<&'static str> {
         Reason::Parked => "parked records",
         Reason::SchemaChange => "a schema change",
         Reason::Load => "a load under way",
-        Reason::Resync => "a resync that is owed",
+        Reason::Resync => "a pending resync",
         Reason::Lag => "lag",
     })
 }

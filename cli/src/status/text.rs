@@ -159,7 +159,7 @@ fn problems(status: &Status, is_cut: bool) -> Vec<Line> {
     for problem in &problems {
         lines.extend((!is_cut || lines.is_empty()).then(|| Line::new(Tone::Plain, "")));
         lines.push(Line::new(Tone::Doubtful, format!("! {}", problem.cause)));
-        lines.push(Line::new(Tone::Plain, format!("  mend: {}", problem.mend)));
+        lines.push(Line::new(Tone::Plain, format!("  hint: {}", problem.mend)));
     }
     let rest = (status.problems.len() - problems.len()) as u64;
     lines.extend((rest > 0).then(|| {

@@ -161,7 +161,7 @@ impl Watch {
         let is_late = waited > LATE_AFTER;
         if let Some(error) = &self.failure {
             lines.push(Line::new(Tone::Bad, format!("! {}", error.problem.cause)));
-            lines.push(Line::new(Tone::Plain, format!("  mend: {}", error.problem.mend)));
+            lines.push(Line::new(Tone::Plain, format!("  hint: {}", error.problem.mend)));
         } else if is_late {
             lines[1] =
                 Line::new(Tone::Doubtful, format!("A server has not answered for {}s.", waited.as_secs()));

@@ -19,7 +19,7 @@ use crate::pipeline::PipelineState;
 use crate::resyncs::Resync;
 use crate::survey::Surveyed;
 
-const RECONCILE: &str = "a running reconciler mends it, and so does `tidemark reconcile --once --repair`";
+const RECONCILE: &str = "a running reconciler repairs it, and so does `tidemark reconcile --once --repair`";
 const SEE_PARKED: &str = "see `tidemark parked list`, then `parked retry` or `parked drop`";
 const START_PRODUCER: &str = "start `tidemark run` or `tidemark produce`";
 pub(super) const REALIGN: &str = "a running producer and reconciler bring the copy back in line";
@@ -116,7 +116,7 @@ pub(super) fn of_source(
                 found.push(of_rebuild(name));
             } else if !evolution.owed.is_empty() {
                 let cause = format!(
-                    "stream {name} is owed a resync, because its table changed without firing a trigger"
+                    "stream {name} needs a resync, because its table changed without firing a trigger"
                 );
                 found.push(Finding::new(Reason::Resync, name, Problem::new(cause, RECONCILE)));
             }
@@ -130,10 +130,10 @@ pub(super) fn of_source(
     }));
     for load in loads.iter().filter(|load| load.stream == name) {
         let (reason, mend) = match (load.has_failed(), load.is_needed) {
-            (true, true) => (Reason::FailedLoad, "mend the cause, and it goes on".to_owned()),
+            (true, true) => (Reason::FailedLoad, "remove the cause, and it goes on".to_owned()),
             (true, false) => (
                 Reason::FailedLoad,
-                format!("mend the cause, or run `tidemark backfill --cancel {}`", load.id),
+                format!("remove the cause, or run `tidemark backfill --cancel {}`", load.id),
             ),
             (false, _) => (Reason::Load, "`tidemark wait` returns when it is done".to_owned()),
         };

@@ -344,10 +344,10 @@ impl<'a> Plan<'a> {
                 store.outlast_batches().await?;
             }
             match installed.filter(|_| wanted.starts.is_none()) {
-                None => store.start_stream(&evolution.binding).await.map(|()| "its first load is owed"),
+                None => store.start_stream(&evolution.binding).await.map(|()| "first load pending"),
                 Some(state) if state.binding == evolution.binding && sql.is_empty() => Ok("up to date"),
                 Some(state) if store.save(state.revision, &evolution, outbox).await? => {
-                    Ok(if evolution.is_rebuild() { "its first load is owed" } else { "updated" })
+                    Ok(if evolution.is_rebuild() { "first load pending" } else { "updated" })
                 }
                 Some(_) => Err(Error::new(
                     ErrorKind::Busy,

@@ -59,7 +59,7 @@ impl Reader<'_> {
         if self.term.untrimmed().is_some_and(|untrimmed| untrimmed.is_full()) {
             return Ok(Poll::Obstructed(Problem::new(
                 "too many published rows are still in the outbox",
-                "mend what the producer's log says of trimming it",
+                "see the producer's log for why it is not trimmed",
             )));
         }
         let has_requeued = match self.aside.tend(self.term, store, &plan, watermark).await {

@@ -3,6 +3,7 @@
 mod clients;
 mod copies;
 mod giving_way;
+mod guides;
 mod invisible;
 mod outbox_limit;
 mod rights;

@@ -103,12 +103,12 @@ async fn a_change_that_fires_no_trigger_is_noticed_and_wait_does_not_return_over
         pipeline.sql(change).await;
         // At once, before the producer can have seen it.
         pipeline.refused(&["wait", "--timeout", "0s"]).await;
-        assert_mentions(&pipeline.problem(&format!("{table} is owed a resync")).await, &["reconcile"]);
+        assert_mentions(&pipeline.problem(&format!("{table} needs a resync")).await, &["reconcile"]);
         let recorded = format!("SELECT reason FROM {{schema}}.resyncs WHERE stream = '{table}'");
         eventually("the producer has recorded why", async || pipeline.sql(&recorded).await.contains(reason))
             .await;
     }
-    assert_mentions(&pipeline.refused(&["wait", "--timeout", "1s"]).await, &["is owed a resync"]);
+    assert_mentions(&pipeline.refused(&["wait", "--timeout", "1s"]).await, &["needs a resync"]);
 }
 
 #[tokio::test]

@@ -69,7 +69,7 @@ async fn a_bad_connection_is_named_with_its_mend_and_without_its_secret() {
         pipeline.environment =
             vec![(variable.to_owned(), value), ("TIDEMARK_LOG".to_owned(), "trace".to_owned())];
         let message = pipeline.refused(&["init"]).await;
-        assert_mentions(&message, &[expected, "mend: ", &variable[..14]]);
+        assert_mentions(&message, &[expected, "hint: ", &variable[..14]]);
         assert!(!message.contains(SECRET), "{message}");
     }
 

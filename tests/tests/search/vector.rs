@@ -102,7 +102,9 @@ async fn an_index_only_proposes_keys_and_its_answer_says_that_it_is_approximate(
         )
         .await;
     pipeline.wait().await;
-    pipeline.sql("DELETE FROM notes WHERE id = 1; UPDATE notes SET embedding = '{-1,0,0}' WHERE id = 2").await;
+    pipeline
+        .sql("DELETE FROM notes WHERE id = 1; UPDATE notes SET embedding = '{-1,0,0}' WHERE id = 2")
+        .await;
     let (pin, client) = (pipeline.wait().await, Client::of(&stage, "notes").await);
     let has_index = pipeline.clickhouse_version().await.is_after_24;
     for (mut request, expected, is_approximate) in [
