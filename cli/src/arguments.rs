@@ -379,7 +379,11 @@ fn assignment(text: &str) -> Result<(String, String), &'static str> {
 fn bound(text: &str) -> Result<(String, &'static str, String), &'static str> {
     let split = |(operator, name)| {
         let (column, value) = text.split_once::<&str>(operator)?;
-        Some((column.trim().to_owned(), name, value.trim().to_owned()))
+        Some((
+            Some(column.trim()).filter(|column| !column.ends_with('='))?.to_owned(),
+            name,
+            value.trim().to_owned(),
+        ))
     };
     [(">=", "gte"), ("<=", "lte"), (">", "gt"), ("<", "lt")]
         .into_iter()

@@ -16,7 +16,7 @@ use crate::spec::StreamSpec;
 use crate::stream::StreamSchema;
 use crate::types::ColumnType;
 
-const NEW_LAYOUT: &str = "its layout, or a column that this names, has changed";
+const NEW_LAYOUT: &str = "its layout or its search settings, or a column that they name, changed";
 
 /// Work that a change leaves behind, because it fired no trigger.
 #[derive(Clone, Debug, PartialEq, Eq)]

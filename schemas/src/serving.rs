@@ -14,7 +14,7 @@ use crate::binding::{Binding, Problem};
 use crate::casts::Cast;
 use crate::spec::SearchSpec;
 use crate::stream::Column;
-use crate::types::Kind;
+use crate::types::{ColumnType, Kind};
 use crate::value::Value;
 
 /// A query's vector is bound as text, and ClickHouse takes 128 KiB for a parameter.
@@ -199,6 +199,7 @@ impl Columns<'_> {
             let labels = self.0.attribute(column).enum_labels.clone().filter(|_| !column.is_shape)?;
             Some((column.field.clone(), labels))
         };
+        self.check_dimensions(spec)?;
         Ok(Search {
             scope: spec.scope.iter().map(|name| self.scope(spec, name)).collect::<Result<_, _>>()?,
             wildcards: spec.wildcards.clone(),
@@ -212,6 +213,23 @@ impl Columns<'_> {
             guard: spec.guard,
             has_policies: !spec.ignore_policies && self.0.source.secured_tables().next().is_some(),
         })
+    }
+
+    /// With other `dimensions` than a `vector(n)` has, no search could find a row.
+    fn check_dimensions(&self, spec: &SearchSpec) -> Result<(), Problem> {
+        let is_named = |column: &&Column| {
+            spec.vector.as_ref() == Some(&column.name) && column.column_type == ColumnType::Vector
+        };
+        let declared = self.0.schema.columns().find(is_named).and_then(|column| {
+            self.0.attribute(column).declared.strip_suffix(')')?.rsplit_once('(')?.1.parse::<usize>().ok()
+        });
+        match (spec.dimensions, declared) {
+            (Some(given), Some(declared)) if given != declared => Err(Problem::new(
+                format!("`search.dimensions` is {given}, and the column is a vector({declared})"),
+                "correct it, then run `tidemark init`",
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// Only a key column will do: a row that changes owner then leaves a tombstone in its old scope.
@@ -258,7 +276,10 @@ fn check_references(spec: &SearchSpec) -> Result<(), Problem> {
         ));
     }
     if spec.weights.values().any(|weight| !(weight.is_finite() && *weight > 0.0)) {
-        return Err(Problem::new("a weight in `search.weights` is not a positive number", "correct it"));
+        return Err(Problem::new(
+            "a weight in `search.weights` is not a positive number below 1e38",
+            "correct it",
+        ));
     }
     if spec.dimensions.is_some_and(|dimensions| !(1..=MAX_DIMENSIONS).contains(&dimensions)) {
         let mend = format!("choose between 1 and {MAX_DIMENSIONS}");

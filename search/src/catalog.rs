@@ -8,7 +8,7 @@ use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::{Error, Result};
 use tidemark_rules::Seq;
 use tidemark_schemas::archive::Places;
-use tidemark_schemas::clickhouse::literal;
+use tidemark_schemas::clickhouse::{is_of_stream, literal};
 use tidemark_schemas::serving::Search;
 use tidemark_schemas::stream::{Column, StreamSchema};
 use tokio::time::Instant;
@@ -93,7 +93,7 @@ pub struct Catalog {
 
 #[derive(Default)]
 struct Listing {
-    /// A digest of the database's tables, taken before they were listed.
+    /// A digest of the streams' tables, taken before they were listed.
     stamp: Option<u64>,
     streams: BTreeMap<String, Arc<Stream>>,
 }
@@ -110,8 +110,12 @@ impl Catalog {
     /// Listing the tables costs ClickHouse as much as a search does, so it waits until one has changed.
     pub async fn refresh(&self, clickhouse: &ClickHouse) -> Result<()> {
         let sql = format!(
-            "SELECT sum(cityHash64(name, toString(uuid), comment, metadata_modification_time)) FROM system.tables WHERE database = {}",
-            literal(clickhouse.names.database())
+            "SELECT sum(cityHash64(name, toString(uuid), create_table_query)) FROM system.tables WHERE database = {} AND (0{})",
+            literal(clickhouse.names.database()),
+            self.configured
+                .iter()
+                .map(|stream| format!(" OR {}", is_of_stream("name", stream)))
+                .collect::<String>()
         );
         let stamp = Some(clickhouse.count(&sql).await?);
         if self.listing().stamp == stamp {
@@ -119,7 +123,7 @@ impl Catalog {
         }
         // Later generations come later, and replace the earlier ones once they have the view.
         let tables: BTreeMap<_, _> = clickhouse
-            .tables()
+            .tables_among(&self.configured.iter().map(String::as_str).collect::<Vec<_>>())
             .await?
             .into_iter()
             .filter(|table| !table.awaits_swap())

@@ -16,6 +16,8 @@ pub struct Found {
     pub degraded: Vec<Degradation>,
     pub cursor: Option<String>,
     pub is_approximate: bool,
+    /// Those of a search that gave candidates.
+    pub arms: Vec<&'static str>,
 }
 
 /// A request's own part, checked before any server is asked.
@@ -79,14 +81,34 @@ async fn search(
     if lists.is_empty() && !failures.is_empty() {
         return Err(failures.swap_remove(0).1);
     }
-    let fused = fuse(lists, |candidate| candidate.key.clone()).into_iter().map(|fused| Candidate {
-        score: if names.len() > 1 { Some(fused.score) } else { fused.item.score },
-        ranks: names.iter().zip(fused.ranks).filter_map(|(name, rank)| Some((*name, rank?))).collect(),
-        ..fused.item
-    });
     let degraded =
         failures.into_iter().map(|(missing, failure)| Degradation { missing, reason: failure.cause });
-    Ok(Found { candidates: fused.collect(), degraded: degraded.collect(), cursor: None, is_approximate })
+    Ok(Found {
+        candidates: fused(&names, lists),
+        arms: names,
+        degraded: degraded.collect(),
+        cursor: None,
+        is_approximate,
+    })
+}
+
+fn fused(arms: &[&'static str], lists: Vec<Vec<Candidate>>) -> Vec<Candidate> {
+    let fused = fuse(lists, |candidate| candidate.key.clone()).into_iter().map(|fused| Candidate {
+        score: if arms.len() > 1 { Some(fused.score) } else { fused.item.score },
+        ranks: arms.iter().zip(fused.ranks).filter_map(|(name, rank)| Some((*name, rank?))).collect(),
+        ..fused.item
+    });
+    fused.collect()
+}
+
+/// Ranks a search's `admitted` candidates as if there had been no others.
+pub fn among_themselves(arms: &[&'static str], admitted: &[Candidate]) -> Vec<Candidate> {
+    let of_arm = |arm: &&str| {
+        let mut list: Vec<_> = admitted.iter().filter(|row| row.ranks.contains_key(arm)).cloned().collect();
+        list.sort_by_key(|row| row.ranks[arm]);
+        list
+    };
+    fused(arms, arms.iter().map(of_arm).collect())
 }
 
 fn unconfigured(rows: Rows<'_>, arm: &str) -> Failure {

@@ -24,6 +24,7 @@ const CONNECTIONS: usize = 8;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How long a stream's binding is used before it is read again.
 const BINDING_LIFETIME: Duration = Duration::from_secs(1);
+const UNDEFINED_COLUMN: &str = "42703";
 const SET: &str = "SELECT set_config(name, value, true) FROM unnest($1, $2) AS settings (name, value)";
 /// Those of the relations in $1 that have row-level security, and whether it applies to the current role. A view that is
 /// not `security_invoker` reads as its owner.
@@ -187,6 +188,10 @@ impl Guard {
             {
                 let cause = "the key has a new type, under which the old rows cannot be found";
                 return Err(Error::new(ErrorKind::Unavailable, cause, "try again when the rebuild is done"));
+            }
+            Err(error) if error.code.as_deref() == Some(UNDEFINED_COLUMN) => {
+                let cause = "a column was dropped or renamed, and the stream has not followed";
+                return Err(Error::new(error.kind, cause, "try again, or see `tidemark status`"));
             }
             outcome => outcome?,
         }

@@ -19,6 +19,7 @@ mod listing;
 mod nearest;
 mod parameters;
 mod query;
+mod range;
 mod request;
 mod scope;
 mod searcher;

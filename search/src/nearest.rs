@@ -22,7 +22,8 @@ impl Rows<'_> {
         let query = selection.parameters.bind("Array(Float64)", format!("[{}]", numbers.join(",")));
         // Resized, because ClickHouse may measure a row before it has applied the condition on its length.
         let stored = format!("arrayResize({}, {})", derived::numbers(column), vector.len());
-        selection.score = Some(format!("1 - cosineDistance({stored}, {query})"));
+        // Rounding can take a distance below 0.
+        selection.score = Some(format!("1 - abs(cosineDistance({stored}, {query}))"));
         selection.conditions = vec![
             format!("length({}) = {}", ident(&column.field), vector.len()),
             "isFinite(_x__score)".to_owned(),

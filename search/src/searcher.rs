@@ -16,7 +16,7 @@ use crate::answer::check_elements;
 use crate::catalog::Catalog;
 use crate::cursor;
 use crate::filter::Filter;
-use crate::finding::{Question, find};
+use crate::finding::{Question, among_themselves, find};
 use crate::guard::Guard;
 use crate::listing::Order;
 use crate::query::{Candidate, Rows};
@@ -179,6 +179,10 @@ impl Searcher {
                     metrics::SEARCH_DROPPED.with_label_values(&[stream.name(), reason.name()]).inc();
                 }
             }
+        }
+        // So would a gap in the ranks.
+        if has_policies && !found.arms.is_empty() {
+            admitted = among_themselves(&found.arms, &admitted);
         }
         // Highlighting large rows takes long enough to hold other requests up.
         let (shared, allowance) = (stream.clone(), rows.allowance.clone());

@@ -35,7 +35,10 @@ impl Text {
             Self::Words(query) => (query.wanted.len(), query.excluded.len(), MAX_WORD_TERMS),
         };
         match wanted {
-            0 => Err(Failure::invalid("`text` has no word to find", "give one, or leave `text` out")),
+            0 => Err(Failure::invalid(
+                "`text` has no word to find",
+                "give one that is not excluded, or leave `text` out",
+            )),
             _ if wanted + excluded > limit => Err(too_large(format!("{limit} words and phrases"))),
             _ => Ok(text),
         }

@@ -151,7 +151,6 @@ impl ClickHouse {
                         stream = schema.stream,
                         "a skip index cannot be changed, so some queries read more: {error}"
                     );
-                    break;
                 }
                 outcome => outcome?,
             }

@@ -67,6 +67,14 @@ pub(super) fn digits(text: &str) -> String {
     format!(r"replaceRegexpOne({text}, '[.]0*$|([.][0-9]*[1-9])0+$', '\\1')")
 }
 
+/// A condition on the texts of two numbers. What no decimal holds, such as `Infinity`, is compared as a float.
+pub fn compare_numbers(left: &str, operator: &str, right: &str) -> String {
+    format!(
+        "ifNull(toDecimal256OrNull({left}, 38) {operator} toDecimal256OrNull({right}, 38), \
+         toFloat64OrNull({left}) {operator} toFloat64OrNull({right}))"
+    )
+}
+
 /// PostgreSQL compares intervals as if a month had 30 days, and a day 24 hours.
 fn seconds(text: &str) -> String {
     let part = |pattern: &str| format!("toInt128OrZero(extract({text}, '{pattern}'))");
@@ -155,16 +163,12 @@ impl Cast {
         matches!(self, Self::Number { .. } | Self::Money { .. } | Self::Interval)
     }
 
-    /// A condition on a stored `text` that [`Self::is_numeric`]. What no decimal holds, such as `Infinity`, is compared as a float.
-    pub fn compares(&self, text: &str, operator: &str, given: &str) -> String {
-        let number = match self {
+    /// The text of the number that a view shows for a stored `text`, if [`Self::is_numeric`].
+    pub fn number(&self, text: &str) -> String {
+        match self {
             Self::Number { .. } => text.to_owned(),
             _ => format!("if(endsWith({text}, 'infinity'), {text}, toString({}))", self.apply(text, 0)),
-        };
-        format!(
-            "ifNull(toDecimal256OrNull({number}, 38) {operator} toDecimal256OrNull({given}, 38), \
-             toFloat64OrNull({number}) {operator} toFloat64OrNull({given}))"
-        )
+        }
     }
 
     /// A condition: the stored `text` is `given`, in its exact form or as a view shows it.

@@ -217,7 +217,7 @@ pub(super) fn table_settings(names: &Names, schema: &StreamSchema) -> String {
 
 pub fn create_table(names: &Names, name: &str, schema: &StreamSchema, dialect: Dialect) -> String {
     let indexes =
-        layout::indexes(schema, &Fit::default(), dialect).into_values().map(|index| format!("INDEX {index}"));
+        layout::indexes(schema, &Fit::default()).into_values().map(|index| format!("INDEX {index}"));
     let parts: Vec<_> = [column_definitions(schema, dialect)]
         .into_iter()
         .chain(derived::direction_column(schema))

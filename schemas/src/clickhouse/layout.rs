@@ -155,25 +155,18 @@ pub fn index_name(definition: &str) -> String {
     format!("_x__index_{:016x}", xxhash_rust::xxh3::xxh3_64(definition.as_bytes()))
 }
 
-/// The definitions by name. A column's index is on the view's expression.
-pub fn indexes(schema: &StreamSchema, fit: &Fit, dialect: Dialect) -> BTreeMap<String, String> {
-    let of_column = |column: &Column| {
+fn named(definition: String, granularity: u32) -> (String, String) {
+    let name = index_name(&definition);
+    (name.clone(), format!("{name} {definition} GRANULARITY {granularity}"))
+}
+
+/// The definitions by name. Each is on the view's expression for its column.
+pub fn indexes(schema: &StreamSchema, fit: &Fit) -> BTreeMap<String, String> {
+    let index = |column: &Column| {
         let (value, kind) = (shown(schema, column, "", Some(fit)).value, index_type(schema, column, fit)?);
-        Some((format!("({value}) TYPE {kind}"), " GRANULARITY 1"))
+        Some(named(format!("({value}) TYPE {kind}"), 1))
     };
-    // These are one for each part.
-    let of_search =
-        derived::text_indexes(schema, dialect).into_iter().chain(derived::vector_index(schema, dialect));
-    let named = |(definition, granularity): (String, &str)| {
-        let name = index_name(&definition);
-        (name.clone(), format!("{name} {definition}{granularity}"))
-    };
-    schema
-        .columns()
-        .filter_map(of_column)
-        .chain(of_search.map(|it| (it, " GRANULARITY 100000000")))
-        .map(named)
-        .collect()
+    schema.columns().filter_map(index).collect()
 }
 
 /// What leads from the `present` indexes to those that are wanted. It does not wait for the parts that exist.
@@ -184,7 +177,11 @@ pub fn reindex(
     dialect: Dialect,
     present: &[String],
 ) -> Vec<String> {
-    let wanted = indexes(schema, fit, dialect);
+    // A table is made without these, since some builds of ClickHouse lack them whatever their version. Each part has one.
+    let of_search =
+        derived::text_indexes(schema, dialect).into_iter().chain(derived::vector_index(schema, dialect));
+    let mut wanted = indexes(schema, fit);
+    wanted.extend(of_search.map(|definition| named(definition, 100_000_000)));
     let drops = present
         .iter()
         .filter(|name| !wanted.contains_key(*name))

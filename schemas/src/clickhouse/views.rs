@@ -126,7 +126,7 @@ impl Views<'_> {
 
     /// Whatever the profile says, a skip index must not uncover a replaced version.
     fn index_settings(&self) -> &'static str {
-        match (indexes(self.schema, self.fit, self.dialect).is_empty(), self.dialect.skips_exactly) {
+        match (indexes(self.schema, self.fit).is_empty(), self.dialect.skips_exactly) {
             (true, _) => "",
             (false, true) => ", use_skip_indexes_if_final = 1, use_skip_indexes_if_final_exact_mode = 1",
             (false, false) => ", use_skip_indexes_if_final = 0",

@@ -14,7 +14,7 @@ async fn orders(search: &str) -> Pipeline {
              INSERT INTO orders SELECT owner, n, 'order', '2026-01-01 00:00Z'::timestamptz + n * 7 % 10 * interval '1h', \
                  date '2026-01-01' + n, n * 1.25, (n - 5) * 10.001, n / 4.0, n * interval '9h', ARRAY[n, n + 20] \
              FROM generate_series(1, 20) n, unnest('{ann, bob}'::text[]) owner;
-             INSERT INTO orders (owner, id, placed, day, rate) VALUES ('ann', 21, 'infinity', '-infinity', 'Infinity'), \
+             INSERT INTO orders (owner, id, placed, day, rate) VALUES ('ann', 21, 'infinity', '1901-01-01', 'Infinity'), \
                  ('ann', 22, NULL, NULL, NULL), ('ann', 23, NULL, NULL, 1e50), ('ann', 24, NULL, NULL, NULL)",
         )
         .await;
@@ -43,6 +43,10 @@ async fn a_range_holds_the_rows_that_it_does_in_postgres() {
         ),
         (json!({"day": {"lte": "2026-01-03"}}), "day <= '2026-01-03'"),
         (json!({"total": {"gte": 2.5, "lt": "10"}}), "total >= 2.5 AND total < 10"),
+        (
+            json!({"total": {"gt": 2.499, "lte": "6.2501"}, "id": {"lt": 1e30, "gte": 0.5}}),
+            "total > 2.499 AND total <= 6.2501",
+        ),
         (json!({"rate": {"gt": "90.009"}}), "rate > 90.009"),
         (json!({"rate": {"gte": -20.002, "lt": 9}}), "rate >= -20.002 AND rate < 9"),
         (json!({"weight": {"lt": 1}}), "weight < 1"),
@@ -64,7 +68,7 @@ async fn a_range_holds_the_rows_that_it_does_in_postgres() {
         (json!({"id": {}}), "gte"),
         (json!({"total": {"gt": null}}), "null"),
         (json!({"took": {"gt": "1 day"}}), "seconds"),
-        (json!({"placed": {"gt": "yesterday"}}), "not of its type"),
+        (json!({"placed": {"gt": "yesterday"}}), "2026-03-01T12:00:00+01:00"),
     ] {
         assert_mentions(&client.refused("list", json!({"filters": filters}), 400).await, &[flaw]);
     }

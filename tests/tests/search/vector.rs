@@ -71,6 +71,8 @@ async fn a_pgvector_column_ranks_as_pgvector_does_and_is_guarded() {
              FROM generate_series(1, 30) n; INSERT INTO notes (owner, id) VALUES ('ann', 31)",
         )
         .await;
+    pipeline.configure(&notes_file("", "dimensions = 2"));
+    assert_mentions(&pipeline.refused(&["init"]).await, &["search.dimensions", "vector(3)"]);
     pipeline.init(&notes_file("pin_retention = '1h'", "")).await;
     let (stage, server) = (pipeline.run(), pipeline.start(&["serve"]));
     let (pin, client) = (pipeline.wait().await, Client::of(&server, "notes").await);
@@ -106,7 +108,8 @@ async fn an_index_only_proposes_keys_and_its_answer_says_that_it_is_approximate(
         .sql("DELETE FROM notes WHERE id = 1; UPDATE notes SET embedding = '{-1,0,0}' WHERE id = 2")
         .await;
     let (pin, client) = (pipeline.wait().await, Client::of(&stage, "notes").await);
-    let has_index = pipeline.clickhouse_version().await.is_after_24;
+    // The builds of older versions that the tests use lack it.
+    let has_index = pipeline.clickhouse_version().await.has_all_years;
     for (mut request, expected, is_approximate) in [
         (json!({}), &[3, 4, 5][..], has_index),
         (json!({"exact": true}), &[3, 4, 5], false),

@@ -144,6 +144,9 @@ async fn a_score_tells_nothing_of_rows_that_a_policy_hides() {
     let answer = client.ask("search", json!({"text": "apple sealed", "any": true})).await;
     assert!(!answer.to_string().contains("sealed"), "{answer}");
     assert_eq!(scores(&answer), [score("pear").await]);
+    let both = |text| json!({"text": text, "any": true, "vector": [1, 0]});
+    assert_eq!(client.ask("search", both("apple sealed")).await, client.ask("search", both("apple")).await);
+    assert_eq!(answer, client.ask("search", json!({"text": "apple"})).await);
 }
 
 #[tokio::test]
