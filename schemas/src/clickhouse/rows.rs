@@ -52,10 +52,17 @@ impl TableQueries {
     }
 
     pub fn insert(&self) -> String {
+        let schema = self.layout.schema();
+        // A vector index takes so long to build that every stream would wait for it, so that is left to merges.
+        let settings = schema
+            .layout
+            .directions
+            .as_ref()
+            .map_or("", |_| " SETTINGS materialize_skip_indexes_on_insert = 0");
         format!(
-            "INSERT INTO {} ({}) FORMAT RowBinaryWithNamesAndTypes",
+            "INSERT INTO {} ({}){settings} FORMAT RowBinaryWithNamesAndTypes",
             self.table,
-            super::inserted_columns(self.layout.schema())
+            super::inserted_columns(schema)
         )
     }
 

@@ -92,7 +92,6 @@ async fn a_pgvector_column_ranks_as_pgvector_does_and_is_guarded() {
 #[tokio::test]
 async fn an_index_only_proposes_keys_and_its_answer_says_that_it_is_approximate() {
     let pipeline = notes("pin_retention = '1h'", "dimensions = 3\nvector_index = true\nguard = false").await;
-    pipeline.clickhouse("SYSTEM STOP MERGES {db}.notes__rows").await;
     let stage = pipeline.run();
     pipeline.wait().await;
     pipeline
