@@ -10,12 +10,14 @@ from .queries import (
     SERVED,
     STUCK,
     SUSPENDED,
+    TOP_STREAMS,
     WHOLE,
     highest,
     quantile,
     rate,
     series,
     stage_lag,
+    top,
 )
 
 EACH = "{{namespace}} {{pipeline}}"
@@ -62,6 +64,10 @@ SUSPENSIONS = graph(
 
 def total(name: str) -> str:
     return f"sum by ({PIPELINE}) ({highest(name, f'{PIPELINE}, stream')})"
+
+
+def by_stream(title: str, about: str, unit: str, query: str) -> Json:
+    return graph(f"{title}, top {TOP_STREAMS} streams", about, unit, {STREAM: top(query)})
 
 
 def quantiles(name: str) -> dict[str, str]:
@@ -120,7 +126,11 @@ DETAIL = {
             "Watermarks",
             "The outbox's highest seq, and how far Kafka and ClickHouse have got.",
             "none",
-            {"head": highest("outbox_head"), "published": highest("published_watermark"), "served": SERVED},
+            {
+                "head": highest("outbox_head"),
+                "published": highest("published_watermark"),
+                "served, slowest stream": SERVED,
+            },
             from_zero=False,
         ),
         SUSPENSIONS,
@@ -136,11 +146,11 @@ DETAIL = {
             "bytes",
             {"size": highest("outbox_bytes"), "limit": f"{highest('outbox_limit_bytes')} > 0"},
         ),
-        graph(
+        by_stream(
             "Consumer lag",
             "Offsets in Kafka that the sinks have yet to store.",
             "short",
-            {STREAM: highest("consumer_lag_offsets", "stream")},
+            highest("consumer_lag_offsets", "stream"),
         ),
         graph(
             "Open gap",
@@ -155,19 +165,17 @@ DETAIL = {
             "Published to Kafka, stored in ClickHouse, and queued by loads.",
             "rowsps",
             {
-                f"{STREAM} published": rate("published_events_total", "stream"),
-                f"{STREAM} stored": rate("stored_rows_total", "stream"),
-                f"{STREAM} loaded": rate("loaded_rows_total", "stream"),
+                "published": rate("published_events_total"),
+                "stored": rate("stored_rows_total"),
+                "loaded": rate("loaded_rows_total"),
             },
         ),
+        by_stream("Rows stored", "Replays included.", "rowsps", rate("stored_rows_total", "stream")),
         graph(
             "Bytes",
             "Before compression.",
             "Bps",
-            {
-                f"{STREAM} published": rate("published_bytes_total", "stream"),
-                f"{STREAM} stored": rate("stored_bytes_total", "stream"),
-            },
+            {"published": rate("published_bytes_total"), "stored": rate("stored_bytes_total")},
         ),
         graph(
             "Rows in a batch",
@@ -213,75 +221,72 @@ DETAIL = {
 CONSISTENCY = {
     "At a glance": AT_A_GLANCE,
     "Known to be missing": [
-        graph(
+        by_stream(
             "Holes",
-            "Ranges of events that Kafka no longer held. A full pass of the reconciler closes them.",
+            "Ranges of events that Kafka no longer held. A full pass closes them. Empty without any.",
             "short",
-            {STREAM: highest("holes", "stream")},
+            f"{highest('holes', 'stream')} > 0",
         ),
-        graph(
+        by_stream(
             "Parked records",
-            "`tidemark parked list` says why.",
+            "`tidemark parked list` says why. Empty without any.",
             "short",
-            {STREAM: highest("parked_records", "stream")},
+            f"{highest('parked_records', 'stream')} > 0",
         ),
-        graph(
+        by_stream(
             "Age of the copy",
             "The copy has every change older than this. A heartbeat renews it every 2 s.",
             "s",
-            {STREAM: f"time() - {highest('as_of_timestamp_seconds', 'stream')}"},
+            f"time() - {highest('as_of_timestamp_seconds', 'stream')}",
         ),
         graph(
             "Loads and resyncs",
             "The copy is not whole until these are done.",
             "short",
             {
-                f"{STREAM} load {{{{state}}}}": highest("loads", "stream, state"),
-                f"{STREAM} resync": highest("resyncs_owed", "stream"),
+                "loads {{state}}": f"sum by (state) ({highest('loads', 'stream, state')})",
+                "resyncs": total("resyncs_owed"),
             },
         ),
     ],
     "Reconciler": [
-        graph(
+        by_stream(
             "Age of the last clean pass",
             "It keeps rising while the reconciler is dead. A pass is not clean while a row is parked.",
             "s",
-            {STREAM: CLEAN_PASS_AGE},
+            CLEAN_PASS_AGE,
         ),
         graph(
             "Drift found and repaired",
             "Rows that a full pass found to differ, and rows that were then seen to be equal.",
             "rowsps",
             {
-                f"{STREAM} {{{{kind}}}}": f"{rate('differences_total', 'stream, kind')} > 0",
-                f"{STREAM} repaired": rate("repairs_total", "stream"),
+                f"{STREAM} {{{{kind}}}}": top(f"{rate('differences_total', 'stream, kind')} > 0"),
+                "repaired": rate("repairs_total"),
             },
         ),
         graph(
             "Next reclaim",
             "The time until deleted and overwritten values are next removed. Below 0 it is overdue.",
             "s",
-            {STREAM: f"{highest('reclaim_due_timestamp_seconds', 'stream')} - time()"},
+            {"soonest stream": f"min({highest('reclaim_due_timestamp_seconds', 'stream')}) - time()"},
             from_zero=False,
         ),
         graph(
             "Verified and served",
-            "The served watermark when the last clean pass began, and now.",
+            "The lowest stream's served watermark when its last clean pass began, and now.",
             "none",
-            {
-                f"{STREAM} verified": f"{highest('verified_watermark', 'stream')} > 0",
-                f"{STREAM} served": highest("served_watermark", "stream"),
-            },
+            {"verified": f"min({highest('verified_watermark', 'stream')} > 0)", "served": SERVED},
             from_zero=False,
         ),
         graph(
             "Left by the last pass",
-            "1 while rows differ or the brake is on. Unchecked keys were in flight throughout the pass.",
+            "Unchecked keys were in flight throughout the pass. `tidemark status` names the streams.",
             "short",
             {
-                f"{STREAM} unrepaired": highest("drift_unmended", "stream"),
-                f"{STREAM} braked": highest("reconciler_braked", "stream"),
-                f"{STREAM} unchecked keys": highest("unchecked_keys", "stream"),
+                "streams that differ": total("drift_unmended"),
+                "streams at the brake": total("reconciler_braked"),
+                "unchecked keys": total("unchecked_keys"),
             },
         ),
         graph(

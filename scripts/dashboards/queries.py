@@ -8,6 +8,8 @@ MEMORY = "7d"
 # A stage that is less far behind than this is not stuck, whatever one of its processes complains of.
 STUCK_SECONDS = 5
 BEHIND_SECONDS = 30
+# A graph of more cannot be read.
+TOP_STREAMS = 5
 
 
 def series(name: str, *matchers: str) -> str:
@@ -30,6 +32,12 @@ def rate(name: str, by: str = PIPELINE, *matchers: str) -> str:
 
 def quantile(share: float, name: str, by: str = PIPELINE) -> str:
     return f"histogram_quantile({share}, {rate(f'{name}_bucket', f'{by}, le')})"
+
+
+def top(query: str) -> str:
+    """The streams that peak highest in the range on show. A plain `topk` would choose anew at each point."""
+    peaks = f"max by (stream) (max_over_time(({query})[$__range:$__interval] @ end()))"
+    return f"({query}) and on (stream) topk({TOP_STREAMS}, {peaks})"
 
 
 def stage_lag(*matchers: str) -> str:

@@ -23,6 +23,7 @@ impl Dashboards {
         let filled = |entry: std::io::Result<std::fs::DirEntry>| {
             let text = std::fs::read_to_string(entry.unwrap().path()).unwrap();
             let text = text.replace("$namespace", NAMESPACE).replace("$pipeline", &pipeline.name);
+            let text = text.replace("$__range", "10m").replace("$__interval", "1s");
             serde_json::from_str(&text.replace("$__rate_interval", "1m")).unwrap()
         };
         Self(std::fs::read_dir(repository().join(FOLDER)).unwrap().map(filled).collect())
