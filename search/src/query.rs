@@ -156,6 +156,8 @@ impl Rows<'_> {
             and(self.is_shown().iter().chain(&selection.conditions)),
             selection.settings.unwrap_or_default()
         );
+        // Counting reads as much of a scope as finding does, so it waits for the same turn.
+        self.allowance.admits(0).await?;
         Ok(self.clickhouse.bound_one(&sql, &selection.parameters.0, PATIENCE).await?)
     }
 
