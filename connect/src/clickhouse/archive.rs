@@ -38,7 +38,9 @@ impl ClickHouse {
         for (place, from) in earlier.iter().enumerate().rev() {
             let carrying = Carrying { names: &self.names, from: from.schema(), to, dialect };
             self.sync(&rows_table(from.schema())).await?;
-            for (column, sql) in carrying.misfits().collect::<Vec<_>>() {
+            // A rebuild that was given up has none, and may have types that ClickHouse cannot convert at all.
+            let has_rows = self.count(&carrying.count()).await? > 0;
+            for (column, sql) in carrying.misfits().filter(|_| has_rows).collect::<Vec<_>>() {
                 match self.count(&sql).await {
                     Ok(0) => {}
                     Err(error) if error.kind != ErrorKind::BadData => return Err(error),
@@ -61,6 +63,7 @@ impl ClickHouse {
                     self.mutate(&carrying.insert(&carrying.tombstones())).await?;
                 }
                 match to.layout.words {
+                    _ if !has_rows => Ok(()),
                     Some(_) => self.insert_with_words(table, &carrying.rows()).await,
                     None => self.mutate(&carrying.insert(&carrying.rows())).await,
                 }

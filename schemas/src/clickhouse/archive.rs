@@ -111,6 +111,10 @@ impl Carrying<'_> {
         })
     }
 
+    pub fn count(&self) -> String {
+        format!("SELECT count() FROM ({})", self.old_rows(&self.is_carried()))
+    }
+
     fn old_rows(&self, condition: &str) -> String {
         select_final(self.from, "*", &qualified(self.names, &rows_table(self.from)), condition)
     }

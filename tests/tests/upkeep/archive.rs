@@ -183,6 +183,11 @@ async fn archived_rows_follow_migrations_and_have_null_where_they_had_no_column(
     assert_mentions(&pipeline.problem("archived rows cannot be carried over").await, &["price"]);
     assert_eq!(pipeline.clickhouse("SELECT price FROM {db}.items WHERE id = 101").await, "1.5");
     pipeline.sql("ALTER TABLE items ALTER price TYPE uuid USING gen_random_uuid()").await;
+    let has_uuid = "SELECT count() FROM system.columns WHERE database = '{db}' AND type LIKE '%UUID%'";
+    tidemark_tests::eventually("that rebuild has its table", async || {
+        pipeline.clickhouse(has_uuid).await != "0"
+    })
+    .await;
     pipeline.problem("does not fit the new type").await;
     pipeline.sql("ALTER TABLE items ALTER price TYPE numeric(9, 3) USING 1").await;
     until_one_generation(&pipeline).await;
