@@ -70,7 +70,7 @@ impl Binding {
                 ));
             }
             (Matching::Words, None) => Analyzer::default(),
-            (Matching::Words, Some(language)) => Analyzer::of_language(language.trim()).ok_or_else(|| {
+            (Matching::Words, Some(language)) => Analyzer::of_language(language).ok_or_else(|| {
                 let known: Vec<_> = Analyzer::languages().collect();
                 Problem::new(
                     format!("`search.language` is {language:?}, which has no stemmer"),

@@ -78,9 +78,9 @@ pub(crate) fn check_elements(stream: &Stream, candidates: &[Candidate]) -> Resul
 
 impl Hit {
     pub(crate) fn new(stream: &Stream, candidate: Candidate, text: Option<&Text>) -> Result<Self> {
-        let highlight = text.map(|text| Highlight::of(stream, &candidate, text)).transpose()?.flatten();
         let (schema, mut key, mut row) = (stream.schema(), Object::new(), Object::new());
         let (cells, keyed) = (stream.table.layout().cells(&candidate.content)?, schema.lookup_key());
+        let highlight = text.map(|text| Highlight::of(stream, &cells, text)).transpose()?.flatten();
         let columns: Vec<_> = schema.columns().zip(cells).collect();
         for (place, (column, cell)) in columns.iter().enumerate() {
             if column.is_shape

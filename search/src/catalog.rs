@@ -8,7 +8,7 @@ use tidemark_connect::clickhouse::{ClickHouse, Table};
 use tidemark_connect::{Error, Result};
 use tidemark_rules::Seq;
 use tidemark_schemas::archive::Places;
-use tidemark_schemas::clickhouse::{is_of_stream, literal};
+use tidemark_schemas::clickhouse::{is_of_streams, literal};
 use tidemark_schemas::serving::Search;
 use tidemark_schemas::stream::{Column, StreamSchema};
 use tokio::time::Instant;
@@ -109,13 +109,11 @@ impl Catalog {
 
     /// Listing the tables costs ClickHouse as much as a search does, so it waits until one has changed.
     pub async fn refresh(&self, clickhouse: &ClickHouse) -> Result<()> {
+        let configured: Vec<_> = self.configured.iter().map(String::as_str).collect();
         let sql = format!(
-            "SELECT sum(cityHash64(name, toString(uuid), create_table_query)) FROM system.tables WHERE database = {} AND (0{})",
+            "SELECT sum(cityHash64(name, toString(uuid), create_table_query)) FROM system.tables WHERE database = {} AND {}",
             literal(clickhouse.names.database()),
-            self.configured
-                .iter()
-                .map(|stream| format!(" OR {}", is_of_stream("name", stream)))
-                .collect::<String>()
+            is_of_streams("name", &configured)
         );
         let stamp = Some(clickhouse.count(&sql).await?);
         if self.listing().stamp == stamp {
@@ -123,7 +121,7 @@ impl Catalog {
         }
         // Later generations come later, and replace the earlier ones once they have the view.
         let tables: BTreeMap<_, _> = clickhouse
-            .tables_among(&self.configured.iter().map(String::as_str).collect::<Vec<_>>())
+            .tables_among(&configured)
             .await?
             .into_iter()
             .filter(|table| !table.awaits_swap())

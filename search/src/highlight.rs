@@ -4,7 +4,6 @@ use serde::Serialize;
 use tidemark_schemas::codec::cell_texts;
 use tidemark_text::snippet::Snippet;
 
-use crate::query::Candidate;
 use crate::text::Text;
 use crate::{Result, Stream};
 
@@ -24,8 +23,8 @@ pub struct Highlight {
 
 impl Highlight {
     /// The snippet with the most terms, from the first column that has one as good.
-    pub(crate) fn of(stream: &Stream, row: &Candidate, sought: &Text) -> Result<Option<Self>> {
-        let (cells, mut best, mut most) = (stream.table.layout().cells(&row.content)?, None, 0);
+    pub(crate) fn of(stream: &Stream, cells: &[&[u8]], sought: &Text) -> Result<Option<Self>> {
+        let (mut best, mut most) = (None, 0);
         for searched in &stream.search.text {
             let (place, column) = stream.field(&searched.field)?;
             for (element, value) in cell_texts(cells[place], column.column_type)?.enumerate() {

@@ -6,6 +6,7 @@ use tidemark_schemas::derived::Directions;
 use tidemark_schemas::stream::Column;
 
 use crate::Result;
+use crate::parameters::Parameters;
 use crate::query::{Candidate, PATIENCE, Rows, Selection};
 
 /// Below this many stored rows, a scope is quickly read whole.
@@ -43,7 +44,7 @@ impl Rows<'_> {
         if self.at.is_some() || !index.is_some_and(|index| stream.table.has_index(&index)) {
             return Ok(None);
         }
-        let (table, mut parameters) = (stream.table.queries.table(), self.everything().parameters);
+        let (table, mut parameters) = (stream.table.queries.table(), Parameters::new(&stream.table));
         let sql = format!(
             "SELECT count() AS _x_ours, (SELECT count() FROM {table}) AS _x_all FROM {table} WHERE {}",
             self.scope.predicate(&mut parameters)

@@ -112,8 +112,8 @@ impl Rows<'_> {
         }
     }
 
-    /// What follows `FROM`, up to a condition that keeps the scope's live rows. Whatever reads rows goes through here, so
-    /// none is without its scope.
+    /// What follows `FROM`, up to a condition that keeps the scope's live rows. Every hit and every statistic is read through
+    /// here, so none is without its scope.
     fn live_rows(&self, Selection { parameters, on_key, .. }: &mut Selection) -> String {
         let stream = self.scope.stream();
         let (schema, table) = (stream.schema(), stream.table.queries.table());

@@ -9,7 +9,7 @@ use tidemark_schemas::CLICKHOUSE_FORMAT;
 use tidemark_schemas::clickhouse::ddl::TableComment;
 use tidemark_schemas::clickhouse::dialect::Dialect;
 use tidemark_schemas::clickhouse::history::FLOORS;
-use tidemark_schemas::clickhouse::is_of_stream;
+use tidemark_schemas::clickhouse::is_of_streams;
 use tidemark_schemas::clickhouse::rows::TableQueries;
 use tidemark_schemas::clickhouse::{derived, labels, layout, literal, rows_table};
 use tidemark_schemas::codec::{RowLayout, StoredRow};
@@ -183,10 +183,10 @@ impl ClickHouse {
         if streams.len() > MAX_NAMED_STREAMS {
             return self.list().await;
         }
-        let is_theirs = |column: &str| {
-            streams.iter().map(|it| format!(" OR {}", is_of_stream(column, it))).collect::<String>()
-        };
-        self.list_where(|column| format!("({column} = {}{})", literal(FLOORS), is_theirs(column))).await
+        self.list_where(|column| {
+            format!("({column} = {} OR {})", literal(FLOORS), is_of_streams(column, streams))
+        })
+        .await
     }
 
     /// `condition` is given the column that has a table's name.

@@ -85,6 +85,11 @@ pub fn is_of_stream(name: &str, stream: &str) -> String {
     format!("({name} = {main} OR {name} = {pinned} OR startsWith({name}, {others}))")
 }
 
+/// The same for those of any of `streams`.
+pub fn is_of_streams(name: &str, streams: &[&str]) -> String {
+    format!("(0{})", streams.iter().map(|it| format!(" OR {}", is_of_stream(name, it))).collect::<String>())
+}
+
 /// A condition on bookkeeping rows: the table that they speak of still exists.
 pub fn of_current_tables(names: &Names) -> String {
     format!(

@@ -1,6 +1,6 @@
 //! Dumps and logical replication of a database that has capture, by the recipes in docs/application.md.
 
-use tidemark_tests::{Pipeline, Server, Servers, assert_mentions, eventually, install};
+use tidemark_tests::{Pipeline, Server, Servers, assert_mentions, eventually};
 
 const PAGE: &str = include_str!("../../../docs/application.md");
 const TRIGGERS: &str = "SELECT count(*) FROM pg_trigger WHERE NOT tgisinternal";
@@ -14,15 +14,8 @@ fn recipe(part: &str) -> &'static str {
 }
 
 async fn shell(source: &Pipeline, target: &Pipeline, script: &str) {
-    let path = format!("{}:{}", install("postgres").await.display(), std::env::var("PATH").unwrap());
-    let output = tokio::process::Command::new("bash")
-        .args(["-euo", "pipefail", "-c", &script.replace("shop", &source.name)])
-        .current_dir(source.folder())
-        .envs([("PATH", &path), ("SOURCE", &source.direct.postgres), ("TARGET", &target.direct.postgres)])
-        .output()
-        .await
-        .unwrap();
-    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+    let [from, to] = [source, target].map(|pipeline| &pipeline.direct.postgres);
+    crate::guides::shell(source, &format!("SOURCE='{from}' TARGET='{to}'\n{script}")).await;
 }
 
 #[tokio::test]

@@ -15,7 +15,8 @@ fn blocks<const N: usize>(heading: &str) -> [&'static str; N] {
     blocks.try_into().expect(heading)
 }
 
-async fn shell(pipeline: &Pipeline, script: &str) -> String {
+/// `shop` in the script stands for the pipeline's name. Returns what it prints.
+pub async fn shell(pipeline: &Pipeline, script: &str) -> String {
     let folders =
         [pipeline.binary.parent().unwrap(), &install("pgvector").await].map(|it| it.display().to_string());
     let script =
