@@ -2,8 +2,8 @@
 
 use std::process::ExitCode;
 
-use tidemark_connect::Result;
 use tidemark_connect::health::StageHealth;
+use tidemark_connect::{Result, repeat_if_stale};
 use tidemark_control::Context;
 use tidemark_control::assess::hole_problem;
 use tidemark_sink::{Sink, replay};
@@ -40,9 +40,11 @@ pub async fn run(context: &Context, Replay { stream, from, dry_run }: Replay) ->
         return Ok(ExitCode::SUCCESS);
     }
     context.foreign_copy(true).await.map_or(Ok(()), Err)?;
-    let progress = Progress::default();
-    let events =
-        replay::run(&sink, from, stream, move |done, total| progress.show("replaying", done, total)).await?;
+    let attempt = || {
+        let progress = Progress::default();
+        replay::run(&sink, from, stream.clone(), move |done, total| progress.show("replaying", done, total))
+    };
+    let events = repeat_if_stale(attempt().await, attempt).await?;
     output::line(format_args!("replayed {events} events"));
     let clickhouse = context.clickhouse()?;
     for hole in clickhouse.open_holes(&clickhouse.tables().await?).await? {

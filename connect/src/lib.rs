@@ -7,9 +7,11 @@ pub mod health;
 pub mod kafka;
 pub mod metrics;
 pub mod postgres;
+mod stale;
 pub mod suspension;
 
 pub use error::{Error, ErrorKind, Named, Result, Server, with_sources};
+pub use stale::repeat_if_stale;
 
 /// A named place at which a test can have the process signal itself, as with
 /// `FAILPOINTS=after_intent=return(SIGKILL)`. It compiles to nothing without the binary's `failpoints` feature.

@@ -7,9 +7,9 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidemark_connect::Result;
 use tidemark_connect::clickhouse::Books;
 use tidemark_connect::kafka::{Kafka, PartitionReader, Reach};
+use tidemark_connect::{Result, failpoint};
 use tidemark_control::no_such_stream;
 use tidemark_rules::Seq;
 use tidemark_rules::ledger::Span;
@@ -117,6 +117,7 @@ pub async fn run(
     if let Some(Unready { schema, error }) = targets.unready.iter().find(is_wanted) {
         return Err(error.clone().of_stream(&schema.stream));
     }
+    failpoint("before_replay");
     let stretches = plan(sink, from, only).await?;
     let mut floors = Vec::new();
     for target in &targets.streams {

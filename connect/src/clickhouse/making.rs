@@ -11,9 +11,10 @@ use tidemark_schemas::stream::StreamSchema;
 
 use super::cluster::Replicas;
 use super::layouts::TRIAL;
+use super::showing::check_views_are_not_ahead;
 use super::tables::{Listed, viewed};
 use super::{ClickHouse, Table};
-use crate::{Error, ErrorKind, Result, Server, failpoint};
+use crate::{Error, ErrorKind, Result, Server, failpoint, repeat_if_stale};
 
 fn latest<'a>(tables: &'a [Table], stream: &str) -> Option<&'a Table> {
     tables.iter().rfind(|table| table.stream() == stream)
@@ -105,6 +106,16 @@ impl ClickHouse {
         schemas: &[&StreamSchema],
         patience: Duration,
     ) -> Result<Vec<Result<Table>>> {
+        let mut ensured = Vec::new();
+        // `init` and every sink make the same tables, each at its own pace.
+        for (schema, outcome) in schemas.iter().zip(Box::pin(self.ensure_once(schemas, patience)).await?) {
+            let again = || async { self.ensure_once(&[schema], patience).await?.remove(0) };
+            ensured.push(own(repeat_if_stale(outcome, again).await)?);
+        }
+        Ok(ensured)
+    }
+
+    async fn ensure_once(&self, schemas: &[&StreamSchema], patience: Duration) -> Result<Vec<Result<Table>>> {
         let streams: Vec<&str> = schemas.iter().map(|schema| schema.stream.as_str()).collect();
         let (listed, server) = (self.list_of(&streams).await?, self.abilities().await?.dialect());
         let mut tables = self.recognise(&listed).await?;
@@ -119,10 +130,9 @@ impl ClickHouse {
                 if let Some(table) = latest(&tables, &schema.stream).filter(is_left_behind) {
                     Box::pin(self.hide_unfilled(table)).await?;
                 }
-                match work {
-                    Some(work) => Box::pin(self.carry_out(work, patience)).await,
-                    None => Ok(()),
-                }
+                let Some(work) = work else { return Ok(()) };
+                check_views_are_not_ahead(&listed, work.schema)?;
+                Box::pin(self.carry_out(work, patience)).await
             };
             outcomes.push(own(run.await)?);
         }
@@ -205,6 +215,7 @@ impl ClickHouse {
         };
         run(&migration.before).await?;
         within(patience, self.show(schema, dialect, serves)).await?;
+        failpoint("after_views");
         run(&migration.after).await
     }
 

@@ -14,7 +14,7 @@ use tidemark_schemas::stream::{Column, StreamSchema};
 
 use super::tables::Listed;
 use super::{ClickHouse, HistoryTables, Table};
-use crate::{Error, ErrorKind, Result, failpoint};
+use crate::{Error, ErrorKind, Result, Server, failpoint};
 
 #[derive(Deserialize, Serialize)]
 struct Measured {
@@ -53,6 +53,16 @@ pub(super) fn shown_fit(all: &[Listed], schema: &StreamSchema) -> Option<Fit> {
     });
     let first = fits.next()?;
     fits.all(|fit| fit == first).then_some(first)?
+}
+
+/// A migration replaces the views before the table's comment. Whoever has yet to learn of it must not put the old ones back.
+pub(super) fn check_views_are_not_ahead(all: &[Listed], schema: &StreamSchema) -> Result<()> {
+    if all.iter().any(|listed| View::ALL.iter().any(|view| view.is_ahead(&listed.label, schema))) {
+        let cause = format!("the table of stream {} is being migrated to a later schema", schema.stream);
+        let mend = "a running producer and sink finish that, and so does `tidemark init`";
+        return Err(Error::new(ErrorKind::Missing, cause, mend).at(Server::ClickHouse));
+    }
+    Ok(())
 }
 
 impl ClickHouse {
@@ -100,6 +110,7 @@ impl ClickHouse {
         let mut shown = None;
         loop {
             let listed = self.list_of(&[&schema.stream]).await?;
+            check_views_are_not_ahead(&listed, schema)?;
             let gone = || Error::changed(format!("the table of stream {} is gone", schema.stream));
             let table = listed.iter().find(|listed| listed.name == rows).ok_or_else(gone)?;
             let has_history =

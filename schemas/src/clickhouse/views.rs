@@ -43,6 +43,14 @@ impl View {
     pub fn label(self, schema: &StreamSchema) -> String {
         if self.is_pinned { labels::of_pinned_rows(schema) } else { labels::of_live_rows(schema) }
     }
+
+    /// Whether `label` is this view's for the same table under a later schema.
+    pub fn is_ahead(self, label: &str, schema: &StreamSchema) -> bool {
+        let version = label.rsplit(' ').next().and_then(|version| version.parse().ok());
+        version.is_some_and(|version| {
+            version > schema.version && label == self.label(&StreamSchema { version, ..schema.clone() })
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

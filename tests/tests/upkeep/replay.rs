@@ -205,3 +205,16 @@ async fn older_copies_of_the_rows_and_the_ledger_are_brought_up_to_date_from_kaf
     pipeline.ok(&["replay", "--from", "earliest"]).await;
     pipeline.assert_equal("items", "id, v").await;
 }
+
+#[tokio::test]
+async fn a_migration_in_the_middle_of_a_replay_does_not_fail_it() {
+    let (pipeline, _run) = serving(10, "").await;
+    let mut replay =
+        pipeline.start_failing(&["replay", "--from", "earliest"], "before_replay=1*return(SIGSTOP)");
+    replay.paused().await;
+    pipeline.sql("ALTER TABLE items ADD colour text; UPDATE items SET colour = 'red'").await;
+    pipeline.wait().await;
+    replay.resume();
+    assert!(replay.exited().await.success(), "{}", replay.log());
+    pipeline.assert_equal("items", "id, v, colour").await;
+}

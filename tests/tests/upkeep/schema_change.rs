@@ -1,6 +1,6 @@
 //! A table changes under a running pipeline.
 
-use tidemark_tests::{Pipeline, assert_mentions};
+use tidemark_tests::{Pipeline, assert_mentions, eventually};
 
 use crate::support::*;
 
@@ -154,4 +154,37 @@ async fn streams_that_each_need_a_rebuild_are_given_one_command() {
         assert_mentions(&pipeline.refused(command).await, &["`tidemark init --rebuild a --rebuild b`"]);
     }
     pipeline.ok(&["init", "--rebuild", "a", "--rebuild", "b"]).await;
+}
+
+#[tokio::test]
+async fn a_sink_that_starts_in_the_middle_of_a_migration_leaves_the_new_views() {
+    let (pipeline, run) = serving(10, "").await;
+    run.stop().await;
+    pipeline.sql("ALTER TABLE items ADD colour text").await;
+    let mut init = pipeline.start_failing(&["init"], "after_views=1*return(SIGSTOP)");
+    init.paused().await;
+    // With no producer, Kafka has only the old schema.
+    let sink = pipeline.start(&["sink"]);
+    let has_looked = async || ["later schema", "\"ready\""].iter().any(|part| sink.log().contains(part));
+    eventually("the sink has looked at the table", has_looked).await;
+    assert_eq!(columns(&pipeline).await, "id, v, colour");
+    init.resume();
+    assert!(init.exited().await.success(), "{}", init.log());
+    let _producer = pipeline.start(&["produce"]);
+    pipeline.sql("UPDATE items SET colour = 'red'").await;
+    pipeline.wait().await;
+    pipeline.assert_equal("items", "id, v, colour").await;
+}
+
+#[tokio::test]
+async fn init_makes_a_view_again_that_another_process_replaced_under_it() {
+    let pipeline = Pipeline::with_items().await;
+    let old_view = pipeline.clickhouse("SHOW CREATE VIEW {db}.items").await;
+    pipeline.sql("ALTER TABLE items ADD colour text").await;
+    let mut init = pipeline.start_failing(&["init"], "after_views=1*return(SIGSTOP)");
+    init.paused().await;
+    pipeline.clickhouse(&old_view.replacen("CREATE VIEW", "CREATE OR REPLACE VIEW", 1)).await;
+    init.resume();
+    assert!(init.exited().await.success(), "{}", init.log());
+    assert_eq!(columns(&pipeline).await, "id, v, colour");
 }
