@@ -65,6 +65,7 @@ pub async fn run(options: &Options) -> Result<()> {
     heading(format_args!("EQUAL: all {} rows, after 2 kills and 5 repairs", count(rows)));
     indented(format_args!("first load  {} rows/s", count(output::rate(loaded, took))));
     indented(load);
+    indented("The demo's build is not optimised. `./dev bench` measures a release build.");
     Ok(())
 }
 
