@@ -14,7 +14,8 @@ use crate::{Code, Degradation, Failure, Request, Result, cursor, vector};
 pub struct Found {
     pub candidates: Vec<Candidate>,
     pub degraded: Vec<Degradation>,
-    pub cursor: Option<String>,
+    /// A listing goes on after the candidates.
+    pub has_more: bool,
     pub is_approximate: bool,
     /// Those of a search that gave candidates.
     pub arms: Vec<&'static str>,
@@ -27,26 +28,31 @@ pub enum Question {
     List { order: Order, cursor: Option<Cursor> },
 }
 
-pub async fn find(rows: Rows<'_>, question: &Question, request: &Request) -> Result<Found> {
+/// `depth` is the most rows for each arm, or for a page.
+pub async fn find(rows: Rows<'_>, question: &Question, request: &Request, depth: usize) -> Result<Found> {
     match question {
-        Question::Search { text, vector } => search(rows, text.as_ref(), vector.as_deref(), request).await,
+        Question::Search { text, vector } => {
+            search(rows, text.as_ref(), vector.as_deref(), request, depth).await
+        }
         Question::Get => {
             let candidates = rows.by_keys(request.keys.as_deref().unwrap_or_default()).await?;
             Ok(Found { candidates, ..Found::default() })
         }
-        Question::List { order, cursor } => list(rows, order, cursor.as_ref(), request).await,
+        Question::List { order, cursor } => {
+            let (candidates, has_more) = rows.page(order, cursor.as_ref(), depth).await?;
+            Ok(Found { candidates, has_more, ..Found::default() })
+        }
     }
 }
 
-async fn list(rows: Rows<'_>, order: &Order, cursor: Option<&Cursor>, request: &Request) -> Result<Found> {
-    let (candidates, has_more) = rows.page(order, cursor, request.limit()).await?;
-    let after = |last: &Candidate| {
+impl Found {
+    /// Where a listing goes on from.
+    pub fn cursor(&self, rows: Rows<'_>, order: &Order, request: &Request) -> Result<Option<String>> {
+        let Some(last) = self.candidates.last().filter(|_| self.has_more) else { return Ok(None) };
         let (listing, value) =
             (cursor::listing(rows.scope, request), order.value_of(rows.scope.stream(), last)?);
-        Ok::<_, Failure>(Cursor { listing, at: rows.at, after: last.key.clone(), value }.to_text())
-    };
-    let cursor = candidates.last().filter(|_| has_more).map(after).transpose()?;
-    Ok(Found { candidates, cursor, ..Found::default() })
+        Ok(Some(Cursor { listing, at: rows.at, after: last.key.clone(), value }.to_text()))
+    }
 }
 
 async fn search(
@@ -54,10 +60,11 @@ async fn search(
     text: Option<&Text>,
     vector: Option<&[f32]>,
     request: &Request,
+    depth: usize,
 ) -> Result<Found> {
     let (text, vector) = tokio::join!(
-        OptionFuture::from(text.map(|text| text_arm(rows, text, request))),
-        OptionFuture::from(vector.map(|vector| vector_arm(rows, vector, request)))
+        OptionFuture::from(text.map(|text| text_arm(rows, text, request, depth))),
+        OptionFuture::from(vector.map(|vector| vector_arm(rows, vector, request, depth)))
     );
     let is_approximate = matches!(vector, Some(Ok((_, true))));
     let vector = vector.map(|outcome| outcome.map(|(nearest, _)| nearest));
@@ -87,28 +94,18 @@ async fn search(
         candidates: fused(&names, lists),
         arms: names,
         degraded: degraded.collect(),
-        cursor: None,
+        has_more: false,
         is_approximate,
     })
 }
 
-fn fused(arms: &[&'static str], lists: Vec<Vec<Candidate>>) -> Vec<Candidate> {
+pub fn fused(arms: &[&'static str], lists: Vec<Vec<Candidate>>) -> Vec<Candidate> {
     let fused = fuse(lists, |candidate| candidate.key.clone()).into_iter().map(|fused| Candidate {
         score: if arms.len() > 1 { Some(fused.score) } else { fused.item.score },
         ranks: arms.iter().zip(fused.ranks).filter_map(|(name, rank)| Some((*name, rank?))).collect(),
         ..fused.item
     });
     fused.collect()
-}
-
-/// Ranks a search's `admitted` candidates as if there had been no others.
-pub fn among_themselves(arms: &[&'static str], admitted: &[Candidate]) -> Vec<Candidate> {
-    let of_arm = |arm: &&str| {
-        let mut list: Vec<_> = admitted.iter().filter(|row| row.ranks.contains_key(arm)).cloned().collect();
-        list.sort_by_key(|row| row.ranks[arm]);
-        list
-    };
-    fused(arms, arms.iter().map(of_arm).collect())
 }
 
 fn unconfigured(rows: Rows<'_>, arm: &str) -> Failure {
@@ -119,19 +116,24 @@ fn unconfigured(rows: Rows<'_>, arm: &str) -> Failure {
     )
 }
 
-async fn text_arm(rows: Rows<'_>, text: &Text, request: &Request) -> Result<Vec<Candidate>> {
+async fn text_arm(rows: Rows<'_>, text: &Text, request: &Request, depth: usize) -> Result<Vec<Candidate>> {
     if rows.scope.stream().search.text.is_empty() {
         return Err(unconfigured(rows, "text"));
     }
-    rows.matching(text, request.any, request.limit()).await
+    rows.matching(text, request.any, depth).await
 }
 
 /// Also says whether it is approximate.
-async fn vector_arm(rows: Rows<'_>, vector: &[f32], request: &Request) -> Result<(Vec<Candidate>, bool)> {
+async fn vector_arm(
+    rows: Rows<'_>,
+    vector: &[f32],
+    request: &Request,
+    depth: usize,
+) -> Result<(Vec<Candidate>, bool)> {
     let stream = rows.scope.stream();
     let (place, column) =
         stream.field(stream.search.vector.as_ref().ok_or_else(|| unconfigured(rows, "vector"))?)?;
-    let (nearest, is_approximate) = rows.nearest(column, vector, request.limit(), request.exact).await?;
+    let (nearest, is_approximate) = rows.nearest(column, vector, depth, request.exact).await?;
     // Where no length is configured, the scope's own vectors tell a wrong one from an empty answer.
     if nearest.is_empty()
         && stream.search.dimensions.is_none()

@@ -18,6 +18,7 @@ mod highlight;
 mod listing;
 mod nearest;
 mod parameters;
+mod policies;
 mod query;
 mod range;
 mod request;

@@ -16,14 +16,15 @@ use crate::answer::check_elements;
 use crate::catalog::Catalog;
 use crate::cursor;
 use crate::filter::Filter;
-use crate::finding::{Question, among_themselves, find};
+use crate::finding::{Found, Question, find};
 use crate::guard::Guard;
 use crate::listing::Order;
 use crate::query::{Candidate, Rows};
 use crate::standing::Sighting;
 use crate::text::Text;
 use crate::{
-    Answer, Code, Degradation, Failure, Hit, Operation, Request, Result, Scope, archived, standing, vector,
+    Answer, Code, Degradation, Failure, Hit, Operation, Request, Result, Scope, archived, policies, standing,
+    vector,
 };
 
 pub struct Searcher {
@@ -152,25 +153,41 @@ impl Searcher {
             standing::check_before(stream, pin, rows.sighting.wait().await.served)?;
         }
         failpoint("before_read");
-        rows.allowance.start_over();
         let text = if let Question::Search { text, .. } = question { text.clone() } else { None };
         let counts_rows = matches!(text, Some(Text::Words(_))) && !stream.has_policies();
-        let (found, is_vouched_for) =
-            tokio::join!(find(rows, question, request), standing::is_vouched_for(&self.clickhouse, stream));
-        let (found, seen) = (found?, *rows.sighting.wait().await);
-        let (has_no_gap, verdicts) = tokio::join!(
-            standing::check_after(&self.clickhouse, stream, rows.at, seen),
-            self.judge(rows, &found.candidates)
-        );
-        let (whole, (verdicts, has_policies)) = (has_no_gap? & is_vouched_for?, verdicts?);
-        if has_policies && counts_rows {
-            return Err(Error::changed("the table was given row-level security during the request").into());
-        }
+        let (limit, is_listing) = (request.limit(), matches!(question, Question::List { .. }));
+        let mut depth = limit;
+        let (mut found, seen, whole, verdicts, has_policies) = loop {
+            rows.allowance.start_over();
+            let (found, is_vouched_for) = tokio::join!(
+                find(rows, question, request, depth),
+                standing::is_vouched_for(&self.clickhouse, stream)
+            );
+            let (found, seen) = (found?, *rows.sighting.wait().await);
+            let (has_no_gap, verdicts) = tokio::join!(
+                standing::check_after(&self.clickhouse, stream, rows.at, seen),
+                self.judge(rows, &found.candidates)
+            );
+            let (whole, (verdicts, has_policies)) = (has_no_gap? & is_vouched_for?, verdicts?);
+            if has_policies && counts_rows {
+                return Err(
+                    Error::changed("the table was given row-level security during the request").into()
+                );
+            }
+            match policies::deeper(&found, &verdicts, depth, limit).filter(|_| has_policies) {
+                Some(deeper) => depth = deeper,
+                None => break (found, seen, whole, verdicts, has_policies),
+            }
+        };
         check_elements(stream, &found.candidates)?;
-        let (mut admitted, mut dropped) = (Vec::new(), BTreeMap::new());
-        for (candidate, verdict) in found.candidates.into_iter().zip(verdicts) {
+        let page_end = |found: &Found| match question {
+            Question::List { order, .. } => found.cursor(rows, order, request),
+            _ => Ok(None),
+        };
+        let (mut cursor, mut dropped) = (page_end(&found)?, BTreeMap::new());
+        for (candidate, verdict) in std::mem::take(&mut found.candidates).into_iter().zip(verdicts) {
             match verdict {
-                None => admitted.push(candidate),
+                None => found.candidates.push(candidate),
                 Some(reason) => {
                     // A count would say which words a hidden row has.
                     if !has_policies {
@@ -180,10 +197,13 @@ impl Searcher {
                 }
             }
         }
-        // So would a gap in the ranks.
-        if has_policies && !found.arms.is_empty() {
-            admitted = among_themselves(&found.arms, &admitted);
+        if has_policies && is_listing {
+            policies::end_page(&mut found, limit)?;
+            cursor = page_end(&found)?;
+        } else if has_policies && !found.arms.is_empty() {
+            policies::rank_again(&mut found, limit);
         }
+        let admitted = found.candidates;
         // Highlighting large rows takes long enough to hold other requests up.
         let (shared, allowance) = (stream.clone(), rows.allowance.clone());
         let hits = tokio::task::spawn_blocking(move || {
@@ -200,7 +220,7 @@ impl Searcher {
             hits: hits.await.map_err(|_| Failure::busy())??,
             dropped,
             degraded: found.degraded,
-            cursor: found.cursor,
+            cursor,
             allowance: rows.allowance.clone(),
         })
     }

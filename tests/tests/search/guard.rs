@@ -182,3 +182,33 @@ async fn a_version_that_a_policy_hid_stays_hidden_once_its_row_is_not() {
     assert_eq!(client.find(json!({"text": "apple"})).await, [1, 2]);
     assert_eq!(client.find(json!({"text": "apple", "at": pin})).await, [2]);
 }
+
+#[tokio::test]
+async fn rows_that_a_policy_hides_take_no_place_in_an_answer_or_a_cursor() {
+    let pipeline = notes("", "guard_role = 'pg_read_all_data'").await;
+    pipeline
+        .sql(
+            "INSERT INTO notes (owner, id, body, embedding, draft) \
+             SELECT 'ann', n, 'apple', ARRAY[1, n], n NOT IN (30, 31, 60) FROM generate_series(1, 90) n;
+             INSERT INTO notes (owner, id, draft) SELECT 'bob', n, n < 5002 FROM generate_series(1, 5002) n;
+             ALTER TABLE notes ENABLE ROW LEVEL SECURITY; CREATE POLICY published ON notes USING (NOT draft)",
+        )
+        .await;
+    let run = pipeline.run();
+    pipeline.wait().await;
+    let client = Client::of(&run, "notes").await;
+    assert_eq!(client.find(json!({"text": "apple", "limit": 2})).await, [30, 31]);
+    assert_eq!(client.find(json!({"vector": [1, 0], "limit": 2})).await, [30, 31]);
+    assert_eq!(client.find(json!({"text": "apple", "vector": [0, 1], "limit": 1})).await, [30, 60]);
+
+    let mut request = json!({"limit": 1});
+    for id in [30, 31, 60] {
+        let page = client.ask("list", request.clone()).await;
+        assert_eq!((ids(&page), page["cursor"].is_null()), (vec![id], id == 60));
+        request["cursor"] = page["cursor"].clone();
+    }
+    let (status, answer) = client.send("list", json!({"scope": {"owner": "bob"}})).await;
+    assert_eq!(answer["error"]["code"], "too_large", "{status} {answer}");
+    let filtered = json!({"scope": {"owner": "bob"}, "filters": {"draft": false}});
+    assert_eq!(ids(&client.ask("list", filtered).await), [5002]);
+}
