@@ -389,12 +389,13 @@ impl Binding {
         {
             None => {}
             Some((member, None)) => warn(format!("{} has no capture trigger", member.name), true),
+            // As `ENABLE TRIGGER` leaves it. Nothing shows whether such a write has been made.
             Some((member, Some('O'))) => warn(
                 format!(
                     "the capture trigger on {} misses writes made with session_replication_role = replica",
                     member.name
                 ),
-                false,
+                true,
             ),
             Some((member, Some(_))) => {
                 warn(format!("the capture trigger on {} is disabled", member.name), true)

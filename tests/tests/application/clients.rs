@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tidemark_tests::{Pipeline, install};
+use tidemark_tests::{Pipeline, assert_mentions, install};
 use tokio::process::Command;
 
 use crate::{ISOLATION_LEVELS, streams};
@@ -30,7 +30,7 @@ fn clients() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("clients")
 }
 
-async fn sees_the_same(program: &[PathBuf]) {
+async fn sees_the_same(program: &[PathBuf], alters_triggers: bool) {
     let (captured, twin) = tokio::join!(Pipeline::new(), Pipeline::new());
     let both = async |release, isolation, action| {
         let (with, without) = tokio::join!(
@@ -48,6 +48,10 @@ async fn sees_the_same(program: &[PathBuf]) {
     for isolation in ISOLATION_LEVELS {
         both("2", isolation, "work").await;
     }
+    if alters_triggers {
+        assert_mentions(&captured.refused(&["wait"]).await, &["tidemark init"]);
+        captured.ok(&["init"]).await;
+    }
     captured.wait().await;
     captured.assert_equal("shop_customer", "id, email").await;
     captured.assert_equal("shop_order", "id, customer_id, total").await;
@@ -55,10 +59,10 @@ async fn sees_the_same(program: &[PathBuf]) {
 
 #[tokio::test]
 async fn django() {
-    sees_the_same(&[install("django").await.join("bin/python"), "-Bm".into(), "shop".into()]).await;
+    sees_the_same(&[install("django").await.join("bin/python"), "-Bm".into(), "shop".into()], false).await;
 }
 
 #[tokio::test]
 async fn rails() {
-    sees_the_same(&[install("rails").await.join("ruby"), clients().join("shop.rb")]).await;
+    sees_the_same(&[install("rails").await.join("ruby"), clients().join("shop.rb")], true).await;
 }

@@ -108,6 +108,8 @@ async fn a_change_that_fires_no_trigger_is_noticed_and_wait_does_not_return_over
         eventually("the producer has recorded why", async || pipeline.sql(&recorded).await.contains(reason))
             .await;
     }
+    assert_mentions(&pipeline.refused(&["wait", "--timeout", "1s"]).await, &["muted", "tidemark init"]);
+    pipeline.ok(&["init"]).await;
     assert_mentions(&pipeline.refused(&["wait", "--timeout", "1s"]).await, &["needs a resync"]);
 }
 

@@ -32,6 +32,12 @@ async fn truncate_and_rewrites_end_equal_and_stay_so_through_a_replay() {
         .await;
     pipeline.assert_items_arrive().await;
     assert_clean(&pipeline).await;
+
+    pipeline.sql("ALTER TABLE items ENABLE TRIGGER ALL").await;
+    assert_mentions(&pipeline.refused(&["wait"]).await, &["session_replication_role", "tidemark init"]);
+    pipeline.sql("SET session_replication_role = replica; UPDATE items SET v = 'as a replica'").await;
+    pipeline.ok(&["init"]).await;
+    pipeline.assert_items_arrive().await;
 }
 
 #[tokio::test]
