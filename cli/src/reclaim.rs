@@ -84,8 +84,10 @@ fn show(streams: &[Done], dry_run: bool) {
     } else if streams.iter().all(|done| done.verified) {
         let has_pins = streams.iter().any(|done| done.reclaimed.pin_floor.is_some());
         let but = if has_pins { "outside the history that pins need, " } else { "" };
+        let has_keys = streams.iter().any(|done| done.reclaimed.tombstones_kept > 0);
+        let keys = if has_keys { ", except in tombstones' keys" } else { "" };
         output::line(format_args!(
-            "verified: {but}no deleted or overwritten value is left in an active part"
+            "verified: {but}no deleted or overwritten value is left in an active part{keys}"
         ));
     }
     for Done { reclaimed: done, reasons, .. } in streams {
@@ -110,6 +112,9 @@ fn show(streams: &[Done], dry_run: bool) {
         }
     }
     if streams.iter().any(|done| done.reclaimed.tombstones_kept > 0) {
-        output::line("a tombstone holds only its key, and is kept while Kafka could replay an older version");
+        output::line(
+            "a tombstone is kept while Kafka could replay an older version. It holds only the row's key, or one column \
+             of a table without a key",
+        );
     }
 }

@@ -10,7 +10,7 @@ use tidemark_schemas::postgres::support::{lacking, render_with};
 use crate::store::{Store, Transaction};
 
 const MISSED: &str =
-    "capture could not queue some changes, since the outbox was full, out of reach or truncated";
+    "capture could not queue some changes, since the outbox was full, out of reach, truncated or restored";
 
 /// Without a right to a sequence it reads as unused, and [`Store::lack_of_capture`] says so.
 const STATE: &str = "SELECT CASE WHEN has_sequence_privilege(to_regclass({room_name}), 'SELECT') \

@@ -95,7 +95,7 @@ pub(super) async fn announce(plan: &Plan<'_>, kafka: &Kafka, report: Reporter) -
     if !suspects.is_empty() {
         report(Report::Warning(Problem::new(
             format!("a pattern exports columns whose names look like secrets: {suspects:?}"),
-            "if they are, add them to `exclude` and run this again before you start the pipeline; `tidemark discover` writes that list",
+            "if they are, add them to `exclude` and run this again, before any stage runs if you can; `tidemark discover` writes that list",
         )));
     }
     Ok(())

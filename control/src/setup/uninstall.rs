@@ -40,11 +40,15 @@ pub async fn uninstall(context: &Context, request: &Request, report: Reporter) -
     let &Request { drop_data, drop_archive, timeout, .. } = request;
     let (store, kafka) = (context.store().await?, context.kafka()?);
     let remove_capture = async || {
+        let exists = store.optional("SELECT WHERE to_regnamespace($1) IS NOT NULL", &[&store.schema]).await?;
         for removal in removals(&store).await? {
             removal.run(&store, timeout).await?;
         }
         let schema = store.names.postgres_schema();
-        report(Report::Done(format!("removed the triggers and schema {schema} from PostgreSQL")));
+        report(Report::Done(match exists {
+            Some(_) => format!("removed the triggers and schema {schema} from PostgreSQL"),
+            None => format!("this database has no schema {schema}, so nothing was removed from PostgreSQL"),
+        }));
         Ok::<_, Error>(())
     };
     if !drop_data {

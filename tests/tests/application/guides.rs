@@ -48,7 +48,7 @@ async fn pg_upgrade(pipeline: &Pipeline, old: &Server) -> Server {
     tokio::join!(old.control("stop", &[]), new.control("stop", &[]));
     let [from, to] = [old, &new].map(|server| server.folder().join("data").canonicalize().unwrap());
     let command = format!(
-        "cd /tmp; '{CHECKOUT}/scripts/server' postgres tool {:?} pg_upgrade --no-sync -b {:?} -d {from:?} -D {to:?} -p {} -P {}",
+        "cd {to:?}; '{CHECKOUT}/scripts/server' postgres tool {:?} pg_upgrade --no-sync -b {:?} -d {from:?} -D {to:?} -p {} -P {}",
         new.folder(),
         install("pgvector").await,
         old.port("port"),
