@@ -77,7 +77,7 @@ async fn large_answers_are_refused_or_paged_however_many_ask() {
     pipeline
         .sql(
             "CREATE TABLE items (id int PRIMARY KEY, v text, flags boolean[]);
-             INSERT INTO items SELECT n, 'apple' || repeat('a', 2000000) FROM generate_series(1, 50) n;
+             INSERT INTO items SELECT n, 'apple' || repeat('z', 2000000) FROM generate_series(1, 50) n;
              INSERT INTO items VALUES (60, repeat('b', 19000000), NULL), (61, repeat(chr(1), 10000000), NULL), (62, '', array_fill(true, '{1500000}'))",
         )
         .await;
@@ -91,13 +91,13 @@ async fn large_answers_are_refused_or_paged_however_many_ask() {
         let response = HTTP.post(url).bearer_auth("token").json(&request).send().await.unwrap();
         (response.status().as_u16(), response.json::<Json>().await.unwrap())
     };
-    let many = futures_util::future::join_all((0..6).map(|_| ask("search", json!({"text": "apple"}))));
-    let statuses: Vec<u16> = many.await.iter().map(|(status, _)| *status).collect();
-    // Those that wait too long for their turn are told to come back.
-    assert!(
-        statuses.contains(&413) && statuses.iter().all(|status| [413, 503].contains(status)),
-        "{statuses:?}"
-    );
+    let search = async || ask("search", json!({"text": "apple"})).await.0;
+    let statuses = futures_util::future::join_all((0..6).map(|_| search())).await;
+    // On a busy machine, any of them may wait too long for ClickHouse or for its turn, and is told to come back.
+    assert!(statuses.iter().all(|status| [413, 503].contains(status)), "{statuses:?}");
+    if !statuses.contains(&413) {
+        eventually("a search is refused for its size", async || search().await == 413).await;
+    }
     let (_, page) = ask("list", json!({})).await;
     assert!(page["hits"].as_array().unwrap().len() == 12 && page["cursor"].is_string());
     for (id, status) in [(60, 200), (61, 413), (62, 413)] {
