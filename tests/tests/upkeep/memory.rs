@@ -91,17 +91,25 @@ async fn large_answers_are_refused_or_paged_however_many_ask() {
         let response = HTTP.post(url).bearer_auth("token").json(&request).send().await.unwrap();
         (response.status().as_u16(), response.json::<Json>().await.unwrap())
     };
-    let search = async || ask("search", json!({"text": "apple"})).await.0;
-    let statuses = futures_util::future::join_all((0..6).map(|_| search())).await;
-    // On a busy machine, any of them may wait too long for ClickHouse or for its turn, and is told to come back.
+    let apples = json!({"text": "apple"});
+    let many = futures_util::future::join_all((0..6).map(|_| ask("search", apples.clone())));
+    let statuses: Vec<u16> = many.await.iter().map(|(status, _)| *status).collect();
+    // On a busy machine, any request may wait too long for a server or for its turn, and is told to come back.
     assert!(statuses.iter().all(|status| [413, 503].contains(status)), "{statuses:?}");
-    if !statuses.contains(&413) {
-        eventually("a search is refused for its size", async || search().await == 413).await;
-    }
-    let (_, page) = ask("list", json!({})).await;
+    let insist = async |operation: &str, request: Json| {
+        let mut answer = (503, Json::Null);
+        eventually("the request is answered", async || {
+            answer = ask(operation, request.clone()).await;
+            answer.0 != 503
+        })
+        .await;
+        answer
+    };
+    assert_eq!(insist("search", apples).await.0, 413);
+    let (_, page) = insist("list", json!({})).await;
     assert!(page["hits"].as_array().unwrap().len() == 12 && page["cursor"].is_string());
     for (id, status) in [(60, 200), (61, 413), (62, 413)] {
-        assert_eq!(ask("get", json!({"keys": [{"id": id}]})).await.0, status, "{id}");
+        assert_eq!(insist("get", json!({"keys": [{"id": id}]})).await.0, status, "{id}");
     }
     for stage in stages.into_iter().chain([server]) {
         stage.stop().await;
