@@ -87,6 +87,24 @@ impl Cadence {
     }
 }
 
+/// What the last few batches took.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RecentWork([Duration; 5]);
+
+impl RecentWork {
+    pub fn record(&mut self, took: Duration) {
+        self.0.rotate_right(1);
+        self.0[0] = took;
+    }
+
+    /// The median, for [`Cadence::after`]. One slow sync has delayed its own batch, and must not delay the next
+    /// four times as long.
+    pub fn usual(mut self) -> Duration {
+        self.0.sort_unstable();
+        self.0[self.0.len() / 2]
+    }
+}
+
 /// When a sink's batch is due.
 #[derive(Clone, Copy, Debug)]
 pub struct FlushLimits {
@@ -148,6 +166,16 @@ mod tests {
         let after = |cadence: Cadence| [1, 30, 1000].map(|work| cadence.after(millis(work)).as_millis());
         assert_eq!(after(Cadence { shortest: millis(50), longest: millis(500) }), [50, 120, 500]);
         assert_eq!(after(Cadence::fixed(millis(200))), [200; 3]);
+    }
+
+    #[test]
+    fn the_usual_work_ignores_a_slow_batch_or_two_and_follows_a_third() {
+        let mut recent = RecentWork::default();
+        let usual = [10, 10, 10, 900, 800, 700, 10, 10, 10].map(|took| {
+            recent.record(Duration::from_millis(took));
+            recent.usual().as_millis()
+        });
+        assert_eq!(usual, [0, 0, 10, 10, 10, 700, 700, 700, 10]);
     }
 
     #[test]

@@ -33,7 +33,7 @@ use tidemark_connect::config::{Config, SinkConfig};
 use tidemark_connect::health::{StageHealth, pause};
 use tidemark_connect::kafka::{Kafka, KafkaEndpoint};
 use tidemark_connect::{Error, ErrorKind, Result, Server};
-use tidemark_rules::batching::FlushLimits;
+use tidemark_rules::batching::{FlushLimits, RecentWork};
 use tidemark_rules::verdict::STALE_AFTER;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -48,8 +48,7 @@ pub struct Sink {
     kafka: Kafka,
     clickhouse: ClickHouse,
     config: SinkConfig,
-    /// What the last flush took.
-    flush_took: watch::Sender<Duration>,
+    flushes: watch::Sender<RecentWork>,
     /// How long a heartbeat vouches for the copy.
     fresh_for: Duration,
     member: Arc<Mutex<Member>>,
@@ -67,7 +66,7 @@ impl Sink {
             kafka: Kafka::new(&KafkaEndpoint::from_environment(config)?)?,
             clickhouse: ClickHouse::from_environment(&config.names())?,
             config: config.sink.clone(),
-            flush_took: watch::Sender::default(),
+            flushes: watch::Sender::default(),
             fresh_for: STALE_AFTER + config.producer.cadence().longest + config.sink.cadence().longest,
             member: Arc::default(),
             id: format!("{:016x}", fastrand::u64(..)),
@@ -99,7 +98,7 @@ impl Sink {
         FlushLimits {
             rows: self.config.batch_rows.get(),
             bytes: self.config.batch_bytes.as_u64() as usize,
-            interval: self.config.cadence().after(*self.flush_took.borrow()),
+            interval: self.config.cadence().after(self.flushes.borrow().usual()),
         }
     }
 

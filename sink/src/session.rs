@@ -192,7 +192,8 @@ async fn write(
             served.send_replace(writer.served.through);
             if has_moved {
                 // The books leave no parts to merge in the streams' tables, so a flush may spend as long again on them.
-                sink.flush_took.send_replace(inserting.max((inserting + began.elapsed()) / 2));
+                let took = inserting.max((inserting + began.elapsed()) / 2);
+                sink.flushes.send_modify(|flushes| flushes.record(took));
                 failpoint("before_offsets");
                 group.commit(&positions);
                 failpoint("after_offsets");

@@ -1,6 +1,7 @@
 //! The one way to make a librdkafka client, so that none is left without its access tokens.
 
 use std::ops::Deref;
+use std::time::Duration;
 
 use rdkafka::admin::AdminClient;
 use rdkafka::bindings::rd_kafka_t;
@@ -14,13 +15,19 @@ use super::tokens::Subscription;
 use crate::Result;
 
 /// A consumer, a producer or an admin client.
-pub struct Client<T> {
+pub struct Client<T: Native> {
     /// Declared first, and so dropped first.
     _tokens: Option<Subscription>,
     inner: T,
 }
 
-impl<T> Deref for Client<T> {
+impl<T: Native> Drop for Client<T> {
+    fn drop(&mut self) {
+        self.inner.close();
+    }
+}
+
+impl<T: Native> Deref for Client<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -31,11 +38,22 @@ impl<T> Deref for Client<T> {
 /// Owns a librdkafka handle. No other crate can name this trait, and so none can implement it.
 pub trait Native {
     fn native(&self) -> *mut rd_kafka_t;
+
+    fn close(&self) {}
 }
 
 impl<C: ConsumerContext> Native for BaseConsumer<C> {
     fn native(&self) -> *mut rd_kafka_t {
         self.client().native_ptr()
+    }
+
+    /// The crate's own `drop` does this in steps of 100 ms, and a stage that starts drops several consumers in a row.
+    fn close(&self) {
+        if self.close_queue().is_ok() {
+            while !self.closed() {
+                self.poll(Duration::from_millis(1));
+            }
+        }
     }
 }
 

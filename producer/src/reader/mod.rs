@@ -13,7 +13,7 @@ use tidemark_connect::{Result, metrics};
 use tidemark_control::Store;
 use tidemark_rules::Seq;
 use tidemark_rules::backoff::{Backoff, relaxed};
-use tidemark_rules::batching::{Cadence, PageSize};
+use tidemark_rules::batching::{Cadence, PageSize, RecentWork};
 use tidemark_rules::frontier::Frontier;
 use tidemark_rules::snapshot::LateRows;
 use tokio::sync::mpsc;
@@ -93,7 +93,7 @@ impl<'a> Reader<'a> {
         let mut draws = Draws::open(producer, &store, &self.plan.survey.outbox).await?;
         let mut connections = self.connections(store).await?;
         let cadence = producer.config.producer.cadence();
-        let interval = cadence.longest;
+        let (interval, mut reads) = (cadence.longest, RecentWork::default());
         let mut commit_backoff = Backoff::new(FIRST_LOOK_FOR_COMMIT, MAX_RELAXED_POLL);
         let mut gap_backoff = Backoff::new(Duration::from_millis(5), interval);
         let (mut watched, mut worked) = (Instant::now(), Instant::now());
@@ -144,7 +144,8 @@ impl<'a> Reader<'a> {
                     gap_backoff.reset();
                     self.locked_since = None;
                     let is_empty = batch.streams.iter().all(|events| events.events.is_empty());
-                    rest = cadence.after(began.elapsed());
+                    reads.record(began.elapsed());
+                    rest = cadence.after(reads.usual());
                     let pause = if is_empty && self.late.is_some() {
                         at_rest
                     } else {

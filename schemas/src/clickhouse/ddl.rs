@@ -207,11 +207,13 @@ pub(super) fn column_definitions(schema: &StreamSchema, dialect: Dialect) -> Str
 pub(super) fn table_settings(names: &Names, schema: &StreamSchema) -> String {
     // A part that is merged away is otherwise kept for eight minutes, in case the merged one was not synced.
     let durable = format!("{}, old_parts_lifetime = 30", durable(names));
+    // A sink's full batch stays a compact part: one data file to write and sync, and not two or more for each column.
+    let common = format!("{durable}, min_bytes_for_wide_part = {}", 64 << 20);
     match &schema.serving.search {
         Some(search) => {
-            format!("{durable}, index_granularity = {}", if search.vector.is_some() { 256 } else { 1024 })
+            format!("{common}, index_granularity = {}", if search.vector.is_some() { 256 } else { 1024 })
         }
-        None => durable,
+        None => common,
     }
 }
 
