@@ -37,13 +37,13 @@ pub static HTTP: LazyLock<reqwest::Client> = LazyLock::new(|| {
 
 /// Polls until `condition` holds.
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    let began = Instant::now();
+    let (began, mut asked) = (Instant::now(), Instant::now());
     while !condition().await {
         assert!(began.elapsed() < PATIENCE, "gave up waiting until {what}");
-        tokio::time::sleep(
-            (began.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(500)),
-        )
-        .await;
+        // A condition that runs a command would otherwise take the processor from what it waits for.
+        let rest = asked.elapsed().max(began.elapsed() / 10);
+        tokio::time::sleep(rest.clamp(Duration::from_millis(20), Duration::from_millis(500))).await;
+        asked = Instant::now();
     }
 }
 
