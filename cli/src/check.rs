@@ -63,7 +63,7 @@ pub async fn run(context: &Context) -> Result<ExitCode> {
             _ => survey = Box::pin(installed(&mut list, context, store)).await,
         }
         if survey.as_ref().is_some_and(|survey| context.unapplied_edit(survey).is_some()) {
-            plan = Box::pin(Plan::new(context, store, &request, &[], drop)).await.ok();
+            plan = planned(&mut list, "the edited file can be installed", context, store, &request).await;
         }
     }
     let kafka = kafka(&mut list, context, survey.as_ref(), plan.as_ref()).await;
@@ -94,21 +94,30 @@ pub async fn run(context: &Context) -> Result<ExitCode> {
     Ok(ExitCode::from(if list.failures > 0 { NO } else { 0 }))
 }
 
+/// What `init` would do, with a line for each thing that it would refuse.
+async fn planned<'a>(
+    list: &mut Checklist,
+    what: &str,
+    context: &'a Context,
+    store: &'a Store,
+    request: &'a Request,
+) -> Option<Plan<'a>> {
+    match Box::pin(Plan::new(context, store, request, &[], drop)).await {
+        Ok(plan) if !plan.refused.is_empty() => {
+            plan.refused.iter().for_each(|error| _ = list.record::<()>(what, Err(error.clone())));
+            Some(plan)
+        }
+        plan => list.record(what, plan),
+    }
+}
+
 async fn before_init<'a>(
     list: &mut Checklist,
     context: &'a Context,
     store: &'a Store,
     request: &'a Request,
 ) -> Option<Plan<'a>> {
-    const WHAT: &str = "the tables can be read and have usable keys";
-    let plan = Box::pin(Plan::new(context, store, request, &[], drop)).await;
-    let plan = match plan {
-        Ok(plan) if !plan.refused.is_empty() => {
-            plan.refused.iter().for_each(|error| _ = list.record::<()>(WHAT, Err(error.clone())));
-            Some(plan)
-        }
-        plan => list.record(WHAT, plan),
-    };
+    let plan = planned(list, "the tables can be read and have usable keys", context, store, request).await;
     list.record("the pipeline's schema can be created", probes::may_install(store).await);
     plan.iter().flat_map(Plan::bindings).for_each(|binding| list.warn(exposure::policy(binding)));
     plan

@@ -79,12 +79,12 @@ fn show(streams: &[Done], dry_run: bool) {
         ["STREAM", "VERSIONS REMOVED", "TOMBSTONES REMOVED", "TOMBSTONES KEPT", "FREED"],
         streams.iter().map(row),
     );
+    let has_keys = streams.iter().any(|done| done.reclaimed.tombstones_kept > 0);
     if dry_run {
         output::line("nothing was changed");
     } else if streams.iter().all(|done| done.verified) {
         let has_pins = streams.iter().any(|done| done.reclaimed.pin_floor.is_some());
         let but = if has_pins { "outside the history that pins need, " } else { "" };
-        let has_keys = streams.iter().any(|done| done.reclaimed.tombstones_kept > 0);
         let keys = if has_keys { ", except in tombstones' keys" } else { "" };
         output::line(format_args!(
             "verified: {but}no deleted or overwritten value is left in an active part{keys}"
@@ -111,7 +111,7 @@ fn show(streams: &[Done], dry_run: bool) {
             ));
         }
     }
-    if streams.iter().any(|done| done.reclaimed.tombstones_kept > 0) {
+    if has_keys {
         output::line(
             "a tombstone is kept while Kafka could replay an older version. It holds only the row's key, or one column \
              of a table without a key",

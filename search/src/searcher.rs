@@ -34,6 +34,15 @@ pub struct Searcher {
     turns: Arc<Turns>,
 }
 
+/// A request's candidates, with what is known of each and of the copy.
+struct Judged {
+    found: Found,
+    seen: Sighting,
+    whole: bool,
+    verdicts: Vec<Option<Reason>>,
+    has_policies: bool,
+}
+
 impl Searcher {
     /// Connections come from the environment, and are made when they are needed.
     pub fn new(config: &Config) -> tidemark_connect::Result<Self> {
@@ -154,37 +163,16 @@ impl Searcher {
         }
         failpoint("before_read");
         let text = if let Question::Search { text, .. } = question { text.clone() } else { None };
-        let counts_rows = matches!(text, Some(Text::Words(_))) && !stream.has_policies();
-        let (limit, is_listing) = (request.limit(), matches!(question, Question::List { .. }));
-        let mut depth = limit;
-        let (mut found, seen, whole, verdicts, has_policies) = loop {
-            rows.allowance.start_over();
-            let (found, is_vouched_for) = tokio::join!(
-                find(rows, question, request, depth),
-                standing::is_vouched_for(&self.clickhouse, stream)
-            );
-            let (found, seen) = (found?, *rows.sighting.wait().await);
-            let (has_no_gap, verdicts) = tokio::join!(
-                standing::check_after(&self.clickhouse, stream, rows.at, seen),
-                self.judge(rows, &found.candidates)
-            );
-            let (whole, (verdicts, has_policies)) = (has_no_gap? & is_vouched_for?, verdicts?);
-            if has_policies && counts_rows {
-                return Err(
-                    Error::changed("the table was given row-level security during the request").into()
-                );
-            }
-            match policies::deeper(&found, &verdicts, depth, limit).filter(|_| has_policies) {
-                Some(deeper) => depth = deeper,
-                None => break (found, seen, whole, verdicts, has_policies),
-            }
-        };
+        let Judged { mut found, seen, whole, verdicts, has_policies } =
+            self.find_judged(rows, question, request).await?;
         check_elements(stream, &found.candidates)?;
         let page_end = |found: &Found| match question {
             Question::List { order, .. } => found.cursor(rows, order, request),
             _ => Ok(None),
         };
-        let (mut cursor, mut dropped) = (page_end(&found)?, BTreeMap::new());
+        // Under policies it must name a row that may be seen.
+        let mut cursor = if has_policies { None } else { page_end(&found)? };
+        let mut dropped = BTreeMap::new();
         for (candidate, verdict) in std::mem::take(&mut found.candidates).into_iter().zip(verdicts) {
             match verdict {
                 None => found.candidates.push(candidate),
@@ -197,11 +185,11 @@ impl Searcher {
                 }
             }
         }
-        if has_policies && is_listing {
-            policies::end_page(&mut found, limit)?;
+        if has_policies && matches!(question, Question::List { .. }) {
+            policies::end_page(&mut found, request.limit())?;
             cursor = page_end(&found)?;
         } else if has_policies && !found.arms.is_empty() {
-            policies::rank_again(&mut found, limit);
+            policies::rank_again(&mut found, request.limit());
         }
         let admitted = found.candidates;
         // Highlighting large rows takes long enough to hold other requests up.
@@ -223,6 +211,36 @@ impl Searcher {
             cursor,
             allowance: rows.allowance.clone(),
         })
+    }
+
+    /// Under policies it reads deeper until enough candidates may be seen.
+    async fn find_judged(&self, rows: Rows<'_>, question: &Question, request: &Request) -> Result<Judged> {
+        let stream = rows.scope.stream();
+        let counts_rows =
+            matches!(question, Question::Search { text: Some(Text::Words(_)), .. }) && !stream.has_policies();
+        let mut depth = request.limit();
+        loop {
+            rows.allowance.start_over();
+            let (found, is_vouched_for) = tokio::join!(
+                find(rows, question, request, depth),
+                standing::is_vouched_for(&self.clickhouse, stream)
+            );
+            let (found, seen) = (found?, *rows.sighting.wait().await);
+            let (has_no_gap, verdicts) = tokio::join!(
+                standing::check_after(&self.clickhouse, stream, rows.at, seen),
+                self.judge(rows, &found.candidates)
+            );
+            let (whole, (verdicts, has_policies)) = (has_no_gap? & is_vouched_for?, verdicts?);
+            if has_policies && counts_rows {
+                return Err(
+                    Error::changed("the table was given row-level security during the request").into()
+                );
+            }
+            match policies::deeper(&found, &verdicts, depth, request.limit()).filter(|_| has_policies) {
+                Some(deeper) => depth = deeper,
+                None => return Ok(Judged { found, seen, whole, verdicts, has_policies }),
+            }
+        }
     }
 
     /// Why each candidate is withheld, if it is, and whether policies had a say. Without the guard, the copy's own

@@ -140,8 +140,10 @@ impl Pipeline {
 
     /// Writes the file. `{name}` is the pipeline's, and stages are made quick unless `rest` has their tables.
     pub fn configure(&self, rest: &str) {
-        let quick =
-            [("[producer]", "flush_interval = '100ms'\nlease = '3s'"), ("[sink]", "flush_interval = '100ms'")];
+        let quick = [
+            ("[producer]", "flush_interval = '100ms'\nlease = '3s'"),
+            ("[sink]", "flush_interval = '100ms'"),
+        ];
         let mut text = format!("name = '{}'\n{}\n", self.name, rest.replace("{name}", &self.name));
         for (table, settings) in quick.into_iter().filter(|(table, _)| !rest.contains(table)) {
             text += &format!("{table}\n{settings}\n");

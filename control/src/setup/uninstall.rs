@@ -58,6 +58,8 @@ pub async fn uninstall(context: &Context, request: &Request, report: Reporter) -
             None
         });
         remove_capture().await?;
+        // They may be another database's, and then --drop-data is refused.
+        let hint = if owner.is_some() { "; --drop-data removes them" } else { "" };
         if let Some(owner) = owner {
             release(&kafka, &owner).await?;
             if let Err(error) = mark_not_fed(context, &owner).await {
@@ -67,9 +69,7 @@ pub async fn uninstall(context: &Context, request: &Request, report: Reporter) -
                 );
             }
         }
-        report(Report::Done(
-            "the topics and the ClickHouse tables stay; --drop-data removes them".to_owned(),
-        ));
+        report(Report::Done(format!("the topics and the ClickHouse tables stay{hint}")));
         return Ok(());
     }
 

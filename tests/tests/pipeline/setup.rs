@@ -38,7 +38,14 @@ async fn a_plain_owner_installs_and_uninstalls_and_the_application_needs_no_gran
     pipeline.ok(&["status", "--check"]).await;
     stage.stop().await;
 
-    pipeline.ok(&["uninstall"]).await;
+    pipeline.configure(&format!("{ITEMS}\nexclude = ['misspelt']"));
+    assert_mentions(
+        &pipeline.refused(&["check"]).await,
+        &["FAIL  the edited file can be installed", "misspelt"],
+    );
+    pipeline.configure(ITEMS);
+
+    assert_mentions(&pipeline.ok(&["uninstall"]).await, &["--drop-data removes them"]);
     application.sql("INSERT INTO items VALUES (2, 'unseen')").await;
     assert_eq!(
         pipeline

@@ -51,7 +51,8 @@ async fn a_staging_clone_can_only_take_its_triggers_off() {
     let stage = staging.start(&["produce"]);
     stage.logs("has a copy of the pipeline").await;
     stage.stop().await;
-    staging.ok(&["uninstall"]).await;
+    let said = staging.ok(&["uninstall"]).await;
+    assert!(said.contains("tables stay") && !said.contains("--drop-data"), "{said}");
     assert_eq!(staging.sql(TRIGGERS).await, "0");
     assert_mentions(&staging.refused(&["init"]).await, &["another PostgreSQL database"]);
 
