@@ -8,6 +8,7 @@ use tidemark_connect::kafka::{ControlRecords, Kafka, NewTopics};
 use tidemark_connect::{Error, Result, failpoint};
 use tidemark_rules::Seq;
 use tidemark_rules::ownership::{Relation, relate};
+use tidemark_rules::verdict::Reason;
 use tidemark_schemas::binding::{Binding, Problem};
 use tidemark_schemas::spec::StreamSpec;
 
@@ -196,6 +197,10 @@ impl Setup<'_> {
                 .is_some_and(|beat| beat.server != now.server);
             is_successor =
                 is_elsewhere || relate(&claimant, self.control.owner.as_ref()) != Relation::Entitled;
+        }
+        if is_successor {
+            // The last heartbeat speaks of the predecessor, whose rows this database may lack.
+            self.maker.mark_unfed(&self.tables, Reason::Lag).await?;
         }
         let owner = store.settle(is_successor).await?;
         if self.maker.owner().await?.as_ref() != Some(&owner) {

@@ -99,6 +99,7 @@ async fn the_tutorial_and_each_guide_work_as_they_are_written() {
     pipeline.wait().await;
     stages.stop().await;
     shell(&pipeline, restore).await;
+    assert_eq!(pipeline.clickhouse("SELECT countIf(whole) FROM {db}._tidemark_served").await, "0");
     move_to(&mut pipeline, database_on(&server, "restored"));
     let stages = pipeline.start(&run);
     shell(&pipeline, verify).await;
