@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures_util::future::select_all;
 use tidemark_connect::clickhouse::{Books, ClickHouse, SERVED, Table};
@@ -77,9 +77,6 @@ pub struct Targets {
     /// Places among `streams`.
     by_topic: BTreeMap<String, usize>,
 }
-
-/// A producer that starts beside the sink needs a moment for its first manifest, which is no reason for a warning.
-const FIRST_MANIFEST_WAIT: Duration = Duration::from_secs(2);
 
 fn not_yet(cause: String) -> Error {
     Error::new(ErrorKind::Unavailable, cause, "the sink starts once `tidemark produce` is running")
@@ -205,14 +202,9 @@ impl Targets {
 fn read_kafka(kafka: &Kafka) -> Result<(Manifest, ControlRecords, BTreeMap<String, TopicInfo>)> {
     kafka.require(&kafka.control_topics())?;
     let reader = PartitionReader::new(kafka)?;
-    let began = Instant::now();
-    let manifest = loop {
-        match reader.last_manifest(Reach::Decided)? {
-            Some(manifest) => break manifest,
-            None if began.elapsed() < FIRST_MANIFEST_WAIT => std::thread::sleep(Duration::from_millis(20)),
-            None => return Err(not_yet("nothing has been published yet".to_owned())),
-        }
-    };
+    let manifest = reader
+        .last_manifest(Reach::Decided)?
+        .ok_or_else(|| not_yet("nothing has been published yet".to_owned()))?;
     let topics = kafka.require(&[kafka.control_topics(), manifest.topics(kafka.names())].concat())?;
     Ok((manifest, reader.control_records(Reach::Written)?, topics))
 }

@@ -198,3 +198,14 @@ async fn the_ledger_never_outlives_its_table_and_lost_events_are_reported() {
     assert_eq!(pipeline.clickhouse("SELECT whole FROM {db}._tidemark_served").await, "0");
     eventually("the metric shows it", async || sink.metric("tidemark_holes").await == 1.0).await;
 }
+
+#[tokio::test]
+async fn a_sink_that_starts_just_before_the_first_producer_does_not_warn() {
+    let pipeline = Pipeline::with_items().await;
+    let sink = pipeline.start(&["sink"]);
+    sink.logs("the sink is starting").await;
+    let _producer = pipeline.start(&["produce"]);
+    pipeline.wait().await;
+    let log = sink.stop().await;
+    assert!(!log.contains("nothing has been published"), "{log}");
+}
