@@ -8,8 +8,6 @@ use tokio::process::Command;
 
 use crate::{PATIENCE, Pipeline, Registry};
 
-const FORMATS: &str = include_str!("../../docs/formats.md");
-
 fn in_checkout(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
@@ -25,11 +23,11 @@ pub async fn install(name: &str) -> PathBuf {
     output(Command::new(in_checkout("scripts/install")).arg(name)).await.trim().into()
 }
 
-/// What the consumer in `docs/formats.md` prints for the events that the topic has now, a line each.
+/// What `examples/consumer.py` prints for the events that the topic has now, a line each.
 pub async fn read_as_documented(pipeline: &Pipeline, stream: &str) -> Vec<String> {
-    let program = FORMATS.split("```").find_map(|block| block.strip_prefix("python\n"));
     let mut consumer = Command::new(install("consumer").await.join("bin/python"))
-        .args(["-X", "utf8", "-c", program.expect("the page has a consumer")])
+        .args(["-X", "utf8"])
+        .arg(in_checkout("examples/consumer.py"))
         .args([&pipeline.direct.kafka, &pipeline.name, stream])
         .stdout(Stdio::piped())
         .kill_on_drop(true)
