@@ -12,8 +12,11 @@
     missed regclass;
     restored regclass;
     unknown regclass;
+    buffer_name text;
+    buffer text;
+    is_buffer_full boolean;
 BEGIN
-    -- Nothing is inserted in a block that catches errors, since each would use up a subtransaction id.
+{buffer_append}    -- No key is inserted in a block that catches errors, since each would use up a subtransaction id.
     BEGIN
         restored := {restored_name}::regclass;
         unknown := {unknown_name}::regclass;
@@ -61,7 +64,7 @@ BEGIN
         END;
     END IF;
 {row_tests}    IF room > 0 THEN
-        new_key := coalesce(new_key, old_key, '{}');
+{buffer_renew}        new_key := coalesce(new_key, old_key, '{}');
         -- Twice if the key has changed: the old one, and then the new one.
         LOOP
             old_key := coalesce(old_key, new_key);
@@ -72,7 +75,7 @@ BEGIN
                 INSERT INTO {spare} (seq, stream, key) VALUES (next_seq, {stream}, old_key);
             END IF;
             -- Measuring costs more than the insert, so short keys share it.
-            IF next_seq % 128 = 0 OR pg_column_size(old_key) > 1024 THEN
+            IF next_seq % 128 = 0 OR is_buffer_full OR pg_column_size(old_key) > 1024 THEN
                 BEGIN
                     IF pg_total_relation_size(target) > room THEN
                         ignored := setval({room_name}::regclass, -room);
@@ -84,7 +87,7 @@ BEGIN
             EXIT WHEN old_key = new_key;
             old_key := new_key;
         END LOOP;
-    ELSE
+{buffer_open}    ELSE
         -- Through the catalog, which needs no right to the schema.
         SELECT max(oid) FILTER (WHERE relname = 'missed'), max(oid) FILTER (WHERE relname = 'lastval_restored'),
                max(oid) FILTER (WHERE relname = 'lastval_is_unknown')

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::support::{CAPTURE_PREFIX, render_with};
-use super::{ident, keyless, list, literal, qualified, render, settings};
+use super::{buffer, ident, keyless, list, literal, qualified, render, settings};
 use crate::binding::Binding;
 use crate::names::Names;
 use crate::source::Attribute;
@@ -120,8 +120,13 @@ impl Capture<'_> {
             None => list(self.binding.table_key_columns().map(|c| format!("concat({row}.{})", c.sql_name()))),
         };
         let row_tests = self.row_tests();
+        let buffer =
+            if row_tests.is_empty() { buffer::steps(self.names, self.binding) } else { Default::default() };
         let values = [
             ("stream", &*literal(self.binding.name())),
+            ("buffer_append", &buffer.append),
+            ("buffer_renew", &buffer.renew),
+            ("buffer_open", &buffer.open),
             ("options", if row_tests.is_empty() { "" } else { "#variable_conflict use_column\n" }),
             ("row_tests", &row_tests),
             ("old_key", &key("OLD")),

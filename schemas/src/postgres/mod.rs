@@ -1,5 +1,6 @@
 //! The SQL that Tidemark runs in PostgreSQL.
 
+mod buffer;
 pub(crate) mod compare;
 pub mod ddl;
 mod keyless;

@@ -5,6 +5,7 @@ mod copies;
 mod giving_way;
 mod guides;
 mod invisible;
+mod large_transactions;
 mod outbox_limit;
 mod rights;
 
