@@ -28,6 +28,8 @@ pub struct Batch {
     pub through: Seq,
     pub extent: Option<Extent>,
     pub queued_at: i64,
+    /// More rows wait in the outbox.
+    pub has_backlog: bool,
     /// In the plan's order.
     pub streams: Vec<Events>,
     /// In the same order, where each suspended stream's own watermark stays.

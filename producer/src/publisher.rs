@@ -188,8 +188,8 @@ impl Publisher {
     /// The batch's intent must have been recorded.
     pub fn publish(&mut self, batch: &Batch) -> Result<()> {
         let Self { transactions, manifest, streams, .. } = self;
-        (manifest.watermark, manifest.extent, manifest.queued_at) =
-            (batch.through, batch.extent, batch.queued_at);
+        (manifest.watermark, manifest.extent, manifest.queued_at, manifest.backlog) =
+            (batch.through, batch.extent, batch.queued_at, batch.has_backlog);
         transactions.transact(|| {
             for (place, stream) in streams.iter().enumerate() {
                 // Only one whose first schema is unregistered is not listed, and that has no events.

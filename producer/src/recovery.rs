@@ -116,6 +116,7 @@ pub async fn open(
         record_incident(store, &what).await?;
     }
     let mut manifest = Manifest {
+        backlog: false,
         epoch: lease.epoch,
         watermark,
         unmet: lease.unmet,
@@ -198,6 +199,7 @@ pub async fn open(
         publisher.transactions.publish_control(&control_records)?;
         // An empty batch tells the sinks of the streams and their schemas, even if nothing is ever written.
         publisher.publish(&Batch {
+            has_backlog: false,
             through: watermark,
             extent,
             queued_at: unix_millis(SystemTime::now()),

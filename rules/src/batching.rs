@@ -124,6 +124,16 @@ impl FlushLimits {
         self.is_full(rows, bytes) || since_last_flush >= self.interval
     }
 
+    /// How long a sink leaves records in Kafka after a flush into `tables` tables, if the producer has a backlog
+    /// meanwhile. Each insert has a fixed cost, and records that have gathered are read one partition after another, so
+    /// that a flush has a few large inserts. A full flush shows that they have gathered already.
+    pub fn gathering(&self, rows: usize, bytes: usize, tables: usize) -> Duration {
+        const FOR_EACH_TABLE: Duration = Duration::from_millis(100);
+        const LONGEST: Duration = Duration::from_secs(5);
+        let others = if self.is_full(rows, bytes) { 0 } else { tables.saturating_sub(1) };
+        FOR_EACH_TABLE.saturating_mul(others as u32).min(LONGEST)
+    }
+
     /// How much of a late flush's delay counts towards the next interval. Without it, a sink whose interval is
     /// the producer's would drift until every batch waits a whole one. The average rate stays within the limit.
     pub fn head_start(&self, since_last_flush: Duration) -> Duration {
@@ -158,6 +168,13 @@ mod tests {
         let limits = FlushLimits { rows: 10, bytes: 100, interval: Duration::from_millis(100) };
         let head_start = |since| limits.head_start(Duration::from_millis(since)).as_millis();
         assert_eq!([20, 100, 130, 5000].map(head_start), [0, 0, 30, 50]);
+    }
+
+    #[test]
+    fn records_gather_only_after_a_flush_of_many_small_inserts() {
+        let limits = FlushLimits { rows: 10, bytes: 100, interval: Duration::ZERO };
+        let gathering = |(rows, tables)| limits.gathering(rows, 0, tables).as_millis();
+        assert_eq!([(0, 0), (9, 1), (9, 4), (9, 300), (10, 300)].map(gathering), [0, 0, 300, 5000, 0]);
     }
 
     #[test]

@@ -60,6 +60,9 @@ pub struct Manifest {
     pub extent: Option<Extent>,
     /// When the batch's oldest change was queued, in milliseconds since 1970.
     pub queued_at: i64,
+    /// The batch was full of queued changes, so the next is likely to follow at once.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub backlog: bool,
     /// The id that the progress topic had when the term began. A term can write on into one that was made again.
     pub topic_id: String,
     /// The ClickHouse database, unless it has the pipeline's name.

@@ -42,8 +42,6 @@ use crate::group::Member;
 
 /// A complaint is only for `status`, and must not hold up the next attempt.
 const COMPLAINT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A producer that starts beside the sink needs a while for its first manifest, which is no reason for a warning.
-const FIRST_MANIFEST_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct Sink {
@@ -85,8 +83,6 @@ impl Sink {
             clickhouse = self.clickhouse.shown(),
             "the sink is starting"
         );
-        let first_manifest = tokio::time::timeout(FIRST_MANIFEST_WAIT, self.until_first_manifest());
-        self.shutdown.run_until_cancelled(first_manifest).await;
         while !self.shutdown.is_cancelled() {
             if let Err(error) = session::run(&self).await {
                 self.back_off(&error).await;
@@ -96,15 +92,6 @@ impl Sink {
             }
         }
         Ok(())
-    }
-
-    /// Returns at once unless the pipeline is set up and has yet to publish. The session reports all that is wrong.
-    async fn until_first_manifest(&self) {
-        while let Ok((control, None)) = self.kafka.blocking(Kafka::history).await
-            && control.owner.is_some()
-        {
-            tokio::time::sleep(Duration::from_millis(50)).await;
-        }
     }
 
     fn limits(&self) -> FlushLimits {

@@ -53,6 +53,8 @@ pub struct Poller {
     /// For each lane that is behind a manifest: its offset and that manifest's last seq, at the last look.
     behind: BTreeMap<Lane, (i64, Seq)>,
     paused: bool,
+    /// See [`FlushLimits::gathering`].
+    gathers_until: Instant,
 }
 
 impl Poller {
@@ -81,6 +83,7 @@ impl Poller {
             refusals: BTreeMap::new(),
             behind: BTreeMap::new(),
             paused: false,
+            gathers_until: Instant::now(),
         }
     }
 
@@ -92,7 +95,9 @@ impl Poller {
             self.limits = self.sink.limits();
             let limits = self.limits;
             let since_flush = || flushed.map_or(Duration::MAX, |(at, head_start)| at.elapsed() + head_start);
-            let wait = if self.intake.is_idle() {
+            let wait = if self.paused {
+                STRAGGLER
+            } else if self.intake.is_idle() {
                 POLL
             } else {
                 limits.interval.saturating_sub(since_flush()).min(POLL)
@@ -109,10 +114,11 @@ impl Poller {
             metrics::BUFFERED.set(batch.records as i64);
             if !batch.is_empty()
                 && limits.is_due(batch.records, batch.bytes, since_flush())
-                && self.hand_over()?
+                && self.hand_over()
             {
                 flushed = Some((Instant::now(), limits.head_start(since_flush())));
             }
+            self.pause_if_needed()?;
         }
         if !self.intake.is_idle() {
             let batch = self.take();
@@ -320,18 +326,26 @@ impl Poller {
         if skipped.is_empty() { Ok(()) } else { self.go_back(&skipped) }
     }
 
-    /// Says whether the writer took the batch. While it cannot, a full batch pauses the partitions, and polling
-    /// goes on so that this member stays in the group.
-    fn hand_over(&mut self) -> Result<bool> {
+    /// Says whether the writer took the batch.
+    fn hand_over(&mut self) -> bool {
         let patience = if self.is_full() && !self.paused { PAUSE_AFTER } else { Duration::from_millis(5) };
         let free =
             async { tokio::time::timeout(patience, self.writer.clone().acquire_owned()).await.ok()?.ok() };
-        let turn = self.runtime.block_on(free);
-        let (taken, pause) = (turn.is_some(), turn.is_none() && self.is_full());
-        if taken {
-            let batch = Batch { _turn: turn, ..self.take() };
-            _ = self.batches.blocking_send(batch);
+        let Some(turn) = self.runtime.block_on(free) else { return false };
+        let batch = Batch { _turn: Some(turn), ..self.take() };
+        self.gathers_until =
+            Instant::now() + self.limits.gathering(batch.records, batch.bytes, batch.rows.len());
+        _ = self.batches.blocking_send(batch);
+        true
+    }
+
+    /// Pauses the partitions while the writer cannot take a full batch, and while records gather. Polling goes on, so
+    /// that this member stays in the group.
+    fn pause_if_needed(&mut self) -> Result<()> {
+        if !self.manifest.borrow().backlog {
+            self.gathers_until = Instant::now();
         }
+        let pause = self.is_full() || Instant::now() < self.gathers_until;
         if pause != self.paused {
             let consumer = &self.group.consumer;
             let switch =
@@ -342,6 +356,6 @@ impl Poller {
         if self.paused {
             std::thread::sleep(POLL / 2);
         }
-        Ok(taken)
+        Ok(())
     }
 }

@@ -1,8 +1,9 @@
 //! The streams that a session stores: each one's topic, table, and the decoders for its events.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::select_all;
 use tidemark_connect::clickhouse::{Books, ClickHouse, SERVED, Table};
@@ -18,6 +19,9 @@ use tidemark_schemas::codec::Transcoder;
 use tidemark_schemas::fit::Fit;
 use tidemark_schemas::records::{Manifest, StreamProgress};
 use tidemark_schemas::stream::StreamSchema;
+
+/// A producer that starts beside the sink needs a while for its first manifest, which is no reason for a warning.
+const FIRST_MANIFEST_WAIT: Duration = Duration::from_secs(10);
 
 /// A partition of one of the session's streams, which is given by its place among the targets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -78,14 +82,10 @@ pub struct Targets {
     by_topic: BTreeMap<String, usize>,
 }
 
-fn not_yet(cause: String) -> Error {
-    Error::new(ErrorKind::Unavailable, cause, "the sink starts once `tidemark produce` is running")
-}
-
 impl Targets {
     /// Learns the streams from Kafka alone, and makes their tables ready. `patience` is for each step of that.
     pub async fn prepare(kafka: &Kafka, clickhouse: &ClickHouse, patience: Duration) -> Result<Self> {
-        let (manifest, control, mut topics) = kafka.blocking(read_kafka).await?;
+        let (manifest, control, mut topics) = read_kafka(kafka).await?;
         if manifest.database != kafka.names().places().database {
             let database = manifest.database.as_deref().unwrap_or(kafka.names().pipeline());
             let cause = format!(
@@ -199,14 +199,28 @@ impl Targets {
     }
 }
 
-fn read_kafka(kafka: &Kafka) -> Result<(Manifest, ControlRecords, BTreeMap<String, TopicInfo>)> {
-    kafka.require(&kafka.control_topics())?;
-    let reader = PartitionReader::new(kafka)?;
-    let manifest = reader
-        .last_manifest(Reach::Decided)?
-        .ok_or_else(|| not_yet("nothing has been published yet".to_owned()))?;
-    let topics = kafka.require(&[kafka.control_topics(), manifest.topics(kafka.names())].concat())?;
-    Ok((manifest, reader.control_records(Reach::Written)?, topics))
+async fn read_kafka(kafka: &Kafka) -> Result<(Manifest, ControlRecords, BTreeMap<String, TopicInfo>)> {
+    let open =
+        |kafka: &Kafka| kafka.require(&kafka.control_topics()).and_then(|_| PartitionReader::new(kafka));
+    let (reader, began) = (Arc::new(kafka.blocking(open).await?), Instant::now());
+    loop {
+        let reader = reader.clone();
+        let read = move |kafka: &Kafka| {
+            let Some(manifest) = reader.last_manifest(Reach::Decided)? else { return Ok(None) };
+            let topics = kafka.require(&[kafka.control_topics(), manifest.topics(kafka.names())].concat())?;
+            Ok(Some((manifest, reader.control_records(Reach::Written)?, topics)))
+        };
+        match kafka.blocking(read).await? {
+            Some(found) => return Ok(found),
+            None if began.elapsed() < FIRST_MANIFEST_WAIT => {
+                tokio::time::sleep(Duration::from_millis(50)).await
+            }
+            None => {
+                let hint = "the sink starts once `tidemark produce` is running";
+                return Err(Error::new(ErrorKind::Unavailable, "nothing has been published yet", hint));
+            }
+        }
+    }
 }
 
 fn decoders(control: &ControlRecords, table: &Table) -> Result<Vec<(Vec<u8>, Option<Transcoder>)>> {

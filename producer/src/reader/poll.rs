@@ -85,7 +85,14 @@ impl Reader<'_> {
             let held = self.aside.held(extent.map_or(watermark, |extent| extent.covered));
             if self.held.iter().zip(&held).any(|(before, now)| before.is_some() && now.is_none()) {
                 let queued_at = unix_millis(SystemTime::now());
-                let batch = Batch { through: watermark, extent, queued_at, streams: Vec::new(), held };
+                let batch = Batch {
+                    through: watermark,
+                    extent,
+                    queued_at,
+                    has_backlog: false,
+                    streams: Vec::new(),
+                    held,
+                };
                 return Ok(Poll::Batch { batch, more: true });
             }
             return Ok(if has_requeued { Poll::Again } else { Poll::Idle });
@@ -239,12 +246,12 @@ impl Reader<'_> {
         if let Some(chunk) = chunk {
             _ = chunk.scan.taken.send(through);
         }
-        let more = (seqs.len() == limit && changes.rows * 2 > limit)
-            || self.reservation.is_some()
-            || search.is_some_and(|search| search.cut.is_some());
+        let has_backlog = seqs.len() == limit && changes.rows * 2 > limit;
+        let more =
+            has_backlog || self.reservation.is_some() || search.is_some_and(|search| search.cut.is_some());
         let held = self.aside.held(extent.map_or(through, |extent| extent.covered));
         Ok(Poll::Batch {
-            batch: Batch { through, extent, queued_at: changes.queued_at, streams, held },
+            batch: Batch { through, extent, queued_at: changes.queued_at, has_backlog, streams, held },
             more,
         })
     }
