@@ -28,7 +28,20 @@ pub struct Inserted {
     pub positions: BTreeMap<Lane, Position>,
     /// The streams that were left out, with the time that it took to learn why.
     pub refused: Vec<(usize, Error, Duration)>,
-    pub took: Duration,
+}
+
+impl Inserted {
+    /// It has only rows, so it takes little memory while it waits for the ledger.
+    pub fn is_plain(&self) -> bool {
+        self.holes.is_empty() && self.parked.is_empty() && self.gone.is_empty()
+    }
+
+    /// `earlier` must be plain.
+    pub fn after(mut self, earlier: Self) -> Self {
+        earlier.keys.into_iter().for_each(|(stream, keys)| self.keys.entry(stream).or_default().extend(keys));
+        earlier.positions.into_iter().for_each(|(lane, at)| _ = self.positions.entry(lane).or_insert(at));
+        self
+    }
 }
 
 pub async fn insert_batch(sink: &Sink, targets: &Arc<Targets>, mut batch: Batch) -> Result<Inserted> {
@@ -65,10 +78,11 @@ pub async fn insert_batch(sink: &Sink, targets: &Arc<Targets>, mut batch: Batch)
             }
         }
         metrics::BATCH_ROWS.with_label_values(&["sink"]).observe(batch.records as f64);
+        sink.flushes.send_modify(|flushes| flushes.record(began.elapsed()));
         failpoint("after_insert");
     }
     let Batch { holes, parked, gone, positions, .. } = batch;
-    Ok(Inserted { keys, holes, parked, gone, positions, refused, took: began.elapsed() })
+    Ok(Inserted { keys, holes, parked, gone, positions, refused })
 }
 
 /// Whether a new session would find something to put right. Otherwise what is missing is a user's, such as the target

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use tidemark_connect::{Error, Result, failpoint, metrics};
 use tidemark_rules::Seq;
 use tidemark_rules::backoff::{Backoff, relaxed};
+use tidemark_rules::batching::{Cadence, RecentWork};
 use tidemark_schemas::records::Manifest;
 use tokio::sync::{mpsc, watch};
 
@@ -24,6 +25,9 @@ use crate::{Sink, consumer_lag, manifests, swaps};
 
 /// How often an idle sink makes sure that its tables and their ledger are still there.
 const IDLE_CHECK: Duration = Duration::from_secs(3);
+
+/// Rows show sooner if small batches share one write of the ledger, which takes twice as long as their insert.
+const LEDGER_CADENCE: Cadence = Cadence { shortest: Duration::ZERO, longest: Duration::from_millis(500) };
 
 /// How long the other streams wait for a step in the migration of one table.
 const STEP_PATIENCE: Duration = Duration::from_secs(2);
@@ -149,19 +153,22 @@ async fn write(
     let mut delay = backoff.next_delay();
     let targets = &group.targets;
     let (mut writer, mut next) = (Writer::new(sink, targets.clone(), suspensions.clone()), None);
+    let (mut unvouched, mut vouch_at, mut vouchings) =
+        (Inserted::default(), Instant::now(), RecentWork::default());
     writer.store(Inserted::default()).await?;
     loop {
         let worth_a_look =
             writer.served.waits_for_others(targets, &writer.books, |lane| lanes.borrow().contains(&lane));
         let is_due = writer.heartbeats.is_due(writer.served.covered());
-        let look_at = stored
-            + if is_due {
-                Duration::ZERO
-            } else if worth_a_look {
-                delay
-            } else {
-                relaxed(IDLE_CHECK, worked.elapsed())
-            };
+        let look_at = if !unvouched.positions.is_empty() {
+            vouch_at
+        } else if is_due {
+            stored
+        } else if worth_a_look {
+            stored + delay
+        } else {
+            stored + relaxed(IDLE_CHECK, worked.elapsed())
+        };
         let inserted = tokio::select! {
             biased;
             Some(progress) = manifests.recv() => {
@@ -180,20 +187,26 @@ async fn write(
             Some(inserted) = async { next.take() } => inserted,
             batch = batches.recv() => match batch {
                 Some(batch) => suspensions.insert(sink, targets, batch).await?,
-                None => return Ok(()),
+                None if unvouched.positions.is_empty() => return Ok(()),
+                None => Inserted::default(),
             },
             Ok(()) = lanes.changed() => continue,
             () = tokio::time::sleep_until(look_at.into()) => Inserted::default(),
         };
+        let may_wait = !inserted.positions.is_empty() && inserted.is_plain() && Instant::now() < vouch_at;
+        let inserted = inserted.after(std::mem::take(&mut unvouched));
+        if may_wait {
+            unvouched = inserted;
+            continue;
+        }
         let has_moved = !inserted.positions.is_empty();
         let mut vouch = pin!(async {
-            let (inserting, began) = (inserted.took, Instant::now());
+            let began = Instant::now();
             let positions = writer.store(inserted).await?;
             served.send_replace(writer.served.through);
             if has_moved {
-                // The books leave no parts to merge in the streams' tables, so a flush may spend as long again on them.
-                let took = inserting.max((inserting + began.elapsed()) / 2);
-                sink.flushes.send_modify(|flushes| flushes.record(took));
+                vouchings.record(began.elapsed());
+                vouch_at = began + LEDGER_CADENCE.after(vouchings.usual());
                 failpoint("before_offsets");
                 group.commit(&positions);
                 failpoint("after_offsets");
