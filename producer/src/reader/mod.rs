@@ -97,6 +97,7 @@ impl<'a> Reader<'a> {
         let mut commit_backoff = Backoff::new(FIRST_LOOK_FOR_COMMIT, MAX_RELAXED_POLL);
         let mut gap_backoff = Backoff::new(Duration::from_millis(5), interval);
         let (mut watched, mut worked) = (Instant::now(), Instant::now());
+        let mut has_more = true;
         while !producer.shutdown.is_cancelled() {
             if self.late.as_ref().is_some_and(|late| late.may_leave(producer.config.producer.order)) {
                 tracing::info!(
@@ -105,7 +106,12 @@ impl<'a> Reader<'a> {
                 return Ok(());
             }
             self.term.page_rows.store(self.page.rows(), Ordering::Relaxed);
-            // One batch is read while one is sent, and none waits in between.
+            // In a backlog one batch is read while one is sent. A small one would only grow stale as it waited.
+            let is_sent = async {
+                let mut published = self.term.lease.published.subscribe();
+                _ = published.wait_for(|seq| has_more || *seq >= self.frontier.watermark()).await;
+            };
+            tokio::select! { () = is_sent => {}, () = self.batches.closed() => {} }
             let Ok(slot) = self.batches.clone().reserve_owned().await else { return Ok(()) };
             let began = Instant::now();
             let poll = Box::pin(self.poll(&connections)).await?;
@@ -142,7 +148,7 @@ impl<'a> Reader<'a> {
                 }
                 Poll::Batch { batch, more } => {
                     gap_backoff.reset();
-                    self.locked_since = None;
+                    (self.locked_since, has_more) = (None, more);
                     let is_empty = batch.streams.iter().all(|events| events.events.is_empty());
                     reads.record(began.elapsed());
                     rest = cadence.after(reads.usual());
