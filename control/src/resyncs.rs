@@ -78,7 +78,11 @@ impl Store {
     /// Records a committed change that was queued without a key. A resync that no pass has begun already covers it.
     pub async fn add_keyless_change(&self, binding: &Binding, seq: Seq) -> Result<()> {
         let is_joined = !binding.joined().is_empty();
-        let reason = if is_joined { JOINED_CHANGE } else { "the trigger could not read a key" };
+        let reason = if is_joined {
+            JOINED_CHANGE
+        } else {
+            "the trigger could not read a key, or a large transaction lost its buffered keys"
+        };
         let sql = format!(
             "INSERT INTO {0}.resyncs (stream, reason, explained, seq) SELECT $1, $2, $3, $4 \
              WHERE NOT EXISTS (SELECT FROM {0}.resyncs WHERE stream = $1 AND seq <= $4 AND NOT is_begun)",

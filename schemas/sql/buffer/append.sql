@@ -3,7 +3,8 @@
             key text;
         BEGIN
             buffer_name := {buffer_name};
-            buffer := current_setting(buffer_name, true);
+            buffer := CASE WHEN current_setting(buffer_name || '_command', true) = {command}
+                THEN current_setting(buffer_name, true) END;
             IF ascii(buffer) BETWEEN {no_keys} AND {all_keys} - 1 AND octet_length(buffer) <= {max_bytes} THEN
                 key := CASE WHEN TG_OP = 'DELETE' THEN {old_joined} ELSE {new_joined} END;
                 -- In one expression, because each costs about as much as its work.

@@ -4,6 +4,7 @@ DECLARE
     buffer text;
     seqs bigint[];
 BEGIN
+    {fail_if_restricted}
     buffer_name := {buffer_name};
     buffer := current_setting(buffer_name, true);
     IF ascii(buffer) >= {no_keys} THEN

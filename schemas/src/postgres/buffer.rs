@@ -4,6 +4,9 @@
 //! The buffer is a local setting, so it rolls back with a savepoint. Its name comes from a secret, since a writer that
 //! could set it could hide changes. It holds the newest key first, and each key after a character that counts them.
 //!
+//! A security-restricted operation, such as refreshing a materialized view, undoes its settings and keeps its writes.
+//! Telling that one is running takes too long for each row, so the buffer serves one command that has been checked.
+//!
 //! Opening it empties the key of the outbox row just inserted, which queues the deferred trigger `flush`. That inserts
 //! the last keys and puts the row's own back. So if they are lost, as to `RESET ALL`, an empty key commits, and
 //! asks for a resync. The keys' seqs are drawn ahead, which keeps `flush` from changing `lastval()` and `currval()`.
@@ -25,6 +28,14 @@ const SAMPLES: usize = 8;
 const ESCAPE: &str = "chr(31)";
 const BETWEEN_KEYS: &str = "chr(31) || 'k'";
 const BETWEEN_PARTS: &str = "chr(31) || 'p'";
+
+/// The id of the command that changed the row. It is NULL for a version that this transaction may have both made and
+/// ended, whose header has another number in that place.
+const COMMAND: &str = "(CASE WHEN TG_OP = 'INSERT' THEN CASE WHEN NEW.xmax = 0 THEN NEW.cmin END \
+     WHEN age(OLD.xmin) > 0 THEN OLD.cmax END)::text";
+/// PostgreSQL has no function that says so, and refuses this statement there before it looks for the name.
+const FAIL_IF_RESTRICTED: &str =
+    "BEGIN DEALLOCATE \"tidemark.none\"; EXCEPTION WHEN invalid_sql_statement_name THEN NULL; END;";
 
 /// The parts of a capture function that use the buffer.
 #[derive(Default)]
@@ -55,6 +66,8 @@ fn fill(template: &str, names: &Names, stream: &str, more: &[(&str, &str)]) -> S
         ("buffer_name", &*render_with(name, names, &[("stream", stream)])),
         ("insert", insert.trim_end()),
         ("between_keys", BETWEEN_KEYS),
+        ("command", COMMAND),
+        ("fail_if_restricted", FAIL_IF_RESTRICTED),
         ("closed", &CLOSED.to_string()),
         ("no_keys", &NO_KEYS.to_string()),
         ("all_keys", &ALL_KEYS.to_string()),

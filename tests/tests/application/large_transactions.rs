@@ -6,6 +6,14 @@ use crate::streams;
 
 const FILL: &str = "INSERT INTO items SELECT n, 'filled' FROM generate_series(1, 3000) n";
 
+const RUN: &str = "CREATE FUNCTION run(script text) RETURNS int LANGUAGE plpgsql SET search_path = public
+    AS $$ BEGIN EXECUTE script; RETURN 1; END $$";
+
+/// Runs `script` in a security-restricted operation, whose changes to settings PostgreSQL undoes.
+fn restricted(script: &str) -> String {
+    format!("CREATE MATERIALIZED VIEW ran AS SELECT public.run($${script}$$); DROP MATERIALIZED VIEW ran")
+}
+
 /// Empties the outbox, and says whether it had exactly the keys that `wanted` selects, and whether they came in groups.
 async fn queued(pipeline: &Pipeline, wanted: &str) -> (bool, bool) {
     let found = pipeline
@@ -53,13 +61,8 @@ async fn each_key_is_queued_once_however_it_is_spelt() {
 #[tokio::test]
 async fn whatever_else_the_transaction_does_no_key_is_lost() {
     let pipeline = Pipeline::with_items().await;
-    pipeline
-        .sql(&format!(
-            "CREATE FUNCTION fill() RETURNS int LANGUAGE sql AS $$ {}; SELECT 1 $$",
-            FILL.replace("items", "public.items")
-        ))
-        .await;
-    let more = "INSERT INTO items SELECT n, 'more' FROM generate_series(3001, 3010) n";
+    pipeline.sql(RUN).await;
+    let more = "INSERT INTO items SELECT n, 'more' FROM generate_series(3001, 3400) n";
     let undone = "INSERT INTO items SELECT -n, 'undone' FROM generate_series(1, 3000) n";
     for (script, is_buffered) in [
         (format!("{FILL}; SAVEPOINT s; {undone}; ROLLBACK TO s; {more}"), true),
@@ -79,7 +82,9 @@ async fn whatever_else_the_transaction_does_no_key_is_lost() {
         (format!("SET CONSTRAINTS ALL IMMEDIATE; {FILL}"), false),
         (format!("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; {FILL}"), false),
         (format!("SET LOCAL session_replication_role = replica; {FILL}"), false),
-        ("CREATE MATERIALIZED VIEW restricted AS SELECT public.fill()".to_owned(), false),
+        (format!("SELECT run($${FILL}$$)"), true),
+        (restricted(FILL), false),
+        (format!("{FILL}; {}", restricted(more)), true),
         (format!("{FILL}; ALTER TABLE items ALTER id TYPE bigint; {more}"), true),
         (format!("ALTER TABLE {{schema}}.outbox DISABLE TRIGGER flush; {FILL}"), false),
     ] {
@@ -94,6 +99,16 @@ async fn whatever_else_the_transaction_does_no_key_is_lost() {
         );
         pipeline.sql("TRUNCATE items").await;
     }
+}
+
+/// The first command has the id 0, and so has the header of the first row that a transaction both makes and ends.
+#[tokio::test]
+async fn a_restricted_delete_is_not_taken_for_the_command_that_is_buffered() {
+    let pipeline = Pipeline::with_items().await;
+    pipeline.sql(RUN).await;
+    pipeline.sql(&format!("BEGIN; {FILL}; {}; COMMIT", restricted("DELETE FROM items WHERE id = 1"))).await;
+    let twice = "SELECT ARRAY[id::text] FROM (SELECT id FROM items UNION ALL VALUES (1), (1)) keys";
+    assert_eq!(queued(&pipeline, twice).await, (true, true));
 }
 
 #[tokio::test]
@@ -115,7 +130,7 @@ async fn a_plain_role_sees_its_own_lastval_and_a_currval_above_all_its_seqs() {
 #[tokio::test]
 async fn a_buffer_that_cannot_be_inserted_fails_no_commit_and_is_made_up_for() {
     let pipeline = Pipeline::with_items().await;
-    pipeline.sql(FILL).await;
+    pipeline.sql(&format!("{RUN}; {FILL}")).await;
     let _run = pipeline.start(&["run"]);
     pipeline.assert_items_arrive().await;
     for harm in
@@ -124,6 +139,10 @@ async fn a_buffer_that_cannot_be_inserted_fails_no_commit_and_is_made_up_for() {
         pipeline.sql(&format!("BEGIN; UPDATE items SET v = '{harm}'; {harm}; COMMIT")).await;
         pipeline.assert_items_arrive().await;
     }
+    let fired = restricted("SET CONSTRAINTS ALL IMMEDIATE");
+    let more = "INSERT INTO items SELECT n, 'more' FROM generate_series(3001, 3400) n";
+    pipeline.sql(&format!("BEGIN; UPDATE items SET v = 'restricted'; {fired}; {more}; COMMIT")).await;
+    pipeline.assert_items_arrive().await;
     pipeline.sql("UPDATE items SET id = CASE id % 50 WHEN 0 THEN -id ELSE id END, v = 'moved'").await;
     pipeline.assert_items_arrive().await;
 }
