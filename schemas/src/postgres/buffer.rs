@@ -82,10 +82,11 @@ pub(super) fn steps(names: &Names, binding: &Binding) -> Steps {
     let parts = |row: &str| -> Vec<_> {
         binding.table_key_columns().map(|column| format!("{row}.{}", column.sql_name())).collect()
     };
-    let joined = |row| format!("concat({})", parts(row).join(&format!(", {BETWEEN_PARTS}, ")));
+    // The text would otherwise compare as its column does, to which `Bob` may be `bob`.
+    let joined = |row| format!("concat({}) COLLATE \"C\"", parts(row).join(&format!(", {BETWEEN_PARTS}, ")));
     let unjoined = match parts("NEW").len() {
         1 => "key".to_owned(),
-        _ => format!("concat({}, {})", list(parts("OLD")), list(parts("NEW"))),
+        _ => format!("concat({}, {}) COLLATE \"C\"", list(parts("OLD")), list(parts("NEW"))),
     };
     let is_plain = format!("strpos({unjoined}, {ESCAPE}) = 0");
     let values = [("old_joined", &*joined("OLD")), ("new_joined", &joined("NEW")), ("is_plain", &is_plain)];

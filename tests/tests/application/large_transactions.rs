@@ -59,6 +59,29 @@ async fn each_key_is_queued_once_however_it_is_spelt() {
 }
 
 #[tokio::test]
+async fn a_key_has_changed_even_if_its_collation_finds_it_equal() {
+    let pipeline = Pipeline::new().await;
+    pipeline
+        .sql(
+            "CREATE COLLATION any_case (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+             CREATE TABLE words (word text COLLATE any_case PRIMARY KEY, v int);
+             CREATE TABLE pairs (word text COLLATE any_case, v int, PRIMARY KEY (word, v))",
+        )
+        .await;
+    pipeline.init(&streams(&["words", "pairs"])).await;
+    for (table, rest) in [("words", ""), ("pairs", ", '1'")] {
+        let keys = |word| format!("SELECT ARRAY['{word}' || n{rest}] FROM generate_series(1, 3000) n");
+        pipeline
+            .sql(&format!("INSERT INTO {table} SELECT 'Bob' || n, 1 FROM generate_series(1, 3000) n"))
+            .await;
+        assert_eq!(queued(&pipeline, &keys("Bob")).await, (true, true), "{table}");
+        pipeline.sql(&format!("UPDATE {table} SET word = lower(word)")).await;
+        let both = format!("({} UNION ALL {})", keys("Bob"), keys("bob"));
+        assert_eq!(queued(&pipeline, &both).await, (true, false), "{table}");
+    }
+}
+
+#[tokio::test]
 async fn whatever_else_the_transaction_does_no_key_is_lost() {
     let pipeline = Pipeline::with_items().await;
     pipeline.sql(RUN).await;
@@ -101,13 +124,15 @@ async fn whatever_else_the_transaction_does_no_key_is_lost() {
     }
 }
 
-/// The first command has the id 0, and so has the header of the first row that a transaction both makes and ends.
+/// The header of a row that a transaction both makes and ends has a counter, which passes the buffered command's id.
 #[tokio::test]
 async fn a_restricted_delete_is_not_taken_for_the_command_that_is_buffered() {
     let pipeline = Pipeline::with_items().await;
     pipeline.sql(RUN).await;
-    pipeline.sql(&format!("BEGIN; {FILL}; {}; COMMIT", restricted("DELETE FROM items WHERE id = 1"))).await;
-    let twice = "SELECT ARRAY[id::text] FROM (SELECT id FROM items UNION ALL VALUES (1), (1)) keys";
+    let earlier = "DELETE FROM items;".repeat(30);
+    let deletes: String = (1..=60).map(|id| format!("DELETE FROM items WHERE id = {id};")).collect();
+    pipeline.sql(&format!("BEGIN; {earlier} {FILL}; {}; COMMIT", restricted(&deletes))).await;
+    let twice = "SELECT ARRAY[id::text] FROM (SELECT generate_series(1, 3000) AS id UNION ALL SELECT generate_series(1, 60)) keys";
     assert_eq!(queued(&pipeline, twice).await, (true, true));
 }
 
