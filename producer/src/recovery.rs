@@ -116,12 +116,12 @@ pub async fn open(
         record_incident(store, &what).await?;
     }
     let mut manifest = Manifest {
-        backlog: false,
         epoch: lease.epoch,
         watermark,
         unmet: lease.unmet,
         extent,
         queued_at: 0,
+        backlog: false,
         topic_id,
         database: producer.kafka.names().places().database.clone(),
         streams: BTreeMap::new(),
@@ -199,10 +199,10 @@ pub async fn open(
         publisher.transactions.publish_control(&control_records)?;
         // An empty batch tells the sinks of the streams and their schemas, even if nothing is ever written.
         publisher.publish(&Batch {
-            has_backlog: false,
             through: watermark,
             extent,
             queued_at: unix_millis(SystemTime::now()),
+            has_backlog: false,
             streams: Vec::new(),
             held,
         })?;

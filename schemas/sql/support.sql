@@ -76,7 +76,10 @@ BEGIN
     IF to_regclass({secret_name}) IS NULL THEN
         CREATE SEQUENCE {secret} MINVALUE -9223372036854775808;
         GRANT SELECT ON SEQUENCE {secret} TO pg_database_owner;
-        PERFORM setval({secret_name}, hashtextextended(gen_random_uuid()::text, 0));
+    END IF;
+    -- A dump of the schema alone brings it without a value.
+    IF has_sequence_privilege({secret_name}, 'UPDATE') THEN
+        PERFORM setval({secret_name}, hashtextextended(gen_random_uuid()::text, 0)) FROM {secret} WHERE NOT is_called;
     END IF;
     IF to_regproc({flush_name}) IS NULL THEN
         CREATE FUNCTION {flush}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER

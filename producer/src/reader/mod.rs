@@ -97,7 +97,7 @@ impl<'a> Reader<'a> {
         let mut commit_backoff = Backoff::new(FIRST_LOOK_FOR_COMMIT, MAX_RELAXED_POLL);
         let mut gap_backoff = Backoff::new(Duration::from_millis(5), interval);
         let (mut watched, mut worked) = (Instant::now(), Instant::now());
-        let mut has_more = true;
+        let mut reads_ahead = true;
         while !producer.shutdown.is_cancelled() {
             if self.late.as_ref().is_some_and(|late| late.may_leave(producer.config.producer.order)) {
                 tracing::info!(
@@ -105,11 +105,12 @@ impl<'a> Reader<'a> {
                 );
                 return Ok(());
             }
-            self.term.page_rows.store(self.page.rows(), Ordering::Relaxed);
-            // In a backlog one batch is read while one is sent. A small one would only grow stale as it waited.
+            let limit = self.page.rows();
+            self.term.page_rows.store(limit, Ordering::Relaxed);
+            // The next batch is read while a large one is sent. After a small one, it would only grow stale as it waited.
             let is_sent = async {
                 let mut published = self.term.lease.published.subscribe();
-                _ = published.wait_for(|seq| has_more || *seq >= self.frontier.watermark()).await;
+                _ = published.wait_for(|seq| reads_ahead || *seq >= self.frontier.watermark()).await;
             };
             tokio::select! { () = is_sent => {}, () = self.batches.closed() => {} }
             let Ok(slot) = self.batches.clone().reserve_owned().await else { return Ok(()) };
@@ -148,11 +149,12 @@ impl<'a> Reader<'a> {
                 }
                 Poll::Batch { batch, more } => {
                     gap_backoff.reset();
-                    (self.locked_since, has_more) = (None, more);
-                    let is_empty = batch.streams.iter().all(|events| events.events.is_empty());
+                    self.locked_since = None;
+                    let rows: usize = batch.streams.iter().map(|events| events.events.len()).sum();
+                    reads_ahead = more || rows * 2 > limit;
                     reads.record(began.elapsed());
                     rest = cadence.after(reads.usual());
-                    let pause = if is_empty && self.late.is_some() {
+                    let pause = if rows == 0 && self.late.is_some() {
                         at_rest
                     } else {
                         worked = began;

@@ -209,3 +209,31 @@ async fn a_sink_that_starts_just_before_the_first_producer_does_not_warn() {
     let log = sink.stop().await;
     assert!(!log.contains("nothing has been published"), "{log}");
 }
+
+#[tokio::test]
+async fn what_was_published_is_served_although_the_producer_died_with_a_backlog() {
+    let pipeline = Pipeline::new().await;
+    pipeline.sql("CREATE TABLE other (id int PRIMARY KEY, v text)").await;
+    pipeline.install_items("[[stream]]\nname = 'other'\ntable = 'other'\n[producer]\nbatch_rows = 20").await;
+    let (producer, _sink) = (pipeline.start(&["produce"]), pipeline.start(&["sink"]));
+    pipeline.wait().await;
+    producer.stop().await;
+    let both = |id| format!("INSERT INTO items VALUES ({id}); INSERT INTO other VALUES ({id});");
+    pipeline.sql(&(0..500).map(both).collect::<String>()).await;
+    let last_manifest = || pipeline.topic("_progress").records().pop().unwrap().json();
+
+    pipeline.start_failing(&["produce"], "after_kafka_commit=20*off->return(SIGKILL)").exited().await;
+    let manifest = last_manifest();
+    assert_eq!(manifest["backlog"], true);
+    let served = "SELECT min(watermark) FROM {db}._tidemark_served";
+    eventually("it is served", async || {
+        pipeline.clickhouse(served).await.parse().ok() == manifest["watermark"].as_i64()
+    })
+    .await;
+
+    let _producer = pipeline.start(&["produce"]);
+    pipeline.sql(&both(500)).await;
+    pipeline.assert_items_arrive().await;
+    pipeline.assert_equal("other", "id, v").await;
+    assert!(last_manifest()["backlog"].is_null());
+}
