@@ -81,14 +81,18 @@ impl Store {
         let reason = if is_joined {
             JOINED_CHANGE
         } else {
-            "the trigger could not read a key, or a large transaction lost its buffered keys"
+            "the trigger could not read a key, or a large statement lost its buffered keys"
         };
         let sql = format!(
             "INSERT INTO {0}.resyncs (stream, reason, explained, seq) SELECT $1, $2, $3, $4 \
-             WHERE NOT EXISTS (SELECT FROM {0}.resyncs WHERE stream = $1 AND seq <= $4 AND NOT is_begun)",
+             WHERE NOT EXISTS (SELECT FROM {0}.resyncs WHERE stream = $1 AND seq <= $4 AND NOT is_begun) RETURNING id",
             self.schema
         );
-        self.query(&sql, &[&binding.name(), &reason, &is_joined, &seq]).await.map(drop)
+        let added = self.query(&sql, &[&binding.name(), &reason, &is_joined, &seq]).await?;
+        if !is_joined && !added.is_empty() {
+            tracing::warn!(stream = binding.name(), reason, "a resync is needed");
+        }
+        Ok(())
     }
 
     /// The resyncs that a full pass which starts now can settle.

@@ -14,9 +14,12 @@
     unknown regclass;
     buffer_name text;
     buffer text;
-    is_buffer_full boolean;
+    is_buffer_due boolean;
 BEGIN
-{buffer_append}    -- No key is inserted in a block that catches errors, since each would use up a subtransaction id.
+{buffer_append}    IF TG_LEVEL = 'STATEMENT' THEN
+{buffer_flush}        RETURN NULL;
+    END IF;
+    -- No key is inserted in a block that catches errors, since each would use up a subtransaction id.
     BEGIN
         restored := {restored_name}::regclass;
         unknown := {unknown_name}::regclass;
@@ -75,7 +78,7 @@ BEGIN
                 INSERT INTO {spare} (seq, stream, key) VALUES (next_seq, {stream}, old_key);
             END IF;
             -- Measuring costs more than the insert, so short keys share it.
-            IF next_seq % 128 = 0 OR is_buffer_full OR pg_column_size(old_key) > 1024 THEN
+            IF next_seq % 128 = 0 OR is_buffer_due OR pg_column_size(old_key) > 1024 THEN
                 BEGIN
                     IF pg_total_relation_size(target) > room THEN
                         ignored := setval({room_name}::regclass, -room);

@@ -115,7 +115,8 @@ SELECT wanted.place, jsonb_build_object(
         CROSS JOIN LATERAL (
             SELECT jsonb_agg(state) FILTER (WHERE tgnargs = 0) -> 0, jsonb_agg(state) FILTER (WHERE tgnargs > 0) -> 0
             FROM pg_trigger t, jsonb_build_object('enabled', tgenabled, 'revision', t.xmin::text) state
-            WHERE tgrelid = m.oid AND tgfoid = wanted.function
+            -- The lowest bit is that of a row trigger.
+            WHERE tgrelid = m.oid AND tgfoid = wanted.function AND tgtype & 1 = 1
         ) triggers (own, joined)
         WHERE m.oid = ANY (members.oids)
     ),

@@ -7,10 +7,10 @@ SELECT * FROM (
         SELECT DISTINCT owner, privilege, kind, name FROM function JOIN (VALUES
             ('USAGE', 'SCHEMA', {schema_name}, NULL),
             ('UPDATE', 'SEQUENCE', {room_name}, NULL),
-            ('SELECT', 'SEQUENCE', {secret_name}, NULL),
+            ('SELECT', 'SEQUENCE', {secret_name}, true),
             ('USAGE', 'SEQUENCE', {sequence_name}, true),
-            ('INSERT', 'TABLE', {outbox_name}, NULL), ('INSERT', 'TABLE', {spare_name}, NULL),
-            ('UPDATE', 'TABLE', {outbox_name}, NULL), ('UPDATE', 'TABLE', {spare_name}, NULL),
+            ('INSERT', 'TABLE', {outbox_name}, true), ('INSERT', 'TABLE', {spare_name}, true),
+            ('UPDATE', 'TABLE', {outbox_name}, true), ('UPDATE', 'TABLE', {spare_name}, true),
             ('SELECT', 'TABLE', {outbox_name}, NULL), ('SELECT', 'TABLE', {spare_name}, NULL),
             ('TRUNCATE', 'TABLE', {outbox_name}, false), ('TRUNCATE', 'TABLE', {spare_name}, false)
         ) rights (privilege, kind, name, of_capture) ON is_capture = coalesce(of_capture, is_capture)
@@ -20,8 +20,7 @@ SELECT * FROM (
             ('SELECT', 'SEQUENCE', {missed_name}), ('USAGE', 'SEQUENCE', {missed_name}),
             ('SELECT', 'SEQUENCE', {restored_name}), ('UPDATE', 'SEQUENCE', {restored_name}),
             ('UPDATE', 'SEQUENCE', {unknown_name}),
-            ('EXECUTE', 'FUNCTION', {set_room_name}), ('EXECUTE', 'FUNCTION', {empty_name}), ('EXECUTE', 'FUNCTION', {truncated_name}),
-            ('EXECUTE', 'FUNCTION', {flush_name})
+            ('EXECUTE', 'FUNCTION', {set_room_name}), ('EXECUTE', 'FUNCTION', {empty_name}), ('EXECUTE', 'FUNCTION', {truncated_name})
         ) rights
         UNION ALL
         -- Whoever adds a partition needs it.

@@ -72,7 +72,7 @@ BEGIN
         END $$;
     END IF;
 
-    -- A large transaction keeps a stream's keys in a setting, and inserts them together: see `buffer.rs`.
+    -- A large statement keeps a stream's keys in a setting, and inserts them together: see `buffer.rs`.
     IF to_regclass({secret_name}) IS NULL THEN
         CREATE SEQUENCE {secret} MINVALUE -9223372036854775808;
         GRANT SELECT ON SEQUENCE {secret} TO pg_database_owner;
@@ -81,20 +81,11 @@ BEGIN
     IF has_sequence_privilege({secret_name}, 'UPDATE') THEN
         PERFORM setval({secret_name}, hashtextextended(gen_random_uuid()::text, 0)) FROM {secret} WHERE NOT is_called;
     END IF;
-    IF to_regproc({flush_name}) IS NULL THEN
-        CREATE FUNCTION {flush}() RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER
-        SET search_path = pg_catalog, pg_temp SET exit_on_error = off AS $flush$
-{flush_body}$flush$;
-    END IF;
 
     FOREACH half IN ARRAY ARRAY[{outbox_name}, {spare_name}]::regclass[] LOOP
         IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = half AND tgname = 'truncated' AND tgenabled = 'A') THEN
             EXECUTE format('CREATE OR REPLACE TRIGGER truncated BEFORE TRUNCATE ON %s EXECUTE FUNCTION %s()', half, {truncated_name});
             EXECUTE format('ALTER TABLE ONLY %s ENABLE ALWAYS TRIGGER truncated', half);
-        END IF;
-        IF NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = half AND tgname = 'flush') THEN
-            EXECUTE format('CREATE CONSTRAINT TRIGGER flush AFTER UPDATE OF queued_at ON %s INITIALLY DEFERRED '
-                'FOR EACH ROW EXECUTE FUNCTION %s()', half, {flush_name});
         END IF;
     END LOOP;
 

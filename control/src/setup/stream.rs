@@ -109,6 +109,9 @@ impl Wanted {
         {
             sql += &capture.create_trigger();
         }
+        if !sql.is_empty() {
+            sql.extend(capture.create_flush_trigger());
+        }
         if binding.check_joins().is_ok() {
             let lacking = joined.iter().filter(|(_, member)| !member.is_join_captured());
             let tables: BTreeSet<_> =

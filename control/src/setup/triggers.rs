@@ -4,16 +4,16 @@
 use std::time::Duration;
 
 use tidemark_connect::Result;
-use tidemark_schemas::postgres::ddl::{capture_function, drop_capture, drop_trigger};
+use tidemark_schemas::postgres::ddl::{capture_function, drop_capture, drop_triggers};
 
 use super::locks::retrying;
 use crate::store::{Store, Transaction};
 
-/// The one on the stream's own table comes last.
-const TRIGGERS: &str = "SELECT t.tgname::text, format('%I.%I', n.nspname, c.relname) FROM pg_trigger t \
+/// For each table. The stream's own comes last.
+const TRIGGERS: &str = "SELECT array_agg(t.tgname::text), format('%I.%I', n.nspname, c.relname) FROM pg_trigger t \
      JOIN pg_class c ON c.oid = t.tgrelid JOIN pg_namespace n ON n.oid = c.relnamespace \
      WHERE t.tgfoid = to_regproc($1) AND t.tgparentid = 0 \
-     AND CASE t.tgnargs WHEN 0 THEN t.tgrelid <> $2 ELSE t.tgrelid <> ALL ($3) END ORDER BY t.tgnargs DESC, 2";
+     AND CASE t.tgnargs WHEN 0 THEN t.tgrelid <> $2 ELSE t.tgrelid <> ALL ($3) END GROUP BY 2 ORDER BY min(t.tgnargs) DESC, 2";
 
 /// A transaction's statements, and the quoted name of the table that they wait for.
 pub struct Removal {
@@ -33,7 +33,7 @@ pub async fn all_but(store: &Store, stream: &str, table: u32, joined: Vec<u32>) 
     let rows = store.query(TRIGGERS, &[&capture_function(&store.names, stream), &table, &joined]).await?;
     Ok(rows
         .iter()
-        .map(|row| Removal { table: row.get(1), sql: drop_trigger(row.get(0), row.get(1)) })
+        .map(|row| Removal { table: row.get(1), sql: drop_triggers(&row.get::<_, Vec<_>>(0), row.get(1)) })
         .collect())
 }
 

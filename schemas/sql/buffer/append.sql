@@ -3,9 +3,8 @@
             key text;
         BEGIN
             buffer_name := {buffer_name};
-            buffer := CASE WHEN current_setting(buffer_name || '_command', true) = {command}
-                THEN current_setting(buffer_name, true) END;
-            IF ascii(buffer) BETWEEN {no_keys} AND {all_keys} - 1 AND octet_length(buffer) <= {max_bytes} THEN
+            buffer := current_setting(buffer_name, true);
+            IF ascii(buffer) BETWEEN {no_keys} AND {all_keys} - 1 AND octet_length(buffer) <= {max_bytes} AND TG_LEVEL = 'ROW' THEN
                 key := CASE WHEN TG_OP = 'DELETE' THEN {old_joined} ELSE {new_joined} END;
                 -- In one expression, because each costs about as much as its work.
                 IF (CASE WHEN {is_plain} AND (TG_OP <> 'UPDATE' OR key = {old_joined})
@@ -14,7 +13,7 @@
                     RETURN NULL;
                 END IF;
             ELSE
-                is_buffer_full := ascii(buffer) >= {no_keys};
+                is_buffer_due := ascii(buffer) >= {no_keys};
             END IF;
         EXCEPTION WHEN OTHERS THEN
             NULL;

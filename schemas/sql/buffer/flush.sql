@@ -1,19 +1,20 @@
-DECLARE
-    target regclass := TG_RELID;
-    buffer_name text;
-    buffer text;
-    seqs bigint[];
-BEGIN
-    {fail_if_restricted}
-    buffer_name := {buffer_name};
-    buffer := current_setting(buffer_name, true);
-    IF ascii(buffer) >= {no_keys} THEN
+        IF is_buffer_due THEN
+            DECLARE
+                marked text[];
+                seqs bigint[];
+                may_flush boolean;
+            BEGIN
+                BEGIN
+                    marked := current_setting(buffer_name || '_marked');
+                    target := marked[1]::oid;
+                    may_flush := {may_write};
+                EXCEPTION WHEN OTHERS THEN
+                    NULL;
+                END;
+                IF may_flush THEN
 {insert}
-        EXECUTE format('UPDATE ONLY %s SET key = $1 WHERE seq = $2', target) USING OLD.key, OLD.seq;
-        buffer := set_config(buffer_name, chr({closed}), true);
-    END IF;
-    RETURN NULL;
-EXCEPTION WHEN OTHERS THEN
-    -- The commit must not fail. The row keeps its empty key, as it does if the buffer is gone.
-    RETURN NULL;
-END
+                    EXECUTE {set_key} USING marked[3:], marked[2]::bigint;
+                    buffer := set_config(buffer_name, '', true);
+                END IF;
+            END;
+        END IF;

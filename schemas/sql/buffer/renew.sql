@@ -1,4 +1,4 @@
-        IF is_buffer_full THEN
+        IF is_buffer_due THEN
             DECLARE
                 seqs bigint[];
             BEGIN

@@ -1,15 +1,16 @@
-//! The key buffer, with which a large transaction inserts a stream's keys into the outbox many at a time. Most of the
+//! The key buffer, with which a large statement inserts a stream's keys into the outbox many at a time. Most of the
 //! cost of a single insert is in starting it, and in the checks that keep it from failing.
 //!
 //! The buffer is a local setting, so it rolls back with a savepoint. Its name comes from a secret, since a writer that
 //! could set it could hide changes. It holds the newest key first, and each key after a character that counts them.
 //!
-//! A security-restricted operation, such as refreshing a materialized view, undoes its settings and keeps its writes.
-//! Telling that one is running takes too long for each row, so the buffer serves one command that has been checked.
+//! A statement trigger inserts the last keys, so no buffer outlives its statement, and nothing that the transaction does
+//! next can lose it. A statement that a trigger runs meanwhile has a buffer of its own, since it may be part of a
+//! security-restricted operation, such as refreshing a materialized view, which undoes its settings and keeps its writes.
 //!
-//! Opening it empties the key of the outbox row just inserted, which queues the deferred trigger `flush`. That inserts
-//! the last keys and puts the row's own back. So if they are lost, as to `RESET ALL`, an empty key commits, and
-//! asks for a resync. The keys' seqs are drawn ahead, which keeps `flush` from changing `lastval()` and `currval()`.
+//! Opening a buffer empties the key of the outbox row just inserted, and the statement trigger puts that back. So if the
+//! keys are lost all the same, an empty key commits, and asks for a resync. Their seqs are drawn ahead, which keeps the
+//! statement trigger from changing `lastval()` and `currval()`.
 
 use super::support::render_with;
 use super::{list, literal, render};
@@ -17,7 +18,6 @@ use crate::binding::Binding;
 use crate::names::Names;
 
 /// The codes of the first character.
-const CLOSED: u8 = 1;
 const NO_KEYS: u8 = 32;
 const ALL_KEYS: u8 = 127;
 /// Each key that is added copies the buffer.
@@ -29,13 +29,13 @@ const ESCAPE: &str = "chr(31)";
 const BETWEEN_KEYS: &str = "chr(31) || 'k'";
 const BETWEEN_PARTS: &str = "chr(31) || 'p'";
 
-/// The id of the command that changed the row. It is NULL for a version that this transaction may have both made and
-/// ended, whose header has another number in that place.
-const COMMAND: &str = "(CASE WHEN TG_OP = 'INSERT' THEN CASE WHEN NEW.xmax = 0 THEN NEW.cmin END \
-     WHEN age(OLD.xmin) > 0 THEN OLD.cmax END)::text";
-/// PostgreSQL has no function that says so, and refuses this statement there before it looks for the name.
-const FAIL_IF_RESTRICTED: &str =
-    "BEGIN DEALLOCATE \"tidemark.none\"; EXCEPTION WHEN invalid_sql_statement_name THEN NULL; END;";
+/// Asked first, because a write in a block that catches errors would use up a subtransaction id.
+const MAY_WRITE: &str = "target IN ({outbox_name}::regclass, {spare_name}::regclass) AND NOT row_security_active(target) \
+     AND has_table_privilege(target, 'INSERT') AND has_table_privilege(target, 'SELECT') AND has_table_privilege(target, 'UPDATE')";
+/// Planned each time, since a plan that was made for an empty outbox would read all of it.
+const SET_KEY: &str = "format('UPDATE ONLY %s SET key = $1 WHERE seq = $2', target)";
+const NAME: &str = "'tidemark.keys_' || to_hex(hashtextextended({stream}, \
+     pg_sequence_last_value({secret_name}::regclass) # pg_trigger_depth()))";
 
 /// The parts of a capture function that use the buffer.
 #[derive(Default)]
@@ -45,11 +45,12 @@ pub(super) struct Steps {
     /// Inserts the keys of a full buffer.
     pub renew: String,
     pub open: String,
+    /// For the statement trigger.
+    pub flush: String,
 }
 
-/// `stream` is an expression. The holes `{insert}` and `{buffer_name}` are for that stream.
-fn fill(template: &str, names: &Names, stream: &str, more: &[(&str, &str)]) -> String {
-    let name = "'tidemark.keys_' || to_hex(hashtextextended({stream}, pg_sequence_last_value({secret_name}::regclass)))";
+/// Inserts the buffered keys into `target`. `stream` is a literal.
+fn insert(names: &Names, stream: &str) -> String {
     let buffered = render(
         "SELECT seqs[ascii(entry) - {no_keys}], {stream}, CASE strpos(entry, {between_parts}) WHEN 0 \
          THEN ARRAY[substr(entry, 2)] ELSE string_to_array(substr(entry, 2), {between_parts}) END \
@@ -61,24 +62,11 @@ fn fill(template: &str, names: &Names, stream: &str, more: &[(&str, &str)]) -> S
             ("between_keys", BETWEEN_KEYS),
         ],
     );
-    let insert = render_with(include_str!("../../sql/buffer/insert.sql"), names, &[("buffered", &buffered)]);
-    let values = [
-        ("buffer_name", &*render_with(name, names, &[("stream", stream)])),
-        ("insert", insert.trim_end()),
-        ("between_keys", BETWEEN_KEYS),
-        ("command", COMMAND),
-        ("fail_if_restricted", FAIL_IF_RESTRICTED),
-        ("closed", &CLOSED.to_string()),
-        ("no_keys", &NO_KEYS.to_string()),
-        ("all_keys", &ALL_KEYS.to_string()),
-        ("max_bytes", &MAX_BYTES.to_string()),
-        ("large", &literal(&"+".repeat(SAMPLES))),
-    ];
-    render_with(template, names, &[&values, more].concat())
+    render_with(include_str!("../../sql/buffer/insert.sql").trim_end(), names, &[("buffered", &buffered)])
 }
 
-/// For a stream whose trigger reads only the key.
-pub(super) fn steps(names: &Names, binding: &Binding) -> Steps {
+/// For a stream whose trigger reads only the key. `flush_trigger` is the name of its statement trigger.
+pub(super) fn steps(names: &Names, binding: &Binding, flush_trigger: &str) -> Steps {
     let parts = |row: &str| -> Vec<_> {
         binding.table_key_columns().map(|column| format!("{row}.{}", column.sql_name())).collect()
     };
@@ -89,16 +77,27 @@ pub(super) fn steps(names: &Names, binding: &Binding) -> Steps {
         _ => format!("concat({}, {}) COLLATE \"C\"", list(parts("OLD")), list(parts("NEW"))),
     };
     let is_plain = format!("strpos({unjoined}, {ESCAPE}) = 0");
-    let values = [("old_joined", &*joined("OLD")), ("new_joined", &joined("NEW")), ("is_plain", &is_plain)];
-    let step = |template| fill(template, names, &literal(binding.name()), &values);
+    let stream = literal(binding.name());
+    let values = [
+        ("old_joined", &*joined("OLD")),
+        ("new_joined", &joined("NEW")),
+        ("is_plain", &is_plain),
+        ("buffer_name", &render_with(NAME, names, &[("stream", &stream)])),
+        ("insert", &insert(names, &stream)),
+        ("may_write", &render_with(MAY_WRITE, names, &[])),
+        ("set_key", SET_KEY),
+        ("flush_trigger", &literal(flush_trigger)),
+        ("between_keys", BETWEEN_KEYS),
+        ("no_keys", &NO_KEYS.to_string()),
+        ("all_keys", &ALL_KEYS.to_string()),
+        ("max_bytes", &MAX_BYTES.to_string()),
+        ("large", &literal(&"+".repeat(SAMPLES))),
+    ];
+    let step = |template| render_with(template, names, &values);
     Steps {
         append: step(include_str!("../../sql/buffer/append.sql")),
         renew: step(include_str!("../../sql/buffer/renew.sql")),
         open: step(include_str!("../../sql/buffer/open.sql")),
+        flush: step(include_str!("../../sql/buffer/flush.sql")),
     }
-}
-
-/// The body of the function that `flush` runs.
-pub(super) fn flush(names: &Names) -> String {
-    fill(include_str!("../../sql/buffer/flush.sql"), names, "OLD.stream", &[])
 }

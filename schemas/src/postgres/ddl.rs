@@ -10,6 +10,7 @@ use crate::source::Attribute;
 use crate::types::Kind;
 
 const MAX_IDENTIFIER: usize = 63;
+const FLUSH_SUFFIX: &str = ".flush";
 
 pub fn create_schema(names: &Names) -> String {
     format!("CREATE SCHEMA {};\n", ident(&names.postgres_schema()))
@@ -76,7 +77,14 @@ pub struct Capture<'a> {
 
 impl Capture<'_> {
     fn trigger(&self, suffix: &str) -> String {
-        ident(&shortened(format!("tidemark.{}.{}{suffix}", self.names.pipeline(), self.binding.name())))
+        shortened(format!("tidemark.{}.{}{suffix}", self.names.pipeline(), self.binding.name()))
+    }
+
+    /// A write to one partition would fire no statement trigger of a partitioned table.
+    fn has_buffer(&self) -> bool {
+        let table = &self.binding.source.table;
+        self.row_tests().is_empty()
+            && table.members.get(&table.oid).is_some_and(|root| root.kind != Some('p'))
     }
 
     /// The part that reads more of a row than its key: for `where`, and for a digest. Empty without either.
@@ -120,13 +128,16 @@ impl Capture<'_> {
             None => list(self.binding.table_key_columns().map(|c| format!("concat({row}.{})", c.sql_name()))),
         };
         let row_tests = self.row_tests();
-        let buffer =
-            if row_tests.is_empty() { buffer::steps(self.names, self.binding) } else { Default::default() };
+        let buffer = match self.has_buffer() {
+            true => buffer::steps(self.names, self.binding, &self.trigger(FLUSH_SUFFIX)),
+            false => buffer::Steps::default(),
+        };
         let values = [
             ("stream", &*literal(self.binding.name())),
             ("buffer_append", &buffer.append),
             ("buffer_renew", &buffer.renew),
             ("buffer_open", &buffer.open),
+            ("buffer_flush", &buffer.flush),
             ("options", if row_tests.is_empty() { "" } else { "#variable_conflict use_column\n" }),
             ("row_tests", &row_tests),
             ("old_key", &key("OLD")),
@@ -164,12 +175,25 @@ impl Capture<'_> {
         self.trigger_on(&self.binding.source.table.sql_name(), &self.trigger(""), "")
     }
 
+    /// The statement trigger that empties the key buffer, if the stream has one. Without it, no key is buffered.
+    pub fn create_flush_trigger(&self) -> Option<String> {
+        self.has_buffer().then(|| {
+            format!(
+                "CREATE OR REPLACE TRIGGER {} AFTER INSERT OR UPDATE OR DELETE ON {}\nFOR EACH STATEMENT EXECUTE FUNCTION {}();\n",
+                ident(&self.trigger(FLUSH_SUFFIX)),
+                self.binding.source.table.sql_name(),
+                capture_function(self.names, self.binding.name())
+            )
+        })
+    }
+
     /// For one of [`Binding::joined`], by its quoted name.
     pub fn create_join_trigger(&self, table: &str) -> String {
         self.trigger_on(table, &self.trigger(".joined"), "'joined'")
     }
 
     fn trigger_on(&self, table: &str, trigger: &str, argument: &str) -> String {
+        let trigger = ident(trigger);
         format!(
             "CREATE OR REPLACE TRIGGER {trigger} AFTER INSERT OR UPDATE OR DELETE ON {table}\n\
              FOR EACH ROW EXECUTE FUNCTION {}({argument});\nALTER TABLE {table} ENABLE ALWAYS TRIGGER {trigger};\n",
@@ -187,6 +211,8 @@ fn lock(table: &str, mode: &str) -> String {
 }
 
 /// `table` is quoted.
-pub fn drop_trigger(trigger: &str, table: &str) -> String {
-    format!("{}DROP TRIGGER IF EXISTS {} ON {table};\n", lock(table, "ACCESS EXCLUSIVE"), ident(trigger))
+pub fn drop_triggers(triggers: &[&str], table: &str) -> String {
+    let drops =
+        triggers.iter().map(|trigger| format!("DROP TRIGGER IF EXISTS {} ON {table};\n", ident(trigger)));
+    lock(table, "ACCESS EXCLUSIVE") + &drops.collect::<String>()
 }

@@ -1,6 +1,6 @@
 //! Tidemark's own outbox, and what the capture function needs around it. `support.sql` says what each object is for.
 
-use super::{buffer, ident, literal, qualified, render};
+use super::{ident, literal, qualified, render};
 use crate::names::Names;
 
 pub const CAPTURE_PREFIX: &str = "capture_";
@@ -14,7 +14,7 @@ const STORAGE: &str = "autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_thr
      autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false";
 
 /// Each has two holes: `{room}` is its quoted name, and `{room_name}` that as a literal.
-const OBJECTS: [(&str, &str); 12] = [
+const OBJECTS: [(&str, &str); 11] = [
     ("outbox", "outbox"),
     ("spare", "outbox_spare"),
     ("sequence", "outbox_seq_seq"),
@@ -26,7 +26,6 @@ const OBJECTS: [(&str, &str); 12] = [
     ("empty", "empty_outbox_table"),
     ("truncated", "note_truncated_outbox"),
     ("secret", "key_buffer_secret"),
-    ("flush", "flush_key_buffer"),
 ];
 
 /// Fills in the schema, its objects, and `more`.
@@ -61,11 +60,7 @@ pub fn install(names: &Names, room: i64) -> String {
         names,
         &[],
     );
-    let more = [
-        ("limit", &*room.to_string()),
-        ("lacking", &lacking(names)),
-        ("caller_may_trim", &caller_may_trim),
-        ("flush_body", &buffer::flush(names)),
-    ];
+    let more =
+        [("limit", &*room.to_string()), ("lacking", &lacking(names)), ("caller_may_trim", &caller_may_trim)];
     render_with(include_str!("../../sql/support.sql"), names, &more)
 }

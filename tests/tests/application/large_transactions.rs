@@ -14,6 +14,14 @@ fn restricted(script: &str) -> String {
     format!("CREATE MATERIALIZED VIEW ran AS SELECT public.run($${script}$$); DROP MATERIALIZED VIEW ran")
 }
 
+/// A trigger of the application's that runs `script` while a statement's keys are being buffered.
+fn midway(script: &str) -> String {
+    format!(
+        "CREATE FUNCTION midway() RETURNS trigger LANGUAGE plpgsql AS $f$ BEGIN {script}; RETURN NULL; END $f$;
+         CREATE TRIGGER midway AFTER INSERT OR UPDATE ON items FOR EACH ROW WHEN (NEW.id = 2000) EXECUTE FUNCTION midway()"
+    )
+}
+
 /// Empties the outbox, and says whether it had exactly the keys that `wanted` selects, and whether they came in groups.
 async fn queued(pipeline: &Pipeline, wanted: &str) -> (bool, bool) {
     let found = pipeline
@@ -33,9 +41,7 @@ async fn each_key_is_queued_once_however_it_is_spelt() {
     pipeline
         .sql(
             r#"CREATE TABLE words (word text PRIMARY KEY, v int);
-             CREATE TABLE pairs (word text, other text, v int, PRIMARY KEY (word, other)) PARTITION BY HASH (word);
-             CREATE TABLE pairs_0 PARTITION OF pairs FOR VALUES WITH (MODULUS 2, REMAINDER 0);
-             CREATE TABLE pairs_1 PARTITION OF pairs FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+             CREATE TABLE pairs (word text, other text, v int, PRIMARY KEY (word, other));
              CREATE VIEW odd AS SELECT word FROM unnest(ARRAY['', ' ', 'NULL', '{"a",\}', 'é', chr(31), chr(31) || 'k!',
                 chr(31) || 'p', repeat('long', 500)]) word"#,
         )
@@ -90,7 +96,6 @@ async fn whatever_else_the_transaction_does_no_key_is_lost() {
     for (script, is_buffered) in [
         (format!("{FILL}; SAVEPOINT s; {undone}; ROLLBACK TO s; {more}"), true),
         (format!("SAVEPOINT s; {undone}; ROLLBACK TO s; {FILL}"), true),
-        (format!("{FILL}; SAVEPOINT s; SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK TO s; {more}"), true),
         (format!("{FILL}; SET CONSTRAINTS ALL IMMEDIATE; {more}"), true),
         (format!("{FILL}; SET LOCAL tidemark.samples = 'forged'; {more}"), true),
         (format!("{FILL}; SET LOCAL session_replication_role = replica; {more}"), true),
@@ -102,14 +107,21 @@ async fn whatever_else_the_transaction_does_no_key_is_lost() {
         ),
         (format!("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; {FILL}"), true),
         (format!("{FILL}; PREPARE TRANSACTION '{}'", pipeline.name), true),
-        (format!("SET CONSTRAINTS ALL IMMEDIATE; {FILL}"), false),
+        (format!("{FILL}; RESET ALL"), true),
+        (format!("{FILL}; RESET ALL; {more}"), true),
+        (format!("{FILL}; SET TRANSACTION READ ONLY"), true),
+        (format!("{FILL}; ALTER TABLE {{schema}}.outbox ALTER stream SET STATISTICS 10"), true),
+        (format!("WITH filled AS ({FILL}) {more} ON CONFLICT (id) DO UPDATE SET v = 'met'"), true),
         (format!("SET TRANSACTION ISOLATION LEVEL SERIALIZABLE; {FILL}"), false),
         (format!("SET LOCAL session_replication_role = replica; {FILL}"), false),
         (format!("SELECT run($${FILL}$$)"), true),
-        (restricted(FILL), false),
+        (restricted(FILL), true),
         (format!("{FILL}; {}", restricted(more)), true),
         (format!("{FILL}; ALTER TABLE items ALTER id TYPE bigint; {more}"), true),
-        (format!("ALTER TABLE {{schema}}.outbox DISABLE TRIGGER flush; {FILL}"), false),
+        (
+            format!("ALTER TABLE items DISABLE TRIGGER \"tidemark.{}.items.flush\"; {FILL}", pipeline.name),
+            false,
+        ),
     ] {
         pipeline.sql(&format!("BEGIN; {script}; COMMIT")).await;
         if script.contains("PREPARE") {
@@ -124,16 +136,54 @@ async fn whatever_else_the_transaction_does_no_key_is_lost() {
     }
 }
 
-/// The header of a row that a transaction both makes and ends has a counter, which passes the buffered command's id.
 #[tokio::test]
-async fn a_restricted_delete_is_not_taken_for_the_command_that_is_buffered() {
+async fn a_statement_within_another_has_a_buffer_of_its_own() {
     let pipeline = Pipeline::with_items().await;
-    pipeline.sql(RUN).await;
-    let earlier = "DELETE FROM items;".repeat(30);
-    let deletes: String = (1..=60).map(|id| format!("DELETE FROM items WHERE id = {id};")).collect();
-    pipeline.sql(&format!("BEGIN; {earlier} {FILL}; {}; COMMIT", restricted(&deletes))).await;
-    let twice = "SELECT ARRAY[id::text] FROM (SELECT generate_series(1, 3000) AS id UNION ALL SELECT generate_series(1, 60)) keys";
-    assert_eq!(queued(&pipeline, twice).await, (true, true));
+    let more = "INSERT INTO items SELECT n, 'more' FROM generate_series(3001, 3400) n";
+    pipeline.sql(&format!("{RUN}; {}; {FILL}", midway(&restricted(more)))).await;
+    assert_eq!(queued(&pipeline, "SELECT ARRAY[id::text] FROM items").await, (true, true));
+}
+
+#[tokio::test]
+async fn keys_are_queued_through_a_cascade_and_through_a_parent_table() {
+    let pipeline = Pipeline::with_items().await;
+    pipeline
+        .sql(
+            "CREATE TABLE owners AS SELECT generate_series(0, 9)::text AS v; ALTER TABLE owners ADD PRIMARY KEY (v);
+             ALTER TABLE items ADD FOREIGN KEY (v) REFERENCES owners ON DELETE CASCADE",
+        )
+        .await;
+    let all = "SELECT ARRAY[n::text] FROM generate_series(1, 3000) n";
+    let fill = |table| format!("INSERT INTO {table} SELECT n, n % 10 FROM generate_series(1, 3000) n");
+    for (script, is_buffered) in [
+        (fill("items"), true),
+        ("CREATE TABLE heir (LIKE items); ALTER TABLE items INHERIT heir; UPDATE heir SET v = '1'".to_owned(), false),
+        ("ALTER TABLE items NO INHERIT heir; UPDATE items SET v = id % 10".to_owned(), true),
+        ("DELETE FROM owners".to_owned(), true),
+        (
+            format!(
+                "INSERT INTO owners SELECT generate_series(0, 9); CREATE TABLE whole (LIKE items) PARTITION BY RANGE (id);
+                 ALTER TABLE whole ATTACH PARTITION items DEFAULT; {}",
+                fill("whole")
+            ),
+            false,
+        ),
+    ] {
+        pipeline.sql(&script).await;
+        assert_eq!(queued(&pipeline, all).await, (true, is_buffered), "{script}");
+    }
+}
+
+/// Past 64 of them, every snapshot on the server becomes slower.
+#[tokio::test]
+async fn no_subtransaction_id_is_used_up() {
+    let pipeline = Pipeline::with_items().await;
+    let updates = "UPDATE items SET v = 'again' WHERE id <= 500;".repeat(5);
+    pipeline.sql(&format!("BEGIN; {FILL}; {updates} COMMIT")).await;
+    assert_eq!(
+        pipeline.sql("SELECT count(DISTINCT xmin::text), count(*) FROM {schema}.outbox").await,
+        "1\t5500"
+    );
 }
 
 #[tokio::test]
@@ -153,21 +203,16 @@ async fn a_plain_role_sees_its_own_lastval_and_a_currval_above_all_its_seqs() {
 }
 
 #[tokio::test]
-async fn a_buffer_that_cannot_be_inserted_fails_no_commit_and_is_made_up_for() {
+async fn a_buffer_that_a_trigger_of_the_users_loses_is_made_up_for() {
     let pipeline = Pipeline::with_items().await;
-    pipeline.sql(&format!("{RUN}; {FILL}")).await;
+    pipeline.sql(FILL).await;
     let _run = pipeline.start(&["run"]);
     pipeline.assert_items_arrive().await;
-    for harm in
-        ["RESET ALL", "SET TRANSACTION READ ONLY", "RESET ALL; UPDATE items SET v = v WHERE id < 2500"]
-    {
-        pipeline.sql(&format!("BEGIN; UPDATE items SET v = '{harm}'; {harm}; COMMIT")).await;
+    for harm in ["RESET ALL", "SET LOCAL tidemark.samples = 'forged'"] {
+        let update = format!("UPDATE items SET v = $${harm}$$");
+        pipeline.sql(&format!("{}; {update}; DROP FUNCTION midway CASCADE", midway(harm))).await;
         pipeline.assert_items_arrive().await;
     }
-    let fired = restricted("SET CONSTRAINTS ALL IMMEDIATE");
-    let more = "INSERT INTO items SELECT n, 'more' FROM generate_series(3001, 3400) n";
-    pipeline.sql(&format!("BEGIN; UPDATE items SET v = 'restricted'; {fired}; {more}; COMMIT")).await;
-    pipeline.assert_items_arrive().await;
     pipeline.sql("UPDATE items SET id = CASE id % 50 WHEN 0 THEN -id ELSE id END, v = 'moved'").await;
     pipeline.assert_items_arrive().await;
 }

@@ -122,6 +122,7 @@ async fn init_replaces_an_earlier_function_and_restores_the_rights() {
              DROP SEQUENCE {schema}.lastval_restored, {schema}.lastval_is_unknown",
         )
         .await;
+    pipeline.sql(&format!("DROP TRIGGER \"tidemark.{}.orders.flush\" ON orders", pipeline.name)).await;
     let application = session(&pipeline, "app").await;
     application.sql("INSERT INTO orders DEFAULT VALUES").await;
     assert_mentions(&pipeline.refused(&["check"]).await, &["function of stream orders is out of date"]);

@@ -122,7 +122,7 @@ async fn a_failed_init_leaves_no_capture_that_was_not_there_before() {
     pipeline.sql("CREATE TABLE first (id int PRIMARY KEY); CREATE TABLE second (id int PRIMARY KEY)").await;
     let more = "[[stream]]\nname = 'first'\ntable = 'first'\n[[stream]]\nname = 'second'\ntable = 'second'";
     pipeline.configure(&format!("{ITEMS}{more}"));
-    let captured = "SELECT string_agg(tgrelid::regclass::text, ' ' ORDER BY oid) FROM pg_trigger WHERE tgname LIKE 'tidemark%'";
+    let captured = "SELECT string_agg(DISTINCT tgrelid::regclass::text, ' ') FROM pg_trigger WHERE tgname LIKE 'tidemark%'";
 
     // ClickHouse fails last of all, and a lock in the middle.
     pipeline.clickhouse("CREATE TABLE {db}.second__rows (other Int8) ENGINE = Memory").await;

@@ -54,7 +54,10 @@ async fn a_change_to_anything_that_the_view_reads_is_followed_before_wait_return
 
     pipeline.sql("CREATE OR REPLACE VIEW shown AS SELECT id, 'none' AS label FROM items").await;
     pipeline.ok(&["init"]).await;
-    assert_eq!(pipeline.sql("SELECT count(*) FROM pg_trigger WHERE tgname LIKE 'tidemark%'").await, "1");
+    assert_eq!(
+        pipeline.sql("SELECT count(DISTINCT tgrelid) FROM pg_trigger WHERE tgname LIKE 'tidemark%'").await,
+        "1"
+    );
 }
 
 #[tokio::test]
@@ -68,7 +71,8 @@ async fn a_row_that_displaces_another_from_the_view_is_followed() {
     pipeline.assert_equal("shown", "id, owner").await;
 
     pipeline.sql("CREATE VIEW plain AS SELECT owner, id FROM items; CREATE VIEW shifted AS SELECT id + 1 AS id, owner FROM plain").await;
-    let triggers = "SELECT count(*) FROM pg_trigger WHERE tgrelid = 'items'::regclass";
+    let triggers =
+        "SELECT count(*) FROM pg_trigger WHERE tgrelid = 'items'::regclass AND tgname NOT LIKE '%.flush'";
     for (query, mixes) in [
         ("SELECT max(id) AS id, owner FROM items GROUP BY owner", true),
         ("SELECT id, (SELECT max(n) FROM generate_series(0, owner) n LIMIT 1) AS owner FROM items", false),

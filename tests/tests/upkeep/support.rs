@@ -33,9 +33,8 @@ pub async fn serving(rows: u32, more: &str) -> (Pipeline, Stage) {
 }
 
 /// Commits `sql` without its outbox rows, and without a trace in the catalog that would explain that.
-/// The key buffer is flushed first, which writes in a subtransaction.
 pub async fn unseen(pipeline: &Pipeline, sql: &str) {
-    let forget = "SET CONSTRAINTS ALL IMMEDIATE; DELETE FROM {schema}.outbox WHERE pg_xact_status(xmin::text::xid8) = 'in progress'";
+    let forget = "DELETE FROM {schema}.outbox WHERE xmin = pg_current_xact_id()::xid";
     pipeline.sql(&format!("BEGIN; {sql}; {forget}; COMMIT")).await;
 }
 
