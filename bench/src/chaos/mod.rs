@@ -3,6 +3,7 @@
 mod checker;
 mod faults;
 mod history;
+mod jobs;
 mod nemesis;
 mod proxy;
 mod readers;

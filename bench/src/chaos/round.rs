@@ -22,7 +22,7 @@ use super::stages::{Stage, Stages};
 use super::topics::Topics;
 use super::upsets::{self, Upsets};
 use super::writers::{self, Writers};
-use super::{Order, transfers};
+use super::{Order, jobs, transfers};
 use crate::pipeline::Pipeline;
 
 /// A pipeline that serves nothing new for this long after a burst counts as needing a manual restart.
@@ -67,6 +67,7 @@ pub async fn create_pipeline(servers: &Servers, name: &str, order: Order) -> Res
     pipeline.postgres.batch_execute(writers::TABLES).await?;
     pipeline.postgres.batch_execute(side::TABLES).await?;
     pipeline.postgres.batch_execute(transfers::TABLES).await?;
+    pipeline.postgres.batch_execute(jobs::TABLE).await?;
     pipeline.write_file(&upsets::file(&pipeline, 0, order, ""))?;
     pipeline.run("init", &[0]).await?;
     Ok(Rc::new(pipeline))

@@ -33,9 +33,10 @@ pub fn file(pipeline: &Pipeline, late: u32, order: Order, settings: &str) -> Str
     let (items, side, late) =
         (stream("items", "items"), stream("side", "side"), stream(&format!("late{late}"), "late"));
     let accounts = transfers::STREAMS.map(|table| stream(table, table) + PINNED).concat();
+    let jobs = stream("jobs", "jobs");
     let order = format!("[producer]\norder = '{order:?}'\n").to_lowercase();
     format!(
-        "name = '{}'\n{items}{PINNED}{side}{PINNED}{late}{moved}{accounts}{order}{settings}",
+        "name = '{}'\n{items}{PINNED}{side}{PINNED}{late}{moved}{accounts}{jobs}{order}{settings}",
         pipeline.name
     )
 }
@@ -156,10 +157,12 @@ impl Upsets<'_> {
             ("moved", "moved"),
             ("debits", "debits"),
             ("credits", "credits"),
+            ("jobs", "jobs"),
             ("late", &format!("late{}", self.late.get())),
         ] {
-            let rows =
-                format!("SELECT string_agg(id || E'\\t' || value || E'\\n', '' ORDER BY id) FROM {table}");
+            let rows = format!(
+                "SELECT coalesce(string_agg(id || E'\\t' || value || E'\\n', '' ORDER BY id), '') FROM {table}"
+            );
             let source: String = pipeline.connect().await?.query_one(&rows, &[]).await?.get(0);
             let copy = format!("SELECT id, value FROM {}.{stream} ORDER BY id", pipeline.name);
             if source != pipeline.clickhouse(&copy).await? {

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use tokio_postgres::Client;
 
 use super::history::{Key, Seq, Write, WriteId};
-use super::transfers;
+use super::{jobs, transfers};
 use crate::pipeline::Pipeline;
 
 pub const TABLES: &str = "CREATE TABLE items (id bigint PRIMARY KEY, value bigint NOT NULL); \
@@ -57,7 +57,8 @@ impl Writers {
                 client.batch_execute(&format!("COMMIT PREPARED '{name}'")).await?;
             }
             while !self.stopping.get() {
-                self.transact(&client, &pipeline.own_seq(), &name, &mut random).await?;
+                let has_job = number == 0 && random.u8(..40) == 0;
+                self.transact(&client, &pipeline.own_seq(), &name, has_job, &mut random).await?;
                 sleep(Duration::from_millis(random.u64(0..120))).await;
             }
             Ok(())
@@ -67,10 +68,20 @@ impl Writers {
         }
     }
 
-    async fn transact(&self, client: &Client, own_seq: &str, name: &str, random: &mut Rng) -> Result<()> {
+    async fn transact(
+        &self,
+        client: &Client,
+        own_seq: &str,
+        name: &str,
+        has_job: bool,
+        random: &mut Rng,
+    ) -> Result<()> {
         let is_durable = random.u8(..10) > 0;
         let commit = if is_durable { "on" } else { "off" };
         client.batch_execute(&format!("BEGIN; SET LOCAL synchronous_commit = {commit}")).await?;
+        if has_job {
+            client.batch_execute(&jobs::statements(random)).await?;
+        }
         // A cold key is written once or twice, so no later write can cover for its loss.
         let cold = HOT_KEYS + self.last_begun.get();
         let key = |_| match random.u8(..4) {
