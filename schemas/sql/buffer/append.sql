@@ -1,7 +1,7 @@
-    IF current_setting('tidemark.samples', true) = {large} AND TG_NARGS = 0 THEN
-        DECLARE
-            key text;
-        BEGIN
+    DECLARE
+        key text;
+    BEGIN
+        IF current_setting('tidemark.samples', true) = {large} AND TG_NARGS = 0 THEN
             buffer_name := {buffer_name};
             buffer := current_setting(buffer_name, true);
             IF ascii(buffer) BETWEEN {no_keys} AND {all_keys} - 1 AND octet_length(buffer) <= {max_bytes} AND TG_LEVEL = 'ROW' THEN
@@ -15,7 +15,7 @@
             ELSE
                 is_buffer_due := ascii(buffer) >= {no_keys};
             END IF;
-        EXCEPTION WHEN OTHERS THEN
-            NULL;
-        END;
-    END IF;
+        END IF;
+    EXCEPTION WHEN OTHERS THEN
+        NULL;
+    END;

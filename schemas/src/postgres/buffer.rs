@@ -32,6 +32,13 @@ const BETWEEN_PARTS: &str = "chr(31) || 'p'";
 /// Asked first, because a write in a block that catches errors would use up a subtransaction id.
 const MAY_WRITE: &str = "target IN ({outbox_name}::regclass, {spare_name}::regclass) AND NOT row_security_active(target) \
      AND has_table_privilege(target, 'INSERT') AND has_table_privilege(target, 'SELECT') AND has_table_privilege(target, 'UPDATE')";
+/// Those that only the buffer calls where no error is caught, and that a hardened database may withhold.
+const FUNCTIONS: [&str; 4] = [
+    "set_config(text, text, boolean)",
+    "generate_series(int, int)",
+    "string_to_table(text, text)",
+    "string_to_array(text, text)",
+];
 /// Planned each time, since a plan that was made for an empty outbox would read all of it.
 const SET_KEY: &str = "format('UPDATE ONLY %s SET key = $1 WHERE seq = $2', target)";
 const NAME: &str = "'tidemark.keys_' || to_hex(hashtextextended({stream}, \
@@ -85,6 +92,7 @@ pub(super) fn steps(names: &Names, binding: &Binding, flush_trigger: &str) -> St
         ("buffer_name", &render_with(NAME, names, &[("stream", &stream)])),
         ("insert", &insert(names, &stream)),
         ("may_write", &render_with(MAY_WRITE, names, &[])),
+        ("functions", &list(FUNCTIONS.map(literal))),
         ("set_key", SET_KEY),
         ("flush_trigger", &literal(flush_trigger)),
         ("between_keys", BETWEEN_KEYS),

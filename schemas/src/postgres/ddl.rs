@@ -172,31 +172,25 @@ impl Capture<'_> {
     }
 
     pub fn create_trigger(&self) -> String {
-        self.trigger_on(&self.binding.source.table.sql_name(), &self.trigger(""), "")
+        self.trigger_on(&self.binding.source.table.sql_name(), "", "ROW", "")
     }
 
     /// The statement trigger that empties the key buffer, if the stream has one. Without it, no key is buffered.
     pub fn create_flush_trigger(&self) -> Option<String> {
-        self.has_buffer().then(|| {
-            format!(
-                "CREATE OR REPLACE TRIGGER {} AFTER INSERT OR UPDATE OR DELETE ON {}\nFOR EACH STATEMENT EXECUTE FUNCTION {}();\n",
-                ident(&self.trigger(FLUSH_SUFFIX)),
-                self.binding.source.table.sql_name(),
-                capture_function(self.names, self.binding.name())
-            )
-        })
+        let table = self.binding.source.table.sql_name();
+        self.has_buffer().then(|| self.trigger_on(&table, FLUSH_SUFFIX, "STATEMENT", ""))
     }
 
     /// For one of [`Binding::joined`], by its quoted name.
     pub fn create_join_trigger(&self, table: &str) -> String {
-        self.trigger_on(table, &self.trigger(".joined"), "'joined'")
+        self.trigger_on(table, ".joined", "ROW", "'joined'")
     }
 
-    fn trigger_on(&self, table: &str, trigger: &str, argument: &str) -> String {
-        let trigger = ident(trigger);
+    fn trigger_on(&self, table: &str, suffix: &str, level: &str, argument: &str) -> String {
+        let trigger = ident(&self.trigger(suffix));
         format!(
             "CREATE OR REPLACE TRIGGER {trigger} AFTER INSERT OR UPDATE OR DELETE ON {table}\n\
-             FOR EACH ROW EXECUTE FUNCTION {}({argument});\nALTER TABLE {table} ENABLE ALWAYS TRIGGER {trigger};\n",
+             FOR EACH {level} EXECUTE FUNCTION {}({argument});\nALTER TABLE {table} ENABLE ALWAYS TRIGGER {trigger};\n",
             capture_function(self.names, self.binding.name())
         )
     }

@@ -105,7 +105,7 @@ async fn whatever_else_the_transaction_does_no_key_is_lost() {
             ),
             true,
         ),
-        (format!("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; {FILL}"), true),
+        (format!("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; {FILL}"), false),
         (format!("{FILL}; PREPARE TRANSACTION '{}'", pipeline.name), true),
         (format!("{FILL}; RESET ALL"), true),
         (format!("{FILL}; RESET ALL; {more}"), true),
@@ -133,6 +133,58 @@ async fn whatever_else_the_transaction_does_no_key_is_lost() {
             "{script}"
         );
         pipeline.sql("TRUNCATE items").await;
+    }
+}
+
+#[tokio::test]
+async fn a_table_that_became_a_partition_since_the_snapshot_loses_no_key() {
+    let pipeline = Pipeline::with_items().await;
+    let job = pipeline.session().await;
+    job.sql("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await;
+    pipeline
+        .sql("CREATE TABLE whole (LIKE items) PARTITION BY RANGE (id); ALTER TABLE whole ATTACH PARTITION items DEFAULT")
+        .await;
+    job.sql(&format!("{}; COMMIT", FILL.replace("items", "whole"))).await;
+    assert_eq!(queued(&pipeline, "SELECT ARRAY[id::text] FROM items").await, (true, false));
+}
+
+#[tokio::test]
+async fn a_statement_that_stops_being_a_replicas_midway_loses_no_key() {
+    let pipeline = Pipeline::with_items().await;
+    let midway = midway("SET LOCAL session_replication_role = origin");
+    pipeline
+        .sql(&format!(
+            "{midway}; ALTER TABLE items ENABLE ALWAYS TRIGGER midway; SET LOCAL session_replication_role = replica; {FILL}"
+        ))
+        .await;
+    assert_eq!(queued(&pipeline, "SELECT ARRAY[id::text] FROM items").await, (true, true));
+}
+
+#[tokio::test]
+async fn no_key_is_buffered_without_a_function_that_it_takes() {
+    let pipeline = Pipeline::new().await;
+    let sql = async |sql: &str| pipeline.sql(&sql.replace("NAME", &pipeline.name)).await;
+    sql("CREATE ROLE NAME; ALTER DATABASE NAME OWNER TO NAME; SET ROLE NAME; CREATE TABLE items (id int PRIMARY KEY, v text)").await;
+    pipeline.configure(&streams(&["items"]));
+    sql(&format!("SET ROLE NAME; {}", pipeline.ok(&["init", "--print"]).await)).await;
+    // As if the transaction were large before the right was taken.
+    let forged = "SET LOCAL tidemark.samples = '++++++++';";
+    for (function, before, is_buffered) in [
+        ("md5(text)", "", true),
+        ("set_config", "", false),
+        ("set_config", forged, false),
+        ("current_setting(text, boolean)", "", false),
+        ("generate_series(int, int)", "", false),
+        ("string_to_table(text, text)", "", false),
+        ("string_to_array(text, text)", "", false),
+    ] {
+        sql(&format!(
+            "TRUNCATE items; REVOKE EXECUTE ON FUNCTION {function} FROM PUBLIC; {before} {FILL};
+             GRANT EXECUTE ON FUNCTION {function} TO PUBLIC"
+        ))
+        .await;
+        let found = queued(&pipeline, "SELECT ARRAY[id::text] FROM items").await;
+        assert_eq!(found, (true, is_buffered), "{function}");
     }
 }
 
