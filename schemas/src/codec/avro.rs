@@ -24,7 +24,7 @@ fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
     out.extend_from_slice(bytes);
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn put_value(out: &mut Vec<u8>, value: &Value<'_>) {
     match value {
         Value::Bool(value) => out.push((*value).into()),
@@ -46,7 +46,7 @@ pub(super) fn long(reader: &mut Reader<'_>) -> Result<i64> {
     Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn present(reader: &mut Reader<'_>) -> Result<bool> {
     match long(reader)? {
         0 => Ok(false),
@@ -70,7 +70,7 @@ pub(super) fn block(reader: &mut Reader<'_>) -> Result<usize> {
     reader.bounded(count.unsigned_abs())
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn value<'a>(reader: &mut Reader<'a>, kind: Kind) -> Result<Value<'a>> {
     let out_of_range = || CodecError::Malformed("a number is out of its type's range");
     Ok(match kind {

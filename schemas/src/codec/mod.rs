@@ -1,6 +1,7 @@
 //! PostgreSQL's binary values to Avro, and Avro to RowBinary, straight from one buffer into the next.
 //!
-//! Decoders borrow from their input and allocate nothing on the word of a length field.
+//! Decoders borrow from their input and allocate nothing on the word of a length field. What runs for every value is
+//! `#[inline(always)]`, because passing a `Value` or its `Result` through memory costs more than converting it.
 
 mod avro;
 mod cells;

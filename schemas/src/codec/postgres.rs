@@ -11,7 +11,7 @@ use crate::value::{DAYS, MICROS_PER_DAY, Value, infinities, power_of_ten};
 /// PostgreSQL counts from 2000-01-01.
 const EPOCH_DAYS: i64 = 10_957;
 
-#[inline]
+#[inline(always)]
 pub(super) fn value(kind: Kind, raw: &[u8]) -> Result<Value<'_>> {
     let mut reader = Reader(raw);
     Ok(match kind {
@@ -21,7 +21,7 @@ pub(super) fn value(kind: Kind, raw: &[u8]) -> Result<Value<'_>> {
         Kind::Float64 => Value::Float64(f64::from_be_bytes(reader.array()?)),
         Kind::Decimal { precision, scale } => Value::Decimal(numeric(reader, precision, scale)?),
         // A SQL_ASCII database takes any bytes for text.
-        Kind::Text if str::from_utf8(raw).is_err() => {
+        Kind::Text if !raw.is_ascii() && str::from_utf8(raw).is_err() => {
             return Err(CodecError::CannotHold("text that is not UTF-8"));
         }
         Kind::Text | Kind::Bytes => Value::Bytes(raw.into()),
@@ -65,12 +65,6 @@ fn numeric(mut reader: Reader<'_>, precision: u8, scale: u8) -> Result<I256> {
         _ => return Err(CodecError::CannotHold("NaN or an infinity")),
     };
     reader.take(2)?;
-    // Comparing first is far cheaper than a checked multiplication of 256 bits.
-    let shifted = |value: I256, places: i32| {
-        let places = u8::try_from(places).unwrap_or(u8::MAX);
-        let fits = value < power_of_ten(precision.saturating_sub(places));
-        if fits { Ok(value.wrapping_mul(power_of_ten(places))) } else { Err(too_long()) }
-    };
     let mut unscaled = I256::ZERO;
     // The decimal places by which `unscaled` must still be shifted left.
     let mut shift = 4 * (weight + 1) + i32::from(scale);
@@ -81,14 +75,21 @@ fn numeric(mut reader: Reader<'_>, precision: u8, scale: u8) -> Result<I256> {
         if digit % cut != 0 {
             return Err(too_long());
         }
-        unscaled = shifted(unscaled, places)? + I256::from(digit / cut);
+        unscaled = shifted(unscaled, places, precision).ok_or_else(too_long)? + I256::from(digit / cut);
         shift -= 4;
     }
-    unscaled = shifted(unscaled, shift.max(0))?;
+    unscaled = shifted(unscaled, shift.max(0), precision).ok_or_else(too_long)?;
     if unscaled >= power_of_ten(precision) {
         return Err(too_long());
     }
     Ok(if negative { -unscaled } else { unscaled })
+}
+
+/// Comparing first is far cheaper than a checked multiplication of 256 bits.
+#[inline(always)]
+fn shifted(value: I256, places: i32, precision: u8) -> Option<I256> {
+    let places = u8::try_from(places).unwrap_or(u8::MAX);
+    (value < power_of_ten(precision.saturating_sub(places))).then(|| value.wrapping_mul(power_of_ten(places)))
 }
 
 /// The elements of an array of any number of dimensions, in row-major order.

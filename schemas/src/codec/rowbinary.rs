@@ -48,14 +48,22 @@ pub(super) fn header_of(columns: &[(&str, impl AsRef<str>)]) -> Vec<u8> {
     out
 }
 
+/// Copying a fixed length and cutting it is cheaper than a call to `memcpy`.
 #[inline]
+fn put_low_bytes<const N: usize>(out: &mut Vec<u8>, number: [u8; N], kind: Kind) {
+    let end = out.len() + width(kind).unwrap_or(N);
+    out.extend_from_slice(&number);
+    out.truncate(end);
+}
+
+#[inline(always)]
 pub(super) fn put_value(out: &mut Vec<u8>, value: &Value<'_>, kind: Kind) {
     match value {
         Value::Bool(value) => out.push((*value).into()),
-        Value::Int(value) => out.extend_from_slice(&value.to_le_bytes()[..width(kind).unwrap_or(8)]),
+        Value::Int(value) => put_low_bytes(out, value.to_le_bytes(), kind),
         Value::Float32(value) => out.extend(value.to_le_bytes()),
         Value::Float64(value) => out.extend(value.to_le_bytes()),
-        Value::Decimal(value) => out.extend_from_slice(&value.to_le_bytes()[..width(kind).unwrap_or(32)]),
+        Value::Decimal(value) => put_low_bytes(out, value.to_le_bytes(), kind),
         Value::Bytes(bytes) => put_bytes(out, bytes),
         Value::Uuid(value) => {
             let (high, low) = value.as_u64_pair();
@@ -73,6 +81,7 @@ pub(super) fn put_absent(out: &mut Vec<u8>, column_type: ColumnType) {
     }
 }
 
+#[inline(always)]
 pub(super) fn raw<'a>(reader: &mut Reader<'a>, kind: Kind) -> Result<&'a [u8]> {
     let length = match width(kind) {
         Some(width) => width,

@@ -116,9 +116,14 @@ impl Transcoder {
     }
 }
 
+#[inline(always)]
 fn carry_value(reader: &mut Reader<'_>, from: Kind, to: Kind, out: &mut Vec<u8>) -> Result<()> {
-    let value = avro::value(reader, from)?;
-    rowbinary::put_value(out, &if from == to { value } else { value.widen(from, to) }, to);
+    // Apart, so that the usual case never puts a `Value` in memory.
+    if from == to {
+        rowbinary::put_value(out, &avro::value(reader, to)?, to);
+    } else {
+        rowbinary::put_value(out, &avro::value(reader, from)?.widen(from, to), to);
+    }
     Ok(())
 }
 
@@ -129,14 +134,13 @@ fn carry(reader: &mut Reader<'_>, from: ColumnType, to: ColumnType, out: &mut Ve
         return Ok(false);
     }
     match to {
-        ColumnType::Required(kind) => carry_value(reader, from.kind(), kind, out)?,
-        ColumnType::Nullable(kind) => {
-            out.push(0);
-            carry_value(reader, from.kind(), kind, out)?;
+        ColumnType::Required(_) => {}
+        ColumnType::Nullable(_) => out.push(0),
+        ColumnType::Array(_) | ColumnType::Vector => {
+            return carry_array(reader, from.kind(), to, out).map(|()| true);
         }
-        ColumnType::Array(_) | ColumnType::Vector => carry_array(reader, from.kind(), to, out)?,
     }
-    Ok(true)
+    carry_value(reader, from.kind(), to.kind(), out).map(|()| true)
 }
 
 fn carry_array(reader: &mut Reader<'_>, from: Kind, to: ColumnType, out: &mut Vec<u8>) -> Result<()> {
