@@ -21,7 +21,7 @@ pub(super) fn value(kind: Kind, raw: &[u8]) -> Result<Value<'_>> {
         Kind::Float64 => Value::Float64(f64::from_be_bytes(reader.array()?)),
         Kind::Decimal { precision, scale } => Value::Decimal(numeric(reader, precision, scale)?),
         // A SQL_ASCII database takes any bytes for text.
-        Kind::Text if !raw.is_ascii() && str::from_utf8(raw).is_err() => {
+        Kind::Text if str::from_utf8(raw).is_err() => {
             return Err(CodecError::CannotHold("text that is not UTF-8"));
         }
         Kind::Text | Kind::Bytes => Value::Bytes(raw.into()),
